@@ -1,0 +1,158 @@
+"""The arrays that kernels share.
+
+A *cell* is a group of equal rows. It adds a few numbers, its *entries*, to a vector of *sums*. A
+*code* is a feature's value as a small integer. Each feature's first `n_free` codes have no order
+(levels, special codes, missing) and a split gives each its own side. The rest are ordered, and go
+to the upper child when they exceed the split's cut.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Indices = NDArray[np.uint32]
+Bytes = NDArray[np.uint8]
+Flags = NDArray[np.bool_]
+Records = NDArray[Any]
+
+ROOT = 1
+LEAF = -1
+NO_FEATURE = -1
+LANES = 1024
+# Sums found by subtraction are not exactly zero when empty. This keeps ratios of them harmless.
+TINY = 1e-9
+
+NODE = np.dtype(
+    [
+        ("feature", np.int64),  # LEAF for a leaf
+        ("cut", np.int64),
+        ("size", np.int64),  # cells that reach the node
+        ("signature", np.int64),  # sum of a random number per cell: tells when the cells change
+        ("searched_signature", np.int64),
+        ("floor", np.float64),  # the cost if each cell had a leaf of its own
+        ("leaf_cost", np.float64),  # infinite if the node may not be a leaf
+        ("cost", np.float64),  # of the subtree, with its penalties
+        ("settled", np.bool_),  # no move improves the subtree on these cells
+        ("searched", np.bool_),  # the costly moves have been tried on about these cells
+        ("fresh", np.bool_),  # the split is new, and stays until its subtrees have adapted
+    ],
+    align=True,
+)
+
+TERM = np.dtype(
+    [
+        ("kind", np.int64),
+        ("start", np.int64),  # the term reads sums[start:stop]
+        ("stop", np.int64),
+        ("scale", np.float64),
+        ("parameter", np.float64),
+        ("floor", np.float64),
+    ],
+    align=True,
+)
+
+
+class Cells(NamedTuple):
+    """What the search knows of the table. Weights average 1 and entries are of that order."""
+
+    codes: Indices  # (feature, cell)
+    order: Indices  # (feature, position): the cells, sorted by that feature's code
+    n_free: Ints  # (feature,)
+    n_codes: Ints  # (feature,)
+    slots: Indices  # (entry, cell): which sum the entry adds to
+    values: Floats  # (entry, cell)
+    weights: Floats  # (cell,)
+    floors: Floats  # (cell,): the cost of a leaf that holds this cell alone
+
+
+class Loss(NamedTuple):
+    """A leaf costs the total of the terms, or infinity if `tallies @ sums < minimums` anywhere."""
+
+    terms: Records  # of TERM
+    matrix: Floats  # (action, sum): what terms with a table of costs read
+    tallies: Floats  # (limit, sum)
+    minimums: Floats  # (limit,)
+
+
+class Rules(NamedTuple):
+    """What makes a tree valid, and what it pays for its size."""
+
+    max_depth: int
+    penalty: float  # per split
+    tolerance: float  # smaller gains are rounding noise
+    root_feature: int
+    categoric_restarts: int
+    scan_reversed: bool
+
+
+class Problem(NamedTuple):
+    """Everything that stays fixed during a search."""
+
+    cells: Cells
+    loss: Loss
+    rules: Rules
+
+
+class Tree(NamedTuple):
+    """A tree in heap order: node i has children 2i and 2i + 1. Unreached nodes hold garbage."""
+
+    nodes: Records  # of NODE
+    sums: Floats  # (node, sum)
+    sides: Bytes  # (node, free code): 1 sends the code to the upper child
+
+
+class Span(NamedTuple):
+    """A node's cells: `lists[feature, start:stop]` holds them, sorted by that feature's code."""
+
+    lists: Indices
+    start: int
+    stop: int
+
+
+class Lanes(NamedTuple):
+    """Candidate leaves side by side, so that one vectorised call prices them all."""
+
+    sums: Floats  # (sum, lane)
+    costs: Floats  # (lane,)
+    spare: Floats  # (4, lane)
+
+
+class Scratch(NamedTuple):
+    """Buffers that any kernel may overwrite."""
+
+    lanes: Lanes
+    groups: Floats  # (sum + 1, block or level): sums of runs of cells; the last row varies
+    vectors: Floats  # (4, sum)
+    keys: Floats  # (level,)
+    tags: Ints  # (3, lane or level)
+    nodes: Ints  # (node,)
+    random: NDArray[np.uint64]  # (1,): the generator's state
+
+
+def new_tree(max_depth: int, n_sums: int, n_free: int) -> Tree:
+    """Allocate a tree. Pages of nodes that are never reached are never touched."""
+    size = 2 ** (max_depth + 1) + 2
+    return Tree(np.zeros(size, NODE), np.zeros((size, n_sums)), np.zeros((size, n_free), np.uint8))
+
+
+def new_lanes(n_sums: int, n_lanes: int = LANES) -> Lanes:
+    """Allocate lanes, with rows padded so that they fall on different cache sets."""
+    width = n_lanes + 24
+    return Lanes(np.zeros((n_sums, width)), np.zeros(width), np.zeros((4, width)))
+
+
+def new_scratch(max_depth: int, n_sums: int, n_free: int) -> Scratch:
+    """Allocate scratch space for features of at most `n_free` free codes."""
+    width = max(LANES, n_free) + 24
+    return Scratch(
+        lanes=new_lanes(n_sums, max(LANES, n_sums + 1)),
+        groups=np.zeros((n_sums + 1, width)),
+        vectors=np.zeros((4, n_sums)),
+        keys=np.zeros(width),
+        tags=np.zeros((3, width), np.int64),
+        nodes=np.zeros(2 ** (max_depth + 1) + 2, np.int64),
+        random=np.zeros(1, np.uint64),
+    )

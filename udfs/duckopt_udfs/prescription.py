@@ -1,0 +1,33 @@
+"""The prescription loss: outcomes under the prescribed treatment, and the error of their fit."""
+
+import numpy as np
+
+from duckopt_udfs.jit import vectorised
+from duckopt_udfs.layout import TINY, Floats, Lanes
+
+
+@vectorised
+def add_prescription_costs(
+    sums: Floats, factor: float, least_rows: float, scale: float, lanes: Lanes, count: int
+) -> None:
+    """`sums` holds each treatment's weight, then its weighted outcome, then its rows.
+
+    Outcomes are to be minimised. A treatment needs `least_rows` to be prescribed; where none has
+    that many, the leaf takes the mean outcome of its rows.
+    """
+    n_treatments = len(sums) // 3
+    costs, whole, least, outcomes = lanes.costs, lanes.spare[0], lanes.spare[1], lanes.spare[2]
+    for lane in range(count):
+        whole[lane], least[lane], outcomes[lane] = 0.0, np.inf, 0.0
+    for treatment in range(n_treatments):
+        weight, outcome = sums[treatment], sums[n_treatments + treatment]
+        rows = sums[2 * n_treatments + treatment]
+        for lane in range(count):
+            mean = outcome[lane] / (weight[lane] if weight[lane] > TINY else TINY)
+            whole[lane] += weight[lane]
+            outcomes[lane] += outcome[lane]
+            least[lane] = mean if rows[lane] >= least_rows and mean < least[lane] else least[lane]
+            costs[lane] -= scale * (1.0 - factor) * outcome[lane] * mean
+    for lane in range(count):
+        prescribed = whole[lane] * least[lane] if least[lane] < np.inf else outcomes[lane]
+        costs[lane] += scale * factor * prescribed

@@ -1,0 +1,140 @@
+"""The node move: keep both subtrees of a node, and find the best split above them.
+
+With the leaves' predictions held fixed, each cell has one number, its *regret* on the lower side:
+its cost in the leaf that it would reach there, less its cost on the upper side. The best split
+minimises the summed regret of the cells that it sends down, which one running sum per feature
+finds exactly, whatever the loss and however many leaves there are.
+"""
+
+from duckopt_udfs.jit import inline, kernel
+from duckopt_udfs.layout import LEAF, Bytes, Cells, Floats, Indices, Problem, Scratch, Span, Tree
+from duckopt_udfs.losses import fill_prices
+from duckopt_udfs.stumps import place_cut
+from duckopt_udfs.trees import find_leaf, is_forced, list_nodes, members, price_cell, side_of
+
+
+@kernel
+def price_leaves(problem: Problem, scratch: Scratch, tree: Tree, top: int, prices: Floats) -> int:
+    """Write the prices of a subtree's leaves, by node, and return its number of splits."""
+    count = list_nodes(tree, top, scratch.nodes)
+    for node in scratch.nodes[:count]:
+        if tree.nodes[node]["feature"] == LEAF:
+            fill_prices(problem.loss, scratch.lanes, tree.sums[node], prices[node])
+    return count // 2
+
+
+@kernel
+def fill_regrets(
+    cells: Cells, tree: Tree, node: int, rows: Indices, prices: Floats, regrets: Floats
+) -> tuple[float, float]:
+    """Write the cells' regrets. Returns their sum over the present lower side, and over all."""
+    present, whole = 0.0, 0.0
+    for cell in rows:
+        lower = price_cell(cells, cell, prices[find_leaf(cells, tree, 2 * node, cell)])
+        upper = price_cell(cells, cell, prices[find_leaf(cells, tree, 2 * node + 1, cell)])
+        regrets[cell] = lower - upper
+        present += (lower - upper) * (1 - side_of(cells, tree, node, cell))
+        whole += lower - upper
+    return present, whole
+
+
+@inline
+def _scan_free(
+    cells: Cells, feature: int, rows: Indices, regrets: Floats, sign: float, sides: Bytes
+) -> tuple[int, float]:
+    """Send each free code to the side that it prefers. Returns their cells, and the regret."""
+    codes = cells.codes[feature]
+    position, regret = 0, 0.0
+    while position < len(rows) and codes[rows[position]] < cells.n_free[feature]:
+        code, own = codes[rows[position]], 0.0
+        while position < len(rows) and codes[rows[position]] == code:
+            own += regrets[rows[position]]
+            position += 1
+        own *= sign
+        regret += min(own, 0.0)
+        if len(sides) and own != 0.0:
+            sides[code] = own > 0.0
+    return position, regret
+
+
+@inline
+def _scan_ordered(
+    codes: Indices, rows: Indices, regrets: Floats, sign: float, bar: float
+) -> tuple[int, float]:
+    """The prefix of `rows` with the least regret, or -1 if none is under `bar`."""
+    best, running = -1, 0.0
+    if bar > 0.0:
+        best, bar = 0, 0.0
+    for position in range(len(rows)):
+        cell = rows[position]
+        running += sign * regrets[cell]
+        if running < bar and (
+            position + 1 == len(rows) or codes[cell] != codes[rows[position + 1]]
+        ):
+            best, bar = position + 1, running
+    # Cells that care for neither side make a plateau. Its middle leaves both subtrees most room.
+    end = best
+    while 0 < end < len(rows) and regrets[rows[end]] == 0.0:
+        end += 1
+    middle = (best + end) // 2
+    while middle > best and codes[rows[middle - 1]] == codes[rows[middle]]:
+        middle -= 1
+    return middle, bar
+
+
+@kernel
+def best_resplit(
+    problem: Problem, tree: Tree, node: int, span: Span, regrets: Floats, sign: float, bar: float
+) -> float:
+    """Give a node the split of least regret, if that is under `bar`. Returns it, or else `bar`.
+
+    A sign of -1 searches for the split that would suit the subtrees if they changed places.
+    """
+    cells, rules, record = problem.cells, problem.rules, tree.nodes[node]
+    for feature in range(len(cells.codes)):
+        if is_forced(rules, node) and feature != rules.root_feature:
+            continue
+        rows = span.lists[feature][span.start : span.stop]
+        start, free = _scan_free(cells, feature, rows, regrets, sign, tree.sides[node][:0])
+        limit = bar - rules.tolerance - free
+        n_lower, regret = _scan_ordered(cells.codes[feature], rows[start:], regrets, sign, limit)
+        if n_lower >= 0:
+            bar = free + regret
+            record["feature"] = feature
+            record["cut"] = place_cut(cells, feature, rows[start:], n_lower)
+            _scan_free(cells, feature, rows, regrets, sign, tree.sides[node])
+    return bar
+
+
+@kernel
+def propose_resplit(
+    problem: Problem,
+    scratch: Scratch,
+    tree: Tree,
+    node: int,
+    span: Span,
+    prices: Floats,
+    regrets: Floats,
+) -> int:
+    """Find the best node move on an evaluated subtree, and say what is left to do.
+
+    Returns 0 if there is none; 1 if the node has a new split; -1 if it has one and its subtrees
+    must change places; or the child that should take the node's place.
+    """
+    rules = problem.rules
+    lower_splits = price_leaves(problem, scratch, tree, 2 * node, prices)
+    upper_splits = price_leaves(problem, scratch, tree, 2 * node + 1, prices)
+    least, whole = fill_regrets(problem.cells, tree, node, members(span), prices, regrets)
+    move = 0
+    if not is_forced(rules, node):
+        only_lower = whole - rules.penalty * (upper_splits + 1)
+        only_upper = -rules.penalty * (lower_splits + 1)
+        if min(only_lower, only_upper) < least:
+            move = 2 * node + (only_upper < only_lower)
+            least = min(only_lower, only_upper)
+    for reverse in range(1 + rules.scan_reversed):
+        offset = whole * reverse
+        regret = best_resplit(problem, tree, node, span, regrets, 1.0 - 2 * reverse, least - offset)
+        if regret < least - offset:
+            move, least = 1 - 2 * reverse, regret + offset
+    return move

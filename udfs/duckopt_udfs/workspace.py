@@ -1,0 +1,56 @@
+"""What one thread needs to search, and how hard it is asked to try."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt_udfs.layout import Floats, Indices, Ints, Problem, Scratch, Tree, new_scratch, new_tree
+from duckopt_udfs.lookahead import Grid, new_grid
+
+
+class Effort(NamedTuple):
+    """How much work each move may do."""
+
+    passes: int  # from the top of a subtree to its leaves; 0 only grows a greedy tree
+    polishes: int  # turns between a bottom node's split and its children's
+    proposals: int  # taken from one depth-2 move
+    axes: int  # features in a depth-2 move
+    resolution: float  # scales the number of bins in a depth-2 move
+    shakes: int  # perturbations
+    margin: float  # a trial that is worse by this share of the loss is dropped early
+
+
+class Work(NamedTuple):
+    """One thread's trees and buffers. Nothing in them carries over from one job to the next."""
+
+    tree: Tree
+    trial: Tree  # a move's candidate, at the same node numbers
+    backup: Tree  # the subtree that a perturbation may have to restore
+    scratch: Scratch
+    lists: Indices  # (use, feature, position): for perturbing, descending and bottom nodes
+    stacks: Ints  # (use, depth, 3): node, start and stop, for perturbing and descending
+    spare: Indices  # (2, cell)
+    prices: Floats  # (node, sum)
+    regrets: Floats  # (cell,)
+    features: Ints  # (feature,): 0, 1, 2, ...
+
+
+def new_workspace(problem: Problem) -> tuple[Work, Grid]:
+    """Allocate for a problem, or for any other that is no larger in any dimension."""
+    cells, depth = problem.cells, problem.rules.max_depth
+    n_features, n_cells = cells.codes.shape
+    n_sums, n_free = problem.loss.tallies.shape[1], int(cells.n_free.max(initial=0))
+    tree = new_tree(depth, n_sums, n_free)
+    work = Work(
+        tree=tree,
+        trial=new_tree(depth, n_sums, n_free),
+        backup=new_tree(depth, n_sums, n_free),
+        scratch=new_scratch(depth, n_sums, n_free),
+        lists=np.empty((3, n_features, n_cells), np.uint32),
+        stacks=np.zeros((2, depth + 2, 3), np.int64),
+        spare=np.empty((2, n_cells + 1), np.uint32),
+        prices=np.zeros(tree.sums.shape),
+        regrets=np.empty(n_cells),
+        features=np.arange(n_features),
+    )
+    return work, new_grid(cells, n_sums, n_free)
