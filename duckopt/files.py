@@ -1,0 +1,41 @@
+"""Writing a file so that readers see the old one or the new one, never a part."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from duckopt.errors import DuckoptError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a path to write. It takes the place of `path` only if the block succeeds."""
+    if Path(path).is_char_device() or Path(path).is_fifo():
+        yield Path(path)
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.{target.name[-100:]}")
+    try:
+        draft.touch()
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield draft
+        with draft.open("r+b") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise DuckoptError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replace a file with UTF-8 text."""
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,29 @@
+"""Python values as Ibis literals that every engine reads back exactly."""
+
+from typing import Any
+
+import ibis
+import ibis.expr.operations as ops
+
+from duckopt.errors import DuckoptError
+
+
+def double(value: float) -> Any:
+    """A double. A bare literal would be a DECIMAL, which compares and rounds differently."""
+    return ops.Cast(ops.Literal(repr(float(value)), "string"), "float64").to_expr()
+
+
+def literal(value: object) -> Any:
+    """A level, label or threshold."""
+    if isinstance(value, float):
+        return double(value)
+    if type(value) is int:
+        return ops.Literal(value, "int64" if value < 2**63 else "uint64").to_expr()
+    if isinstance(value, str) and "\0" in value:
+        raise DuckoptError(f"SQL cannot hold the NUL character in {value!r}.")
+    return ibis.literal(value)
+
+
+def is_among(column: Any, values: Any) -> Any:
+    """Whether a column has one of these values."""
+    return ops.InValues(column.op(), tuple(literal(value).op() for value in values)).to_expr()

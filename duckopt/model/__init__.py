@@ -1,0 +1,1 @@
+"""The fitted model: immutable data, with no SQL and no code in it."""

@@ -1,0 +1,89 @@
+"""A model: trees, the way that they combine, and the facts of their fit."""
+
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+from duckopt.model.heads import Head
+from duckopt.model.schema import Feature, Input, Record
+from duckopt.model.splits import features_of
+from duckopt.model.tree import Tree
+
+LEAF_ID = "leaf_id"
+Status = Literal["optimal", "local_optimum", "greedy", "time_limit"]
+
+
+class Summary(Record, frozen=True):
+    """What a fit found, and what it left out."""
+
+    status: Status
+    objective: float
+    n_rows: int
+    # The columns that `fit` took after the data, by the name of its argument.
+    targets: dict[str, tuple[str, ...]]
+    cp: float = 0.0
+    max_depth: int | None = None
+    minbucket: int = 1
+    n_rows_without_target: int = 0
+    identifiers: tuple[str, ...] = ()
+    sampled: bool = False
+    named_features: bool = True
+    notes: tuple[str, ...] = ()
+    # Series that a learner keeps for people to read, such as a tuning or learning curve.
+    curves: dict[str, tuple[float, ...]] | None = None
+
+
+class Column(NamedTuple):
+    """An output column: a head's score, or with `score` None its choice."""
+
+    name: str
+    head: int
+    score: int | None
+
+
+class Model(Record, frozen=True):
+    """A row's scores are `base` plus the sum of its leaves' scores, divided by `divisor`."""
+
+    format_version: int
+    learner: str
+    parameters: dict[str, Any]
+    summary: Summary
+    features: tuple[Feature, ...]
+    heads: tuple[Head, ...]
+    trees: tuple[Tree, ...]
+    is_ensemble: bool = False
+    base: tuple[float, ...] = ()
+    divisor: float = 1.0
+    inputs: tuple[Input, ...] = ()
+    # The next best different trees that the search met, best first. Scoring never reads them.
+    alternatives: tuple[Tree, ...] = ()
+
+    @property
+    def is_lookup(self) -> bool:
+        """Whether every output is a constant of the leaf that a row reaches."""
+        return not self.is_ensemble and not self.inputs
+
+    def starts(self) -> list[int]:
+        """Where each head's scores start, and last the number of scores."""
+        return list(accumulate((head.width for head in self.heads), initial=0))
+
+    def columns(self) -> list[Column]:
+        """The output columns but `leaf_id`. SQL ignores case, so names that would clash differ."""
+        columns: list[Column] = []
+        taken: set[str] = set()
+        for index, head in enumerate(self.heads):
+            for output in head.outputs():
+                name, copy = output.name, 1
+                while name.lower() in taken:
+                    copy += 1
+                    name = f"{output.name}_{copy}"
+                taken.add(name.lower())
+                columns.append(Column(name, index, output.score))
+        return columns
+
+    def used_features(self) -> list[int]:
+        """The features that scoring reads."""
+        used = {term.feature for term in self.inputs}
+        for tree in self.trees:
+            for _, split in tree.splits():
+                used.update(features_of(split))
+        return sorted(used)

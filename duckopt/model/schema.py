@@ -1,0 +1,62 @@
+"""The columns that a model reads."""
+
+from collections.abc import Iterable
+from datetime import UTC, date, datetime, timedelta
+from typing import Literal
+
+import msgspec
+
+Level = bool | int | float | str
+FeatureType = Literal[
+    "integer", "float", "float32", "date", "timestamp", "timestamptz", "text", "boolean"
+]
+NUMBERS = ("integer", "float", "float32")
+TIMES = ("date", "timestamp", "timestamptz")
+
+_EPOCH = datetime(1970, 1, 1)
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A part of a model. Reading one from JSON checks every field's type."""
+
+
+class Feature(Record, frozen=True):
+    """A column. Dates count days since 1970, and timestamps count microseconds."""
+
+    name: str
+    type: FeatureType
+    scale: Literal["numeric", "categoric", "ordinal"] = "numeric"
+    # The levels seen in training (in order, if ordinal), or a numeric feature's special codes.
+    levels: tuple[Level, ...] = ()
+    refuses_missing: bool = False
+    refuses_unknown: bool = False
+
+    def moment(self, count: float) -> date | datetime:
+        """The date or time that a threshold on this feature stands for."""
+        if self.type == "date":
+            return _EPOCH.date() + timedelta(days=count)
+        moment = _EPOCH + timedelta(microseconds=count)
+        return moment.replace(tzinfo=UTC) if self.type == "timestamptz" else moment
+
+    def holds(self, level: Level) -> bool:
+        """Whether a value has this feature's type."""
+        if self.type == "text":
+            return isinstance(level, str)
+        if self.type == "boolean":
+            return isinstance(level, bool)
+        return type(level) in (int, float)
+
+
+class Input(Record, frozen=True):
+    """A number for a linear formula: a feature's value, or 1 if it has `level` and 0 if not."""
+
+    feature: int
+    level: Level | None = None
+    # Stands in for a missing value in a leaf's formula.
+    fill: float = 0.0
+
+
+def find_column(columns: Iterable[str], name: str) -> str | None:
+    """The column with this name or, as in SQL, the only one that differs just by case."""
+    matches = [other for other in columns if other.strip().lower() == name.strip().lower()]
+    return name if name in matches else matches[0] if len(matches) == 1 else None

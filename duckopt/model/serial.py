@@ -1,0 +1,155 @@
+"""A model's JSON form. Reading trusts nothing: a model that opens can be scored."""
+
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+
+import msgspec
+
+from duckopt.errors import DuckoptError
+from duckopt.model.heads import ClassHead, LabelledHead
+from duckopt.model.limits import MAX_MODEL_BYTES, MAX_TREE_DEPTH
+from duckopt.model.model import Model
+from duckopt.model.schema import NUMBERS, TIMES, Feature, Input, Level
+from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of
+from duckopt.model.tree import Node, Tree
+
+FORMAT_VERSION = 1
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def encode(model: Model) -> str:
+    """The JSON text of a model: indented for a single tree, so that versions diff well."""
+    text = msgspec.json.encode(model)
+    return (text if model.is_ensemble else msgspec.json.format(text, indent=1)).decode()
+
+
+def decode(text: str | bytes) -> Model:
+    """The model in a JSON text."""
+    if len(text) > MAX_MODEL_BYTES:
+        raise DuckoptError(f"A model can take at most {MAX_MODEL_BYTES:,} bytes.")
+    try:
+        version = msgspec.json.decode(text, type=_Version).format_version
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"its format_version is {version}, and this duckopt reads {FORMAT_VERSION}"
+            )
+        model = msgspec.json.decode(text, type=Model)
+        for fault in _faults(model):
+            raise ValueError(fault)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise DuckoptError(f"This is not a valid duckopt model: {error}.") from None
+    return model
+
+
+def _faults(model: Model) -> Iterator[str]:
+    """Say what is wrong with a model. Each check may rely on those before it."""
+    if not model.heads or not model.trees or (len(model.trees) > 1 and not model.is_ensemble):
+        yield "it has no head, or the wrong number of trees"
+    if len({feature.name.lower() for feature in model.features}) < len(model.features):
+        yield "two features have one name"
+    for feature in model.features:
+        if not feature.name or not all(map(feature.holds, feature.levels)):
+            yield f"feature {feature.name!r} has no name, or levels of the wrong type"
+        if (feature.type in ("text", "boolean")) > (feature.scale != "numeric"):
+            yield f"feature {feature.name!r} cannot be numeric"
+    for head in model.heads:
+        if isinstance(head, LabelledHead):
+            yield from _label_faults(head)
+    if len(model.base) not in (0, model.starts()[-1]) or model.divisor <= 0:
+        yield "its base or divisor does not fit its heads"
+    for term in model.inputs:
+        yield from _input_faults(model.features, term)
+    for tree in (*model.trees, *model.alternatives):
+        yield from _tree_faults(model, tree)
+
+
+def _label_faults(head: LabelledHead) -> Iterator[str]:
+    size = len(head.labels)
+    if not size or len(set(head.labels)) < size:
+        yield "its labels are missing or repeated"
+    if not all(_is_label(label, head.label_type) for label in head.labels):
+        yield f"a label is not of type {head.label_type}"
+    if isinstance(head, ClassHead):
+        if head.costs and [len(row) for row in head.costs] != [size] * size:
+            yield "its costs are not one per pair of classes"
+        if head.link == "logistic" and size != 2:
+            yield "a logistic head needs two classes"
+
+
+def _is_label(label: Level, label_type: str) -> bool:
+    if label_type == "date":
+        return isinstance(label, str) and bool(date.fromisoformat(label))
+    if label_type.startswith("decimal"):
+        return isinstance(label, str) and Decimal(label).is_finite()
+    if "int" in label_type:
+        bits, signed = int(label_type.partition("int")[2]), label_type.startswith("int")
+        return type(label) is int and -signed * 2 ** (bits - 1) <= label < 2 ** (bits - signed)
+    return type(label) is {"string": str, "boolean": bool}.get(label_type, float)
+
+
+def _input_faults(features: tuple[Feature, ...], term: Input) -> Iterator[str]:
+    if not 0 <= term.feature < len(features):
+        yield f"a formula reads feature {term.feature}, which does not exist"
+    feature = features[term.feature]
+    if not (feature.type in NUMBERS if term.level is None else feature.holds(term.level)):
+        yield f"a formula does not fit the type of {feature.name!r}"
+
+
+def _tree_faults(model: Model, tree: Tree) -> Iterator[str]:
+    awaited = [0]
+    for index, node in enumerate(tree.nodes):
+        if not awaited or awaited.pop() != index:
+            yield f"node {index} is not in its place"
+        if node.split is not None:
+            awaited += [node.upper, index + 1]
+            yield from _split_faults(model.features, node.split)
+        if not _predicts(model, tree, node):
+            yield f"the prediction of node {index} does not fit the model's heads"
+    if awaited:
+        yield f"node {awaited[-1]} is missing"
+    if tree.depth() > MAX_TREE_DEPTH:
+        yield f"a tree is deeper than {MAX_TREE_DEPTH}"
+
+
+def _predicts(model: Model, tree: Tree, node: Node) -> bool:
+    n_scores, size = sum(head.width for head in model.heads), len(node.scores)
+    if model.is_ensemble:
+        fits = size == len(tree.nodes[0].scores) and 0 <= tree.offset <= n_scores - size
+        return fits and not node.slopes
+    slopes = [len(row) for row in node.slopes]
+    if size != n_scores or tree.offset or slopes not in ([], [len(model.inputs)] * size):
+        return False
+    options = [len(head.labels) if isinstance(head, LabelledHead) else 1 for head in model.heads]
+    return len(node.choices) == len(options) and all(
+        0 <= choice < count for choice, count in zip(node.choices, options, strict=True)
+    )
+
+
+def _split_faults(features: tuple[Feature, ...], split: Split) -> Iterator[str]:
+    if not all(0 <= index < len(features) for index in features_of(split)):
+        yield "a split reads a feature that does not exist"
+    if isinstance(split, Hyperplane):
+        if not 0 < len(split.inputs) == len(split.weights) == len(split.shares):
+            yield "a hyperplane needs one weight per input"
+        for term in split.inputs:
+            yield from _input_faults(features, term)
+        return
+    feature = features[split.feature]
+    if isinstance(split, Subset):
+        if not split.levels or not set(split.levels) <= set(feature.levels):
+            yield f"a split on {feature.name!r} has no levels, or unknown ones"
+        if not all(map(feature.holds, split.levels)):
+            yield f"a split on {feature.name!r} has levels of the wrong type"
+        return
+    codes = split.exceptions if isinstance(split, Threshold) else split.codes
+    if feature.scale != "numeric" or not set(codes) <= set(feature.levels):
+        yield f"a split does not fit the type of {feature.name!r}"
+    if isinstance(split, Threshold):
+        if isinstance(split.value, int) and not -(2**63) <= split.value < 2**64:
+            yield f"a threshold on {feature.name!r} is out of range"
+        if feature.type in TIMES:
+            feature.moment(split.value)

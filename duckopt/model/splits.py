@@ -1,0 +1,55 @@
+"""The kinds of split. Each sends every row, whatever it holds, to the lower or the upper child."""
+
+from duckopt.model.schema import Input, Level, Record
+
+
+class Threshold(Record, frozen=True, tag_field="kind", tag="threshold"):
+    """Lower if the feature is at most `value`. Special codes in `exceptions` go the other way."""
+
+    feature: int
+    value: int | float
+    missing_upper: bool
+    exceptions: tuple[int | float, ...] = ()
+
+
+class Subset(Record, frozen=True, tag_field="kind", tag="subset"):
+    """`levels` go one way. Every other value, unseen levels included, goes with the missing."""
+
+    feature: int
+    levels: tuple[Level, ...]
+    missing_upper: bool
+
+
+class MissingOnly(Record, frozen=True, tag_field="kind", tag="missing"):
+    """Missing values and the special codes in `codes` go one way, and all numbers the other."""
+
+    feature: int
+    missing_upper: bool
+    codes: tuple[int | float, ...] = ()
+
+
+class Hyperplane(Record, frozen=True, tag_field="kind", tag="hyperplane"):
+    """Lower if the weighted inputs add up to at most `value`. Missing if any number is."""
+
+    inputs: tuple[Input, ...]
+    weights: tuple[float, ...]
+    value: float
+    missing_upper: bool
+    # Its share of the complexity, and each input's share of its importance.
+    penalty: float
+    shares: tuple[float, ...]
+
+
+Split = Threshold | Subset | MissingOnly | Hyperplane
+
+
+def features_of(split: Split) -> tuple[int, ...]:
+    """The features that a split reads."""
+    if isinstance(split, Hyperplane):
+        return tuple(dict.fromkeys(term.feature for term in split.inputs))
+    return (split.feature,)
+
+
+def complexity_of(split: Split) -> float:
+    """How many times `cp` a split costs."""
+    return split.penalty if isinstance(split, Hyperplane) else 1.0

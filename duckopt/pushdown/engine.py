@@ -1,0 +1,68 @@
+"""Running queries in DuckDB."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+import duckdb
+import ibis
+from ibis.backends.sql.datatypes import DuckDBType
+
+from duckopt.errors import DuckoptError
+
+
+@contextmanager
+def private_cursor() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection to duckopt's own database. What it creates as TEMP ends with it."""
+    with _private_database(os.getpid()).cursor() as cursor:
+        cursor.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+        yield cursor
+
+
+@cache
+def _private_database(process: int) -> duckdb.DuckDBPyConnection:
+    """One per process: opening one takes as long as a small fit, and none survives a fork."""
+    spill = os.path.join(tempfile.gettempdir(), f"duckopt-{os.urandom(8).hex()}")
+    atexit.register(shutil.rmtree, spill, ignore_errors=True)
+    return duckdb.connect(config={"temp_directory": spill, "enable_external_file_cache": False})
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Report what DuckDB refuses as duckopt's error, without the generated SQL."""
+    try:
+        yield
+    except (duckdb.Error, RuntimeError) as error:
+        if isinstance(error, duckdb.InterruptException) or "Query interrupted" in str(error):
+            raise KeyboardInterrupt from None
+        if not isinstance(error, duckdb.Error):
+            raise
+        message = str(error).split("\n\nLINE ")[0].removeprefix("Invalid Input Error: ")
+        raise DuckoptError(message) from error
+
+
+def unbound_table(relation: duckdb.DuckDBPyRelation, name: str) -> Any:
+    """An Ibis table with a relation's columns."""
+    check_names(relation.columns)
+    types = map(_ibis_type, map(str, relation.types))
+    return ibis.table(dict(zip(relation.columns, types, strict=True)), name=name)
+
+
+def check_names(names: list[str]) -> None:
+    """Refuse columns that SQL could not tell apart."""
+    seen: set[bytes] = set()
+    for name in names:
+        if not name or name.encode().lower() in seen:
+            reason = f"two columns named {name!r}, case aside" if name else "a column with no name"
+            raise DuckoptError(f"The data has {reason}.")
+        seen.add(name.encode().lower())
+
+
+@lru_cache(maxsize=256)
+def _ibis_type(name: str) -> Any:
+    return ibis.dtype("null") if name == '"NULL"' else DuckDBType.from_string(name)

@@ -1,0 +1,121 @@
+"""Arrays and data frames as Arrow tables."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError, UnsupportedTypeError
+from duckopt.model.schema import Level
+
+
+class Categories(NamedTuple):
+    """What a categorical column declared, which SQL has no type for."""
+
+    is_ordered: bool
+    levels: tuple[Level, ...]
+
+
+def is_frame(data: object) -> bool:
+    """Whether data in memory has named columns."""
+    is_table = isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader | Mapping)
+    return is_table or hasattr(data, "collect_schema") or hasattr(data, "columns")
+
+
+def to_arrow(data: Any) -> pa.Table:
+    """A frame with its own column names, or a matrix with the names x0, x1, ..."""
+    pandas = sys.modules.get("pandas")
+    if isinstance(data, Mapping) or (pandas and isinstance(data, pandas.DataFrame)):
+        pairs = [(str(name), to_column(values, str(name))) for name, values in data.items()]
+    elif is_frame(data):
+        frame = data.collect() if hasattr(data, "collect") else data
+        return frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+    else:
+        columns = enumerate(to_matrix(data).T)
+        pairs = [(f"x{index}", to_column(values, f"x{index}")) for index, values in columns]
+    if len({len(column) for _, column in pairs}) > 1:
+        raise DuckoptError("The columns of the data differ in length.")
+    return pa.table([column for _, column in pairs], names=[name for name, _ in pairs])
+
+
+def to_matrix(data: Any) -> Any:
+    """Anything array-like as a two-dimensional NumPy array."""
+    if hasattr(data, "toarray"):
+        raise UnsupportedTypeError("Sparse data is not supported. Call .toarray() on it first.")
+    matrix = np.asanyarray(data)
+    if isinstance(matrix, np.matrix):
+        matrix = np.asarray(matrix)
+    if matrix.dtype.kind == "U" and not isinstance(data, np.ndarray):
+        matrix = np.asarray(data, dtype=object)
+    if matrix.ndim == 0:
+        raise UnsupportedTypeError(
+            f"Cannot read data of type {type(data).__name__}. Pass an Ibis table, a DuckDB "
+            "relation, an Arrow table, a data frame, an array, or the path of a file."
+        )
+    if matrix.ndim != 2:
+        raise DuckoptError(
+            f"Expected a 2D array with a row per case, but got a {matrix.ndim}D array. "
+            "Reshape your data: array.reshape(-1, 1) is one feature, and (1, -1) one row."
+        )
+    if not matrix.shape[1]:
+        raise DuckoptError(
+            f"Found 0 feature(s) (shape={matrix.shape}) while a minimum of 1 is required."
+        )
+    return matrix
+
+
+def to_vector(values: Any, name: str) -> pa.Array:
+    """A target or a weight. A matrix of one column is accepted, as in scikit-learn."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray) and not hasattr(values, "name"):
+        values = np.asanyarray(values, dtype=object if isinstance(values, list) else None)
+        if values.ndim == 2 and values.shape[1] == 1:
+            from sklearn.exceptions import DataConversionWarning
+
+            message = "A column-vector y was passed when a 1d array was expected."
+            warnings.warn(message, DataConversionWarning, stacklevel=2)
+            values = values[:, 0]
+        if values.ndim != 1:
+            raise DuckoptError(f"{name} should be a 1d array or a column name: got {values.shape}.")
+    return to_column(values, name)
+
+
+def to_column(values: Any, name: str) -> pa.Array:
+    """One column. NaN and None become NULL."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if hasattr(values, "to_arrow"):
+        return values.to_arrow()
+    dtype = getattr(values, "dtype", None)
+    if getattr(dtype, "kind", None) == "c":
+        raise DuckoptError(f"Complex data not supported: column {name!r}.")
+    if hasattr(dtype, "categories") and values.cat.categories.dtype.kind not in "iub":
+        values = values.cat.rename_categories(str)
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise UnsupportedTypeError(
+            f"Cannot read column {name!r}: each argument must be a string, a date or a number, "
+            f"of one type throughout ({error})."
+        ) from None
+
+
+def simplify(
+    table: pa.Table, types: Mapping[str, pa.DataType]
+) -> tuple[pa.Table, dict[str, Categories]]:
+    """Give columns types that SQL has. One with no values at all takes its type from `types`."""
+    categories, columns = {}, []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_dictionary(column.type):
+            levels = column.combine_chunks().dictionary.drop_null().to_pylist()
+            if all(isinstance(level, bool | int | str) for level in levels):
+                categories[name] = Categories(column.type.ordered, tuple(levels))
+            if pa.types.is_string_view(column.type.value_type):
+                column = column.cast(pa.dictionary(column.type.index_type, pa.large_string()))
+            column = column.cast(column.type.value_type)
+        if pa.types.is_null(column.type) or (name in types and column.null_count == len(column)):
+            column = pa.nulls(len(column), types.get(name, pa.float64()))
+        columns.append(column.cast(pa.float32()) if column.type == pa.float16() else column)
+    return pa.table(columns, names=table.column_names), categories

@@ -1,0 +1,211 @@
+"""The first pass: which rows count, and which columns are features."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import and_
+
+import ibis
+
+from duckopt.errors import DuckoptError, UnsupportedTypeError
+from duckopt.literals import double
+from duckopt.model.limits import MAX_FEATURES, MAX_LEVELS
+from duckopt.model.schema import Feature
+from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.inputs import Argument, Inputs, column_named
+from duckopt.pushdown.sources import Source
+from duckopt.scoring.columns import Table, TableRows, feature_type, is_missing
+from duckopt.scoring.dialects import exact_text
+from duckopt.tasks.rows import Expression, Rows, Target, power_of_two
+
+# Roles that are no targets: the weight, and the column that assigns rows to validation.
+WEIGHT_ROLE, FOLD_ROLE = "sample_weight", "validation"
+
+_IDENTIFIER_ROWS = 100
+_NEARLY_ALL = 0.9
+_ID_NAME = re.compile(r"(.*_)?id", re.IGNORECASE | re.DOTALL)
+# Distinct values are counted among about this many rows, so that memory stays bounded.
+_COUNTED_ROWS = 500_000
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A table that is ready to aggregate."""
+
+    source: Source
+    rows: Rows
+    features: tuple[Feature, ...]
+    identifiers: tuple[str, ...] = ()
+    has_names: bool = True
+    fold: Expression | None = None
+
+    @cached_property
+    def columns(self) -> TableRows:
+        """The features, as the expressions that scoring reads too."""
+        return TableRows(self.rows.table, self.features, self.source.dialect)
+
+    def reweigh(self, factor: Expression) -> "Profile":
+        """The same rows, with each weight multiplied."""
+        weight = self.rows.weight
+        weight = factor if weight is None else weight * factor
+        return replace(self, rows=replace(self.rows, weight=weight))
+
+
+def profile(inputs: Inputs, features: Sequence[str] | None) -> Profile:
+    """Check the rows and choose the features: those named, or else all but the identifiers."""
+    source, names = inputs.source, inputs.other_columns()
+    if features is not None:
+        chosen = list(dict.fromkeys(column_named(source, name) for name in features))
+        if leak := next((name for name in chosen if name not in names), None):
+            raise DuckoptError(f"Column {leak!r} cannot be a feature: it is a target or a weight.")
+        names = chosen
+    if not 0 < len(names) <= MAX_FEATURES:
+        raise DuckoptError(f"A fit needs 1 to {MAX_FEATURES:,} features, but has {len(names):,}.")
+    described = tuple(_describe(source, name) for name in names)
+    rows = usable_rows(inputs)
+    source.check_text([feature.name for feature in described if feature.type == "text"])
+    folds = [rows.table[argument.column] for argument in inputs.roles.get(FOLD_ROLE, ())]
+    found = Profile(source, rows, described, (), inputs.has_names, folds[0] if folds else None)
+    identifiers = _find_identifiers(found, may_leave_out=features is None)
+    kept = tuple(feature for feature in described if feature.name not in identifiers)
+    return replace(found, features=kept, identifiers=identifiers)
+
+
+def usable_rows(inputs: Inputs) -> Rows:
+    """The rows that have all their targets and a positive weight."""
+    source, table = inputs.source, inputs.source.table
+    roles = {
+        role: one for role, one in inputs.roles.items() if role not in (WEIGHT_ROLE, FOLD_ROLE)
+    }
+    targets = [argument for arguments in roles.values() for argument in arguments]
+    complete = reduce(and_, [~is_missing(table[one.column], source.dialect) for one in targets])
+    metrics = {"n_rows": table.count(), "n_complete": table.count(where=complete)}
+    weights = inputs.roles.get(WEIGHT_ROLE, ())
+    usable = complete
+    if weights:
+        weight = _weight(table, weights[0])
+        usable = complete & (weight > 0)
+        metrics |= {
+            "n_unweighed": table.count(where=complete & is_missing(weight, source.dialect)),
+            "n_usable": table.count(where=usable),
+            "least": weight.min(where=complete),
+            "sum": weight.sum(where=complete),
+        }
+    found = source.fetch(table.aggregate(**metrics)).to_pylist()[0]
+    if not found["n_rows"]:
+        raise DuckoptError("The data is empty: it has no rows.")
+    if not found["n_complete"]:
+        listed = ", ".join(repr(one.name) for one in targets)
+        raise DuckoptError(f"No row has a value in {listed}: all are NULL or NaN.")
+    n_rows = found.get("n_usable", found["n_complete"])
+    unit = _weight_unit(weights[0].name, found) if weights else 1.0
+    kept = table if n_rows == found["n_rows"] else table.filter(usable)
+    return Rows(
+        table=kept,
+        fetch=source.fetch,
+        targets={role: tuple(_target(source, kept, one) for one in roles[role]) for role in roles},
+        weight=_weight(kept, weights[0]) * double(1 / unit) if weights else None,
+        weight_unit=unit,
+        n_rows=n_rows,
+        n_rows_without_target=found["n_rows"] - found["n_complete"],
+    )
+
+
+def refuse_missing(found: Profile, features: Sequence[int]) -> None:
+    """Raise if any of these features has a missing value."""
+    if not features:
+        return
+    table = found.rows.table
+    counts = {f"n{index}": table.count(where=found.columns.is_missing(index)) for index in features}
+    for index, count in zip(features, found.rows.aggregate(**counts).values(), strict=True):
+        if count:
+            raise DuckoptError(
+                f"Column {found.features[index].name!r} has {count:,} missing values, "
+                "and its missingdatamode is 'none'."
+            )
+
+
+def _weight(table: Table, argument: Argument) -> Expression:
+    column = table[argument.column]
+    if not (column.type().is_numeric() or column.type().is_boolean()):
+        raise UnsupportedTypeError(f"The weights in {argument.name!r} must be numbers.")
+    return column.cast("float64")
+
+
+def _weight_unit(name: str, found: dict[str, float]) -> float:
+    if found["n_unweighed"]:
+        raise DuckoptError(f"The weights in {name!r} have {found['n_unweighed']:,} missing values.")
+    if found["least"] < 0:
+        raise DuckoptError(f"The weights in {name!r} cannot be negative: found {found['least']}.")
+    if not math.isfinite(found["sum"]):
+        raise DuckoptError(f"The weights in {name!r} must be finite.")
+    if not found["n_usable"]:
+        raise DuckoptError(f"The weights in {name!r} are all zero.")
+    return power_of_two(found["sum"] / found["n_usable"])
+
+
+def _target(source: Source, table: Table, argument: Argument) -> Target:
+    column = table[argument.column]
+    if feature_type(column.type()) == "text":
+        if argument.column == argument.name:
+            source.check_text([argument.column])
+        column = exact_text(column.cast("string"), source.dialect)
+    return Target(argument.name, column, argument.is_named)
+
+
+def _describe(source: Source, name: str) -> Feature:
+    dtype = source.table.schema()[name]
+    kind = "float" if dtype.is_null() else feature_type(dtype)
+    if kind is None:
+        raise UnsupportedTypeError(
+            f"Column {name!r} has type {dtype}, which cannot be a feature. "
+            "Convert it, or name the features to use."
+        )
+    declared = source.categories.get(name)
+    if declared and declared.is_ordered:
+        return Feature(name, kind, "ordinal", declared.levels)
+    return Feature(
+        name, kind, "categoric" if declared or kind in ("text", "boolean") else "numeric"
+    )
+
+
+def _find_identifiers(found: Profile, may_leave_out: bool) -> tuple[str, ...]:
+    """Name the columns that identify rows, and refuse others that have too many levels."""
+    n_rows = found.rows.n_rows
+    metrics: dict[str, Expression] = {}
+    share = min(1.0, _COUNTED_ROWS / n_rows)
+    suspects = [
+        index
+        for index, feature in enumerate(found.features)
+        if feature.type == "text"
+        or (feature.type == "integer" and _ID_NAME.fullmatch(feature.name))
+    ]
+    if n_rows < _IDENTIFIER_ROWS or not suspects:
+        return ()
+    for index in suspects:
+        column = found.columns.column(index)
+        is_counted = chance([column], found.source.dialect) < double(share)
+        counted = column if share == 1 else ibis.ifelse(is_counted, column, ibis.null())
+        metrics |= {f"distinct{index}": counted.nunique(), f"present{index}": column.count()}
+        metrics[f"counted{index}"] = counted.count()
+    counts, identifiers = found.rows.aggregate(**metrics), []
+    for index in suspects:
+        feature, distinct = found.features[index], counts[f"distinct{index}"]
+        is_text = feature.type == "text"
+        is_unique = distinct >= counts[f"counted{index}"] * (_NEARLY_ALL if is_text else 1)
+        is_large = distinct / share >= max(_IDENTIFIER_ROWS, counts[f"present{index}"]) / 2
+        if may_leave_out and is_unique and is_large:
+            identifiers.append(feature.name)
+        elif is_text and distinct / share > 1.1 * MAX_LEVELS:
+            raise too_many_levels(feature)
+    return tuple(identifiers)
+
+
+def too_many_levels(feature: Feature) -> DuckoptError:
+    """The error for a categoric feature past the limit."""
+    return DuckoptError(
+        f"Column {feature.name!r} has more than {MAX_LEVELS:,} levels. "
+        "Group them, or name the features to use."
+    )

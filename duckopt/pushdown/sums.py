@@ -1,0 +1,78 @@
+"""Sums of a task's statistics by any keys: leaf sums, histograms and repeated cells."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from ibis.expr.operations import Aggregate
+
+from duckopt.scoring.formulas import Vector
+from duckopt.tasks.rows import Rows
+from duckopt.tasks.task import Statistic, Task
+from duckopt_udfs.layout import Floats, Ints
+
+
+def level_keys(task: Task) -> dict[str, Vector]:
+    """The keys of the statistics that have one, by the name of their column in a result."""
+    statistics = enumerate(task.all_statistics)
+    return {f"key{index}": one.key for index, one in statistics if one.key is not None}
+
+
+def totals(rows: Rows, task: Task) -> dict[str, Vector]:
+    """An aggregate per statistic, by the name of its column in a result."""
+    return {f"sum{index}": _total(rows, one) for index, one in enumerate(task.all_statistics)}
+
+
+def _total(rows: Rows, statistic: Statistic) -> Vector:
+    if statistic.is_weighted:
+        return rows.total(statistic.value)
+    return rows.table.count() if statistic.value is None else statistic.value.sum()
+
+
+def group(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Vector:
+    """GROUP BY, without Ibis's walk over every node of each key."""
+    groups, values = ({name: one.op() for name, one in part.items()} for part in (keys, metrics))
+    return Aggregate(rows.table.op(), groups, values).to_expr()
+
+
+def floats(column: pa.ChunkedArray) -> Floats:
+    """A numeric column of a result."""
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), np.float64)
+
+
+def read_slots(task: Task, result: pa.Table) -> Ints:
+    """(statistic, row of the result): which sum each statistic adds to."""
+    slots = np.repeat(task.offsets[:-1, None], len(result), axis=1)
+    for index, statistic in enumerate(task.all_statistics):
+        if statistic.levels is not None:
+            keys = result[f"key{index}"]
+            slots[index] += pc.index_in(keys, statistic.levels.cast(keys.type)).to_numpy()
+    return slots
+
+
+def read_totals(task: Task, result: pa.Table) -> Floats:
+    """(statistic, row of the result): the `totals`."""
+    return np.array([floats(result[f"sum{index}"]) for index in range(len(task.all_statistics))])
+
+
+def scatter(places: Ints, n_places: int, slots: Ints, values: Floats, n_sums: int) -> Floats:
+    """(place, sum): add up entries of shape (statistic, item), given each item's place."""
+    flat = np.bincount((places * n_sums + slots).ravel(), values.ravel(), n_places * n_sums)
+    return flat.astype(np.float64, copy=False).reshape(n_places, n_sums)
+
+
+def sum_by(rows: Rows, task: Task, keys: Sequence[Vector]) -> tuple[Ints, Floats]:
+    """Sum all rows by whole-number keys, in one query. Returns (group, key) and (group, sum)."""
+    named = {f"group{index}": key for index, key in enumerate(keys) if key.op().relations}
+    result = rows.fetch(group(rows, named | level_keys(task), totals(rows, task)))
+    found = np.array(
+        [
+            result[name].to_numpy() if name in named else np.full(len(result), key.op().value)
+            for name, key in ((f"group{index}", key) for index, key in enumerate(keys))
+        ],
+        np.int64,
+    )
+    groups, places = np.unique(found.T, axis=0, return_inverse=True)
+    entries = read_slots(task, result), read_totals(task, result)
+    return groups, scatter(places.ravel(), len(groups), *entries, task.offsets[-1])

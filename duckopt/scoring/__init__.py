@@ -1,0 +1,1 @@
+"""Scoring: a model as an Ibis expression, as SQL, or applied to arrays."""

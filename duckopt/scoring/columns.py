@@ -1,0 +1,141 @@
+"""A table's columns as the features of a model, in Ibis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ibis
+import ibis.expr.operations as ops
+
+from duckopt.errors import DuckoptError, UnsupportedTypeError
+from duckopt.literals import double, is_among, literal
+from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, find_column
+from duckopt.model.splits import Split
+from duckopt.scoring.dialects import Dialect, exact_text
+from duckopt.scoring.formulas import Algebra, Vector, departs
+
+# Ibis has no annotations that mypy can use.
+Table = Any
+
+IBIS_TYPES: dict[FeatureType, str] = {
+    "integer": "int64",
+    "float": "float64",
+    "float32": "float32",
+    "date": "date",
+    "timestamp": "timestamp",
+    "timestamptz": "timestamp('UTC')",
+    "text": "string",
+    "boolean": "boolean",
+}
+_STAND_INS: dict[FeatureType, tuple[str, ...]] = {
+    "integer": NUMBERS,
+    "float": NUMBERS,
+    "float32": NUMBERS,
+    "date": ("timestamp",),
+    "timestamp": ("date",),
+    "text": ("integer",),
+}
+
+
+def feature_type(dtype: Any) -> FeatureType | None:
+    """How a column of an Ibis type is read, or None if it cannot be."""
+    if dtype.is_boolean():
+        return "boolean"
+    if dtype.is_integer():
+        return "integer"
+    if dtype.is_numeric():
+        return "float32" if dtype.is_float32() else "float"
+    if dtype.is_date():
+        return "date"
+    if dtype.is_timestamp():
+        return "timestamptz" if dtype.timezone else "timestamp"
+    return "text" if dtype.is_string() or dtype.is_uuid() else None
+
+
+def is_missing(column: Vector, dialect: Dialect) -> Vector:
+    """Whether a column is NULL or NaN."""
+    if dialect.has_nan and column.type().is_floating():
+        return column.isnull() | column.isnan()
+    return column.isnull()
+
+
+class TableRows(Algebra):
+    """The rows of an Ibis table. Features are matched by name, when first read."""
+
+    def __init__(self, table: Table, features: Sequence[Feature], dialect: Dialect) -> None:
+        self.table, self.features, self.dialect = table, features, dialect
+        self._columns: dict[int, Vector] = {}
+        self._conditions: dict[Split, Vector] = {}
+
+    def departs(self, split: Split) -> Vector:
+        """Whether a row takes the side that missing values do not. Each is built only once."""
+        if split not in self._conditions:
+            self._conditions[split] = departs(self, split)
+        return self._conditions[split]
+
+    def column(self, feature: int) -> Vector:
+        """A feature in the type that splits compare."""
+        if feature not in self._columns:
+            self._columns[feature] = self._read(self.features[feature])
+        return self._columns[feature]
+
+    def _read(self, feature: Feature) -> Vector:
+        schema = self.table.schema()
+        name = feature.name if feature.name in schema else find_column(schema.names, feature.name)
+        if name is None:
+            raise DuckoptError(f"The data has no column {feature.name!r}, which the model needs.")
+        column = self.table[name]
+        found = feature_type(column.type())
+        if column.type().is_null():
+            return column.cast(IBIS_TYPES[feature.type])
+        if found != feature.type and found not in _STAND_INS.get(feature.type, ()):
+            raise UnsupportedTypeError(
+                f"Column {name!r} has type {column.type()}, "
+                f"but the model was trained on {feature.type} values."
+            )
+        if feature.type == "text":
+            return exact_text(column.cast("string"), self.dialect)
+        has_nanoseconds = column.type().is_timestamp() and (column.type().scale or 0) > 6
+        if feature.type in TIMES and (found != feature.type or has_nanoseconds):
+            return column.cast(IBIS_TYPES[feature.type])
+        return column.cast("float64") if found in ("float", "float32") else column
+
+    def number(self, value: float) -> Vector:
+        return double(value)
+
+    def value(self, feature: int) -> Vector:
+        return self.column(feature).cast("float64")
+
+    def is_missing(self, feature: int) -> Vector:
+        return is_missing(self.column(feature), self.dialect)
+
+    def is_in(self, feature: int, levels: Sequence[Level]) -> Vector:
+        return is_among(self.column(feature), levels)
+
+    def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
+        column, schema = self.column(feature), self.features[feature]
+        if schema.type in TIMES:
+            bound = ibis.literal(schema.moment(threshold), type=IBIS_TYPES[schema.type])
+        else:
+            bound = literal(threshold)
+        return self._above(column, bound) if upper else ops.LessEqual(column, bound).to_expr()
+
+    def exceeds(self, value: Vector, threshold: float) -> Vector:
+        return self._above(value, double(threshold))
+
+    def _above(self, value: Vector, bound: Vector) -> Vector:
+        above = ops.Greater(value, bound)
+        if self.dialect.has_nan and value.type().is_floating():
+            above = ops.And(above, ops.Not(ops.IsNan(value)))
+        return above.to_expr()
+
+    def cases(self, branches: Sequence[tuple[Vector, Vector]], default: Vector) -> Vector:
+        if not branches:
+            return default
+        conditions, results = zip(*branches, strict=True)
+        return ops.SearchedCase(conditions, results, default).to_expr()
+
+    def exp(self, value: Vector) -> Vector:
+        return value.exp()
+
+    def greatest(self, values: Sequence[Vector]) -> Vector:
+        return ibis.greatest(*values) if len(values) > 1 else values[0]

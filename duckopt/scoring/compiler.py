@@ -1,0 +1,190 @@
+"""A model as Ibis expressions, and as SQL."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import ibis
+import ibis.expr.operations as ops
+
+from duckopt.errors import DuckoptError
+from duckopt.literals import double, literal
+from duckopt.model.heads import LabelledHead
+from duckopt.model.model import LEAF_ID, Column, Model
+from duckopt.model.tree import Tree
+from duckopt.scoring import formulas
+from duckopt.scoring.columns import Table, TableRows
+from duckopt.scoring.dialects import Dialect, builtin
+from duckopt.scoring.formulas import Vector
+
+Result = TypeVar("Result", bound=Hashable)
+
+# Past this nesting, the larger subtree always goes in the ELSE, which a CASE continues flat.
+_MAX_NESTING = 12
+
+
+def case_expression(
+    rows: TableRows,
+    tree: Tree,
+    result: Callable[[int], Result],
+    render: Callable[[Result], Vector],
+    top: int = 0,
+) -> Vector:
+    """A CASE that gives `render(result(leaf))`. A subtree with one result is written as a leaf."""
+    sizes = [1] * len(tree.nodes)
+    results: dict[int, Result] = {}
+    for index in range(len(tree.nodes) - 1, top - 1, -1):
+        lower, upper = tree.children(index)
+        if tree.nodes[index].split is None:
+            results[index] = result(index)
+        elif lower in results and upper in results and results[lower] == results[upper]:
+            results[index] = results[lower]
+        else:
+            sizes[index] = sizes[lower] + sizes[upper]
+
+    def write(index: int, nesting: int) -> Vector:
+        branches = []
+        while index not in results:
+            split = tree.nodes[index].split
+            assert split is not None
+            away, index = tree.children(index)[:: 1 if split.missing_upper else -1]
+            condition = rows.departs(split)
+            if nesting >= _MAX_NESTING and sizes[away] > sizes[index]:
+                condition, away, index = ~condition.fill_null(False), index, away
+            branches.append((condition, write(away, nesting + 1)))
+        return rows.cases(branches, render(results[index]))
+
+    return write(top, 0)
+
+
+def integer(value: int) -> Vector:
+    """A whole number in SQL."""
+    return ops.Literal(value, "int64").to_expr()
+
+
+def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
+    """The id of the leaf that a row reaches from node `top`."""
+    return case_expression(rows, tree, int, integer, top)
+
+
+def label_literals(head: LabelledHead) -> list[Vector]:
+    """A head's labels in the target's own type."""
+    values = [literal(label) for label in head.labels]
+    if head.label_type in ("string", "boolean"):
+        return values
+    return [ops.Cast(value, head.label_type).to_expr() for value in values]
+
+
+class TableScorer:
+    """A model's outputs as expressions over a table."""
+
+    def __init__(self, model: Model, table: Table, dialect: Dialect) -> None:
+        self._model = model
+        self.rows = TableRows(table, model.features, dialect)
+        for feature in model.used_features():
+            self.rows.column(feature)
+        self._refusals = formulas.refusals(self.rows, model)
+
+    def leaf_id(self) -> Vector:
+        """The leaf of a single tree."""
+        return self._guard(leaf_expression(self.rows, self._model.trees[0]).cast("int32"))
+
+    def raw_scores(self, head: int) -> list[Vector]:
+        """A head's scores before its link."""
+        start, stop = self._model.starts()[head : head + 2]
+        return [self._raw_score(score) for score in range(start, stop)]
+
+    def outputs(self, columns: Sequence[Column]) -> list[Vector]:
+        """Some of the model's output columns."""
+        model = self._model
+        if model.is_lookup:
+            return [self._guard(self._look_up(column)) for column in columns]
+        scores = {head: self.raw_scores(head) for head in {column.head for column in columns}}
+        return [finish(self.rows, model, column, scores[column.head]) for column in columns]
+
+    def _look_up(self, column: Column) -> Vector:
+        tree, head = self._model.trees[0], self._model.heads[column.head]
+        if column.score is not None:
+            score = self._model.starts()[column.head] + column.score
+            return case_expression(self.rows, tree, lambda i: tree.nodes[i].scores[score], double)
+        assert isinstance(head, LabelledHead)
+        choices = [node.choices[column.head] for node in tree.nodes]
+        labels = label_literals(head)
+        return case_expression(self.rows, tree, choices.__getitem__, labels.__getitem__)
+
+    def _raw_score(self, score: int) -> Vector:
+        parts = [
+            self._tree_score(tree, score - tree.offset)
+            for tree in self._model.trees
+            if 0 <= score - tree.offset < len(tree.nodes[0].scores)
+        ]
+        return self._guard(formulas.combine(self.rows, self._model, score, parts))
+
+    def _tree_score(self, tree: Tree, score: int) -> Vector:
+        if not self._model.inputs:
+            return case_expression(self.rows, tree, lambda i: tree.nodes[i].scores[score], double)
+
+        def formula(leaf: int) -> Vector:
+            return formulas.leaf_score(self.rows, self._model, tree.nodes[leaf], score)
+
+        return case_expression(self.rows, tree, int, formula)
+
+    def _guard(self, value: Vector) -> Vector:
+        """Stop at a row that the model refuses."""
+        raises, dtype = self.rows.dialect.raises, value.type()
+        stop = builtin(raises, ("string",), str(dtype)) if raises else lambda _: ibis.null(dtype)
+        return self.rows.cases([(bad, stop(message)) for bad, message in self._refusals], value)
+
+
+def finish(rows: TableRows, model: Model, column: Column, scores: list[Vector]) -> Vector:
+    """An output column, from its head's raw scores."""
+    head = model.heads[column.head]
+    if column.score is not None:
+        return formulas.link(rows, head, scores)[column.score]
+    assert isinstance(head, LabelledHead)
+    return formulas.choose(rows, head, scores, label_literals(head))
+
+
+def as_column(table: Table, value: Vector, name: str) -> Vector:
+    """A value with a row for each of the table's, even if it is a constant."""
+    if not value.op().relations:
+        value = ibis.ifelse(table[table.columns[0]].isnull(), value, value)
+    return value.name(name)
+
+
+def output_names(model: Model, prefix: str = "") -> list[str]:
+    """The columns that scoring adds."""
+    names = [column.name for column in model.columns()] + ([] if model.is_ensemble else [LEAF_ID])
+    return [prefix + name for name in names]
+
+
+def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") -> Table:
+    """The table with the model's output columns after its own."""
+    names = output_names(model, prefix)
+    taken = {name.lower() for name in table.columns}
+    if clash := next((name for name in names if name.lower() in taken), None):
+        raise DuckoptError(
+            f"The data already has a column {clash!r}. Pass `prefix` to rename the output columns."
+        )
+    scorer, columns = TableScorer(model, table, dialect), model.columns()
+    if model.is_lookup:
+        values = [*scorer.outputs(columns), scorer.leaf_id()]
+        return _extend(table, table.columns, dict(zip(names, values, strict=True)))
+
+    # Each score gets a column of its own first, since several outputs read it.
+    raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
+    raw += [] if model.is_ensemble else [scorer.leaf_id()]
+    staging = {f"__duckopt_score_{index}": score for index, score in enumerate(raw)}
+    staged = _extend(table, table.columns, staging)
+    scores, starts = [staged[name] for name in staging], model.starts()
+    values = [
+        finish(scorer.rows, model, column, scores[starts[column.head] : starts[column.head + 1]])
+        for column in columns
+    ]
+    values += scores[starts[-1] :]
+    return _extend(staged, table.columns, dict(zip(names, values, strict=True)))
+
+
+def _extend(table: Table, kept: Sequence[str], added: dict[str, Vector]) -> Table:
+    """`Table.select`, without its walk over every node of each new column."""
+    values = {name: ops.Field(table.op(), name) for name in kept}
+    return ops.Project(table.op(), values | {n: v.op() for n, v in added.items()}).to_expr()

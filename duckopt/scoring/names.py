@@ -1,0 +1,33 @@
+"""Users' names and text in hand-assembled DuckDB SQL. sqlglot does the quoting."""
+
+import re
+from functools import cache
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name can stand in SQL without quotes."""
+    return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) and name.lower() not in _keywords()
+
+
+def identifier(name: str) -> str:
+    """A name, quoted if it has to be."""
+    from sqlglot import exp
+
+    return exp.to_identifier(name, quoted=not is_plain(name)).sql("duckdb")
+
+
+def string(text: str) -> str:
+    """A string literal."""
+    from sqlglot import exp
+
+    return exp.Literal.string(text).sql("duckdb")
+
+
+@cache
+def _keywords() -> frozenset[str]:
+    import duckdb
+
+    query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category <> 'unreserved'"
+    with duckdb.connect() as connection:
+        # Postgres reads `user` as the session's user.
+        return frozenset({"user", *(word for (word,) in connection.execute(query).fetchall())})

@@ -1,0 +1,1 @@
+"""Tasks: from targets to additive statistics, and from their sums to predictions."""

@@ -1,0 +1,88 @@
+"""Classification: a leaf sums the weight of each class."""
+
+import numpy as np
+
+from duckopt.model.heads import ClassHead
+from duckopt.model.tree import Node
+from duckopt.tasks.rows import Labels, Target
+from duckopt.tasks.task import Statistic, Task, Term
+from duckopt_udfs import losses
+from duckopt_udfs.layout import Floats, Ints
+
+_KINDS = {
+    "gini": losses.GINI,
+    "misclassification": losses.MISCLASSIFICATION,
+    "entropy": losses.ENTROPY,
+}
+# Keeps the log loss of a class that a leaf never saw finite.
+_LEAST_PROBABILITY = 1e-3
+
+
+class Classification(Task):
+    """With `costs[true][predicted]`, a leaf predicts its cheapest class."""
+
+    def __init__(
+        self, target: Target, labels: Labels, criterion: str, costs: Floats | None = None
+    ) -> None:
+        self.criterion = self.validation_criterion = criterion
+        self.warm_criterion = "entropy" if criterion == "entropy" else "gini"
+        self.n_classes, self._costs = len(labels.values), costs
+        stored = () if costs is None else tuple(map(tuple, costs.tolist()))
+        self.heads = (ClassHead(target.name, labels.type, labels.values, costs=stored),)
+        self.statistics = (Statistic(key=target.column, levels=labels.keys),)
+
+    def terms(self, criterion: str) -> list[Term]:
+        is_priced = criterion == "misclassification" and self._costs is not None
+        return [Term(losses.COST_MATRIX if is_priced else _KINDS[criterion], 0, self.n_classes)]
+
+    def matrix(self) -> Floats:
+        if self._costs is None:
+            return super().matrix()
+        regrets = self._costs - self._costs.min(axis=1, keepdims=True)
+        return np.ascontiguousarray(regrets.T / max(regrets.max(), 1e-300))
+
+    def weight_tally(self) -> Floats:
+        return np.ones(self.n_classes)
+
+    def predict(self, sums: Floats) -> Node:
+        shares = self._shares(sums[None])
+        return Node(scores=tuple(shares[0].tolist()), choices=(int(self._choose(shares)[0]),))
+
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        shares, held = self._shares(fitted), held[:, : self.n_classes]
+        if criterion == "gini":
+            prices = 1 - 2 * shares + (shares**2).sum(axis=1, keepdims=True)
+        elif criterion == "entropy":
+            prices = -np.log(np.maximum(shares, _LEAST_PROBABILITY))
+        else:
+            table = 1 - np.eye(self.n_classes) if self._costs is None else self.matrix()
+            prices = table[self._choose(shares)]
+        return np.asarray((prices * held).sum(axis=1))
+
+    def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
+        if criterion != "auc":
+            return None
+        return 1 - mean_auc(self._shares(fitted), held[:, : self.n_classes])
+
+    def _shares(self, sums: Floats) -> Floats:
+        weights = sums[:, : self.n_classes]
+        return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+    def _choose(self, shares: Floats) -> Ints:
+        """The first of the best classes. Rounding keeps the last digits of a sum from deciding."""
+        costs = -shares if self._costs is None else shares @ self.matrix().T
+        return np.asarray(np.round(costs, 12).argmin(axis=1))
+
+
+def mean_auc(shares: Floats, weights: Floats) -> float:
+    """The area under the ROC curve of each class against the rest, averaged over those present.
+
+    Both arrays have a row per group of equal predictions, and a column per class.
+    """
+    areas = []
+    for scores, own in zip(shares.T, weights.T, strict=True):
+        ranks = np.unique(scores, return_inverse=True)[1]
+        hits, misses = np.bincount(ranks, own), np.bincount(ranks, weights.sum(axis=1) - own)
+        if hits.sum() > 0 and misses.sum() > 0:
+            areas.append(hits @ (np.cumsum(misses) - misses / 2) / (hits.sum() * misses.sum()))
+    return float(np.mean(areas)) if areas else 0.5

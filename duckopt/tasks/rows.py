@@ -1,0 +1,148 @@
+"""The training rows, as a task sees them while it sets itself up."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from duckopt.errors import DuckoptError, UnsupportedTypeError
+from duckopt.literals import double
+from duckopt.model.heads import label_text
+from duckopt.model.limits import MAX_CLASSES
+from duckopt.model.schema import Level
+from duckopt_udfs.layout import Floats
+
+# An Ibis expression.
+Expression = Any
+
+
+class Target(NamedTuple):
+    """A column that `fit` took after the data. Text in it compares exactly."""
+
+    name: str
+    column: Expression
+    # False for a column of an array, whose name duckopt made up.
+    is_named: bool = True
+
+
+class Labels(NamedTuple):
+    """The distinct values of a target, sorted."""
+
+    type: str
+    keys: pa.Array
+    # The keys as a model stores them.
+    values: tuple[Level, ...]
+    weights: Floats
+
+    def position(self, label: object, option: str) -> int:
+        """Find a label that a parameter names, by value or, as JSON keys must, by its text."""
+        texts: list[Any] = [label_text(value) for value in self.values]
+        for known in (self.keys.to_pylist(), texts):
+            if label in known:
+                return int(known.index(label))
+        raise DuckoptError(f"{option} names {label!r}, which is none of {', '.join(texts[:30])}.")
+
+
+class Scale(NamedTuple):
+    """Where a number lies. `centre` and `unit` are round in binary, so scaling loses no digits."""
+
+    centre: float
+    unit: float
+    low: float
+    high: float
+    mean: float
+
+    def apply(self, column: Expression) -> Expression:
+        """The column with a mean near 0 and a spread near 1."""
+        return (column.cast("float64") - double(self.centre)) * double(1 / self.unit)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that have all their targets and a positive weight."""
+
+    table: Expression
+    fetch: Callable[[Expression], pa.Table]
+    targets: Mapping[str, tuple[Target, ...]]
+    # The user's weight divided by `weight_unit`, which brings its mean near 1.
+    weight: Expression | None
+    weight_unit: float
+    n_rows: int
+    n_rows_without_target: int
+    # By target name: labels to use whether or not these rows have them, as grouped models must.
+    shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
+
+    def total(self, value: Expression | None = None) -> Expression:
+        """The weighted sum of a value, or without one the sum of the weights."""
+        if self.weight is None:
+            return self.table.count() if value is None else value.sum()
+        return (self.weight if value is None else self.weight * value).sum()
+
+    def aggregate(self, **metrics: Expression) -> dict[str, Any]:
+        """Compute some aggregates in one query."""
+        return dict(self.fetch(self.table.aggregate(**metrics)).to_pylist()[0])
+
+    def labels(self, target: Target) -> Labels:
+        """The classes or treatments in a target."""
+        dtype = target.column.type()
+        if not (dtype.is_string() or dtype.is_boolean() or dtype.is_numeric() or dtype.is_date()):
+            raise UnsupportedTypeError(f"Column {target.name!r} has type {dtype}: not a label.")
+        groups = self.table.aggregate(by=[target.column.name("key")], weight=self.total())
+        found = self.fetch(groups.limit(MAX_CLASSES + 1)).sort_by("key")
+        keys = found["key"].combine_chunks()
+        weights = found["weight"].to_numpy().astype(np.float64)
+        if target.name in self.shared_labels:
+            shared = self.shared_labels[target.name].cast(keys.type)
+            places = pc.index_in(keys, shared).to_numpy()
+            keys, weights = shared, np.bincount(places, weights, len(shared)).astype(np.float64)
+        values = [key if isinstance(key, Level) else str(key) for key in keys.to_pylist()]
+        _check_labels(target, values)
+        name = "string" if dtype.is_string() else str(dtype.copy(nullable=True))
+        return Labels(name, keys, tuple(values), weights)
+
+    def scale(self, target: Target) -> Scale:
+        """The range, mean and spread of a numeric target."""
+        dtype = target.column.type()
+        if not (dtype.is_numeric() or dtype.is_boolean()):
+            raise UnsupportedTypeError(
+                f"Column {target.name!r} has type {dtype}, but must hold numbers."
+            )
+        column = number(target)
+        found = self.aggregate(
+            low=column.min(), high=column.max(), sum=self.total(column), weight=self.total()
+        )
+        low, high, mean = found["low"], found["high"], found["sum"] / found["weight"]
+        if not max(-low, high) < 1e150:
+            raise DuckoptError(f"Column {target.name!r} contains infinity or a number over 1e150.")
+        if low == high:
+            return Scale(low, 1.0, low, high, low)
+        spread = self.aggregate(sum=self.total((column - double(mean)).abs()))["sum"]
+        unit = power_of_two(max(spread / found["weight"], 1e-150))
+        return Scale(round(16 * mean / unit) * unit / 16, unit, low, high, mean)
+
+
+def number(target: Target) -> Expression:
+    """A numeric or boolean target as a double."""
+    column = target.column
+    return (column.cast("int32") if column.type().is_boolean() else column).cast("float64")
+
+
+def power_of_two(value: float) -> float:
+    """The power of two nearest to a positive number."""
+    return float(2.0 ** round(math.log2(value)))
+
+
+def _check_labels(target: Target, values: list[Level]) -> None:
+    floats = [value for value in values if isinstance(value, float)]
+    if not all(map(math.isfinite, floats)):
+        raise DuckoptError(f"Column {target.name!r} contains infinity.")
+    if len(floats) > 2 and not all(value.is_integer() for value in floats):
+        raise DuckoptError(
+            f"Unknown label type: column {target.name!r} is continuous. Use a regressor for it."
+        )
+    if len(values) > MAX_CLASSES:
+        raise DuckoptError(f"Column {target.name!r} has more than {MAX_CLASSES:,} distinct labels.")

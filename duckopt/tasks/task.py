@@ -1,0 +1,152 @@
+"""What a learner tells the push-down and the search."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from duckopt.model.heads import Head
+from duckopt.model.tree import Node
+from duckopt.tasks.rows import Expression
+from duckopt_udfs.layout import TERM, Floats, Ints, Loss, new_lanes
+from duckopt_udfs.losses import leaf_costs, leaf_prices
+
+
+class Statistic(NamedTuple):
+    """A number that each row adds to one sum or, with a key, to one sum per level of the key.
+
+    Scale what the search reads to about 1 per unit of weight.
+    """
+
+    # None adds 1.
+    value: Expression | None = None
+    key: Expression | None = None
+    levels: pa.Array | None = None
+    is_weighted: bool = True
+    # False for sums that only predictions and reports need.
+    is_searched: bool = True
+
+    @property
+    def width(self) -> int:
+        return 1 if self.levels is None else len(self.levels)
+
+
+class Term(NamedTuple):
+    """A part of a loss: a kind from `duckopt_udfs.losses`, on a run of the searched sums."""
+
+    kind: int
+    start: int
+    stop: int
+    scale: float = 1.0
+    parameter: float = 0.0
+    floor: float = 0.0
+
+
+class Minimum(NamedTuple):
+    """Every leaf needs `tally @ searched sums` to reach `least`."""
+
+    tally: Floats
+    least: float
+
+
+# Every vector of sums ends with these two, after the task's own.
+WEIGHT, COUNT = -2, -1
+
+
+class Task(ABC):
+    """Turns rows into sums, and sums into costs and predictions.
+
+    `sums` arguments have one row per leaf, or are one such row. The statistics fill it in order.
+    """
+
+    criterion: str
+    # What the greedy starts minimise, by default.
+    warm_criterion: str
+    # What tuning minimises on held-out rows, by default.
+    validation_criterion: str
+    heads: tuple[Head, ...]
+    statistics: tuple[Statistic, ...]
+
+    @abstractmethod
+    def terms(self, criterion: str) -> list[Term]:
+        """The loss of the task's own criterion, or of one that can warm-start it."""
+
+    @abstractmethod
+    def predict(self, sums: Floats) -> Node:
+        """A leaf's `scores`, `choices` and `details`."""
+
+    @abstractmethod
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        """Per leaf, the loss on the `held` sums of what the `fitted` sums predict."""
+
+    def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
+        """A whole tree's held-out loss, for a criterion that is no sum over leaves. Else None."""
+        return None
+
+    def matrix(self) -> Floats:
+        """(action, sum): the table that a COST_MATRIX term reads."""
+        return np.zeros((0, 0))
+
+    def omitted_loss(self, sums: Floats) -> Floats:
+        """The part of each leaf's loss that the terms leave out, since no tree can change it."""
+        return np.zeros(len(sums))
+
+    def baseline(self, sums: Floats) -> float:
+        """What the objective divides the loss by, given the sums of all rows."""
+        return float(self.losses(sums[None])[0])
+
+    def weight_tally(self) -> Floats | None:
+        """The factors that give a leaf's weight from its searched sums, if there are any."""
+        return None
+
+    def minimums(self) -> list[Minimum]:
+        """What a leaf needs besides rows and weight."""
+        return []
+
+    def emphasis(self) -> Expression | None:
+        """How many times likelier than a typical row each row should be to enter a sample."""
+        return None
+
+    @cached_property
+    def all_statistics(self) -> tuple[Statistic, ...]:
+        """The task's own, then the weight and the count."""
+        unsearched = Statistic(is_searched=False)
+        return (*self.statistics, unsearched, unsearched._replace(is_weighted=False))
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """Where each of `all_statistics` starts, and last the number of sums."""
+        return np.cumsum([0, *(one.width for one in self.all_statistics)])
+
+    @cached_property
+    def searched(self) -> Ints:
+        """The positions of the sums that the search reads."""
+        flags = [one.is_searched for one in self.all_statistics]
+        return np.flatnonzero(np.repeat(flags, np.diff(self.offsets)))
+
+    def kernel_loss(self, criterion: str | None = None) -> Loss:
+        """The loss for the kernels, with no limits."""
+        terms = np.array([tuple(term) for term in self.terms(criterion or self.criterion)], TERM)
+        return Loss(terms, self.matrix(), np.zeros((0, len(self.searched))), np.zeros(0))
+
+    def costs(self, searched: Floats) -> Floats:
+        """Per row of searched sums, the total of the terms."""
+        lanes = new_lanes(searched.shape[1], len(searched))
+        lanes.sums[:, : len(searched)] = searched.T
+        leaf_costs(self.kernel_loss(), lanes, len(searched))
+        return lanes.costs[: len(searched)]
+
+    def losses(self, sums: Floats) -> Floats:
+        """Each leaf's loss."""
+        return self.costs(sums[:, self.searched]) + self.omitted_loss(sums)
+
+    def prices(self, sums: Floats) -> Floats:
+        """Per leaf, what a unit of each sum costs under the leaf's prediction."""
+        searched = np.ascontiguousarray(sums[:, self.searched])
+        slopes, size = np.zeros_like(searched), searched.shape[1]
+        leaf_prices(self.kernel_loss(), new_lanes(size, size + 1), searched, slopes)
+        prices = np.zeros_like(sums)
+        prices[:, self.searched] = slopes
+        return prices
