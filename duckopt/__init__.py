@@ -1,0 +1,65 @@
+"""Optimal decision trees, trained and scored inside the database."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from duckopt.errors import DuckoptError as DuckoptError
+    from duckopt.learners.feature_sets import All as All
+    from duckopt.learners.feature_sets import Between as Between
+    from duckopt.learners.feature_sets import Not as Not
+    from duckopt.learners.optimal_classifier import OptimalTreeClassifier as OptimalTreeClassifier
+    from duckopt.learners.optimal_regressor import OptimalTreeRegressor as OptimalTreeRegressor
+    from duckopt.learners.storage import from_json as from_json
+    from duckopt.learners.storage import read_json as read_json
+
+__version__ = "0.1.0"
+
+# Each public name's module, imported on first use so that `import duckopt` is instant.
+_MODULES = {
+    "DuckoptError": "errors",
+    "All": "learners.feature_sets",
+    "Between": "learners.feature_sets",
+    "Not": "learners.feature_sets",
+    "OptimalTreeClassifier": "learners.optimal_classifier",
+    "OptimalTreeRegressor": "learners.optimal_regressor",
+    "OptimalTreeMultiClassifier": "learners.optimal_multi",
+    "OptimalTreeMultiRegressor": "learners.optimal_multi",
+    "OptimalTreeSurvivalLearner": "learners.optimal_survival",
+    "OptimalTreePrescriptionMinimizer": "learners.optimal_prescription",
+    "OptimalTreePrescriptionMaximizer": "learners.optimal_prescription",
+    "OptimalTreePolicyMinimizer": "learners.optimal_policy",
+    "OptimalTreePolicyMaximizer": "learners.optimal_policy",
+    "RewardEstimator": "learners.rewards",
+    "DecisionTreeClassifier": "learners.cart",
+    "DecisionTreeRegressor": "learners.cart",
+    "RandomForestClassifier": "learners.forest",
+    "RandomForestRegressor": "learners.forest",
+    "GradientBoostingClassifier": "learners.boosting",
+    "GradientBoostingRegressor": "learners.boosting",
+    "AdaBoostClassifier": "learners.adaboost",
+    "compare": "learners.comparison",
+    "GridSearch": "learners.grid",
+    "resume_from_checkpoint": "learners.resuming",
+    "connect": "database.connection",
+    "register": "database.connection",
+    "from_json": "learners.storage",
+    "read_json": "learners.storage",
+}
+_MODULES = {
+    name: module
+    for name, module in _MODULES.items()
+    if (Path(__file__).parent / f"{module.replace('.', '/')}.py").exists()
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'duckopt' has no attribute {name!r}")
+    return getattr(import_module(f"duckopt.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

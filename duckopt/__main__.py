@@ -1,0 +1,5 @@
+"""`python -m duckopt`."""
+
+from duckopt.cli import main
+
+main(prog_name="duckopt")

@@ -1,0 +1,241 @@
+"""What all learners share: the steps of a fit, its facts, and saving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from msgspec.structs import replace
+
+from duckopt.errors import DuckoptError
+from duckopt.files import PathLike, write_text
+from duckopt.learners.estimator import learner
+from duckopt.learners.evaluator import Evaluator
+from duckopt.learners.explainer import Explainer
+from duckopt.learners.parameters import (
+    FLAG,
+    JOBS,
+    POSITIVE,
+    is_list,
+    is_mapping,
+    is_number,
+    pairs_of,
+    parameter,
+    whole,
+)
+from duckopt.model.heads import ClassHead, ValueHead
+from duckopt.model.model import Model, Status, Summary
+from duckopt.model.schema import Feature
+from duckopt.model.serial import FORMAT_VERSION, encode
+
+if TYPE_CHECKING:
+    from duckopt.pushdown.profile import Profile
+    from duckopt.training.runner import Runner
+
+
+@learner
+class Learner(Evaluator, Explainer, ABC):
+    """A learner turns a profiled table into a model, in `_train`."""
+
+    # What SQL, dbt and the command line choose it by: `learner`, `task` and `maximize`.
+    family: ClassVar[str]
+    task: ClassVar[str]
+    maximizes: ClassVar[bool | None] = None
+    # None for a classifier or a regressor.
+    head_type: ClassVar[type | None] = None
+
+    random_state: int = parameter(0, whole(0), "The seed of every random choice.")
+    n_jobs: int | None = parameter(
+        None, JOBS, "Threads for the search. None or -1 uses all cores.", is_stored=False
+    )
+    time_limit: float | None = parameter(
+        None, POSITIVE, "Seconds after which the fit returns the best model so far."
+    )
+    show_progress: bool | None = parameter(
+        None, FLAG, "Show a progress bar. None: on a terminal or in a notebook.", is_stored=False
+    )
+    treat_unknown_level_missing: bool = parameter(
+        True, FLAG, "Score a level that training never saw as missing. If false, it is an error."
+    )
+
+    @classmethod
+    def fits_heads(cls, model: Model) -> bool:
+        """Whether a model has the heads that this learner's methods read."""
+        kind = cls.head_type or (ClassHead if cls.estimator_type == "classifier" else ValueHead)
+        names = model.summary.targets.values()
+        return all(names) and all(isinstance(head, kind) for head in model.heads)
+
+    def fit(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        features: Sequence[str] | None = None,
+    ) -> Self:
+        """Fit to a table, array or file. `y` and `sample_weight` are column names or arrays."""
+        return self._fit(data, {"y": y}, sample_weight, features)
+
+    def _fit(
+        self,
+        data: Any,
+        targets: Mapping[str, Any],
+        sample_weight: Any,
+        features: Sequence[str] | None,
+    ) -> Self:
+        with self._training(data, targets, sample_weight, features) as (found, runner):
+            return self._adopt(self._train(found, runner))
+
+    @abstractmethod
+    def _train(self, found: "Profile", runner: "Runner") -> Model:
+        """Aggregate, search and finish."""
+
+    @contextmanager
+    def _training(
+        self,
+        data: Any,
+        targets: Mapping[str, Any],
+        sample_weight: Any,
+        features: Sequence[str] | None,
+        validation: Any = None,
+    ) -> Iterator[tuple["Profile", "Runner"]]:
+        """Check the parameters, start the clock, and open and profile the data."""
+        from duckopt.pushdown.inputs import open_inputs
+        from duckopt.pushdown.profile import FOLD_ROLE, WEIGHT_ROLE, profile
+        from duckopt.training.runner import Runner
+
+        self.check_params()
+        names = [features] if isinstance(features, str) else features
+        if names is not None and not (is_list(names) and all(isinstance(n, str) for n in names)):
+            raise DuckoptError(f"features must be a list of column names, but is {features!r}.")
+        by_label = isinstance(sample_weight, Mapping) or (
+            isinstance(sample_weight, str) and sample_weight == "autobalance"
+        )
+        weight = None if by_label else sample_weight
+        roles = self._arguments(targets) | {WEIGHT_ROLE: weight, FOLD_ROLE: validation}
+        with (
+            Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
+            open_inputs(data, roles) as inputs,
+        ):
+            found = profile(inputs, None if names is None else list(names))
+            yield (self._weigh_labels(found, sample_weight) if by_label else found), runner
+
+    def _weigh_labels(self, found: "Profile", weights: Any) -> "Profile":
+        """Apply a weight per class: those given, or those that make the classes equal."""
+        from duckopt.literals import double, literal
+
+        if self.estimator_type != "classifier" or len(found.rows.targets["y"]) > 1:
+            raise DuckoptError("Weights by label need a classifier with one target.")
+        [target] = found.rows.targets["y"]
+        labels = found.rows.labels(target)
+        if weights == "autobalance":
+            present = labels.weights[labels.weights > 0]
+            factors = [present.mean() / own if own else 1.0 for own in labels.weights]
+        elif is_mapping(weights, lambda value: is_number(value) and value > 0):
+            given = {labels.position(key, "sample_weight"): v for key, v in pairs_of(weights)}
+            factors = [given.get(index, 1.0) for index in range(len(labels.values))]
+        else:
+            raise DuckoptError("Each weight by label in sample_weight must be a positive number.")
+        keys = map(literal, labels.keys.to_pylist())
+        branches = [(target.column == key, double(f)) for key, f in zip(keys, factors, strict=True)]
+        return found.reweigh(found.columns.cases(branches, double(1)))
+
+    def _assemble(
+        self, found: "Profile", features: Sequence[Feature], facts: Mapping[str, Any], **parts: Any
+    ) -> Model:
+        """A model from its heads and trees (`parts`), and the `facts` of its summary."""
+        rows = found.rows
+        summary = Summary(
+            n_rows=rows.n_rows,
+            targets={role: tuple(t.name for t in ones) for role, ones in rows.targets.items()},
+            n_rows_without_target=rows.n_rows_without_target,
+            identifiers=found.identifiers,
+            named_features=found.has_names,
+            **facts,
+        )
+        is_strict = not self.treat_unknown_level_missing
+        described = tuple(
+            replace(
+                one, refuses_unknown=one.scale != "numeric" and (is_strict or one.refuses_missing)
+            )
+            for one in features
+        )
+        return Model(
+            FORMAT_VERSION, type(self).__name__, self.stored_params(), summary, described, **parts
+        )
+
+    def to_json(self) -> str:
+        """The model as JSON text, which `duckopt.from_json` reads."""
+        return encode(self.model_)
+
+    def write_json(self, path: PathLike) -> None:
+        """Save the model for `duckopt.read_json`. The file is replaced whole or not at all."""
+        write_text(path, self.to_json() + "\n")
+
+    def get_n_leaves(self) -> int:
+        """The number of leaves, in all trees."""
+        return sum(len(tree.leaves()) for tree in self.model_.trees)
+
+    def get_depth(self) -> int:
+        """The most splits on any path."""
+        return max(tree.depth() for tree in self.model_.trees)
+
+    @property
+    def status_(self) -> Status:
+        """`optimal` only if that is proved, else `local_optimum`, `greedy` or `time_limit`."""
+        return self.model_.summary.status
+
+    @property
+    def objective_(self) -> float:
+        """The loss on all training rows over that of a single leaf, plus cp times complexity."""
+        return self.model_.summary.objective
+
+    @property
+    def cp_(self) -> float:
+        """The cp that was given or tuned."""
+        return self.model_.summary.cp
+
+    @property
+    def max_depth_(self) -> int | None:
+        """The depth limit that was given or tuned."""
+        return self.model_.summary.max_depth
+
+    @property
+    def feature_importances_(self) -> Any:
+        """Each feature's share of the fall in loss, in the order of the features."""
+        import numpy as np
+
+        from duckopt.explain.importance import importances
+
+        return np.array(importances(self.model_))
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features."""
+        return len(self.model_.features)
+
+    @property
+    def feature_names_in_(self) -> Any:
+        """The features' names, if the data had any."""
+        import numpy as np
+
+        if not self.model_.summary.named_features:
+            raise AttributeError("This learner was fitted on an array, which has no names.")
+        return np.array([feature.name for feature in self.model_.features], object)
+
+
+@learner
+class Classifier(Learner):
+    """What every classifier of one target adds."""
+
+    estimator_type = "classifier"
+    task = "classification"
+
+    @property
+    def classes_(self) -> Any:
+        """The classes, sorted."""
+        return self._labels()
+
+    def predict_proba(self, data: Any) -> Any:
+        """A column per class, in the order of `classes_`."""
+        return self._scores(data)

@@ -1,0 +1,73 @@
+"""Measuring a fitted learner on labelled rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from duckopt.errors import DuckoptError, unknown
+from duckopt.learners.estimator import learner
+from duckopt.learners.predictor import Predictor
+
+if TYPE_CHECKING:
+    from duckopt.explain.metrics import Metrics
+
+
+@learner
+class Evaluator(Predictor):
+    """Targets default to the columns that the learner was fitted on."""
+
+    # What `fit` takes after the data, and whether each stands for several columns.
+    roles: ClassVar[Mapping[str, bool]] = {"y": False}
+
+    def score(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        criterion: str | None = None,
+    ) -> float:
+        """One number, where higher is better: by default the accuracy, or R squared."""
+        return self._score(data, {"y": y}, sample_weight, criterion)
+
+    def _score(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any, criterion: str | None
+    ) -> float:
+        with self._measuring(data, targets, sample_weight) as metrics:
+            scores = metrics.scores()
+            if criterion is not None and criterion not in scores:
+                raise unknown("criterion", criterion, scores)
+            return scores[criterion or next(iter(scores))]()
+
+    @contextmanager
+    def _measuring(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any
+    ) -> Iterator["Metrics"]:
+        from duckopt.explain.metrics import metrics_for
+        from duckopt.learners.outputs import feature_types, match_columns
+        from duckopt.pushdown.inputs import open_inputs
+        from duckopt.pushdown.profile import WEIGHT_ROLE, usable_rows
+
+        model = self.model_
+        stored = {role: list(names) for role, names in model.summary.targets.items()}
+        given = {
+            role: (stored[role] if is_several else stored[role][0])
+            if targets.get(role) is None
+            else targets[role]
+            for role, is_several in self.roles.items()
+        }
+        roles = self._arguments(given) | {WEIGHT_ROLE: sample_weight}
+        with open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs:
+            yield metrics_for(model, usable_rows(inputs), inputs.source.dialect)
+
+    def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """The targets by role, as `open_inputs` takes them."""
+        from duckopt.pushdown.inputs import Several
+
+        for role, value in targets.items():
+            if value is None:
+                name = type(self).__name__
+                raise DuckoptError(
+                    f"{name} requires {role} to be passed, but the target {role} is None."
+                )
+        return {role: Several(v) if self.roles[role] else v for role, v in targets.items()}

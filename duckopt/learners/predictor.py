@@ -1,0 +1,60 @@
+"""Scoring with a fitted learner."""
+
+from typing import Any
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.estimator import Estimator, learner
+from duckopt.model.heads import LabelledHead
+
+
+@learner
+class Predictor(Estimator):
+    """Results are NumPy arrays in row order, or lazy columns if the data is an Ibis table."""
+
+    def predict(self, data: Any) -> Any:
+        """Each row's class, value or treatment. Several targets give a column each."""
+        from duckopt.learners import outputs
+
+        model = self.model_
+        firsts = {column.head: column for column in reversed(model.columns())}
+        found = outputs.compute(model, data, [firsts[head] for head in range(len(model.heads))])
+        return found[0] if len(found) == 1 else outputs.side_by_side(found)
+
+    def apply(self, data: Any) -> Any:
+        """The id of each row's leaf."""
+        from duckopt.learners import outputs
+
+        self._require_single_tree("apply")
+        return outputs.leaf_ids(self.model_, data)
+
+    def predict_table(self, data: Any, *, prefix: str = "") -> Any:
+        """The data with the output columns added: lazy for an Ibis table, and else in Arrow."""
+        from duckopt.learners import outputs
+
+        return outputs.table(self.model_, data, prefix)
+
+    def to_sql(self, source: str, dialect: str = "duckdb", *, prefix: str = "") -> str:
+        """The SELECT that gives `predict_table` of the table named `source`."""
+        from duckopt.scoring.statements import select_sql
+
+        return select_sql(self.model_, source, dialect, prefix)
+
+    def _scores(self, data: Any, head: int = 0) -> Any:
+        """A head's scores: a matrix, or a list of lazy columns."""
+        from duckopt.learners import outputs
+
+        columns = [
+            one for one in self.model_.columns() if one.head == head and one.score is not None
+        ]
+        return outputs.side_by_side(outputs.compute(self.model_, data, columns))
+
+    def _labels(self, head: int = 0) -> Any:
+        from duckopt.scoring.arrays import label_array
+
+        found = self.model_.heads[head]
+        assert isinstance(found, LabelledHead)
+        return label_array(found)
+
+    def _require_single_tree(self, what: str) -> None:
+        if self.model_.is_ensemble:
+            raise DuckoptError(f"{what} needs a single tree, and this model has many.")

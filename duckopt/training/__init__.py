@@ -1,0 +1,1 @@
+"""Training: from cells to a finished tree."""

@@ -1,0 +1,126 @@
+"""Validation loss as a step function of cp, from weakest-link pruning."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.training.drafts import Draft
+from duckopt.training.encoding import Encoding
+from duckopt.training.folds import Fold
+from duckopt_udfs.layout import Floats, Ints, Problem
+
+
+class Curve(NamedTuple):
+    """`losses[i]` holds for cp from `steps[i - 1]` up to `steps[i]`; the last, for any larger."""
+
+    steps: Floats
+    # (interval, part): per unit of weight, in each independent part of the validation rows.
+    losses: Floats
+
+    def at(self, cps: Floats) -> Floats:
+        """(cp, part)."""
+        return self.losses[np.searchsorted(self.steps, cps, "right")]
+
+
+def collapse_points(lowers: Ints, gains: Floats, sizes: Floats) -> Floats:
+    """Per node, the cp from which its split is pruned; 0 for a leaf.
+
+    Nodes come parents first, with the upper child after the lower. A leaf's size is 0, and a
+    split's is its complexity. `gains` is the fall in loss from each split alone.
+    """
+    points, children = np.zeros(len(lowers)), lowers.tolist()
+    # Per subtree, the groups of splits that go together, as (cp, gain, size) by rising cp.
+    groups: dict[int, list[tuple[float, float, float]]] = {}
+    splits = np.flatnonzero(sizes).tolist()
+    for node in reversed(splits):
+        below = sorted(groups.pop(children[node], []) + groups.pop(children[node] + 1, []))
+        gain, size = float(gains[node]), float(sizes[node])
+        while below and below[-1][0] >= gain / size:
+            _, more_gain, more_size = below.pop()
+            gain, size = gain + more_gain, size + more_size
+        points[node] = max(gain / size, 0.0)
+        groups[node] = [*below, (gain / size, gain, size)]
+    for node in splits:
+        for child in (children[node], children[node] + 1):
+            points[child] = min(points[child], points[node])
+    return points
+
+
+def validation_curve(
+    encoding: Encoding, problem: Problem, fold: Fold, draft: Draft, criterion: str
+) -> Curve:
+    """The curve of one tree that was fitted on a fold."""
+    table, task, size = encoding.table, encoding.task, len(draft.ids)
+    lowers, splits = draft.lower_children(), np.flatnonzero(draft.is_split)
+    leaves = np.zeros(len(table), np.int64)
+    if size > 1:
+        leaves = draft.generalised(problem.cells).leaves_of(encoding.cells)
+    sums = np.stack(
+        [table.sum_by(leaves, size, share) for share in (fold.fit, *fold.parts)], axis=1
+    )
+    for node in splits[::-1].tolist():
+        sums[node] = sums[lowers[node]] + sums[lowers[node] + 1]
+    fitted, parts = sums[:, 0], sums[:, 1:].swapaxes(0, 1)
+
+    def fall(values: Floats) -> Floats:
+        gains = np.zeros_like(values)
+        gains[splits] = values[splits] - values[lowers[splits]] - values[lowers[splits] + 1]
+        return gains
+
+    gains = fall(task.losses(fitted)) / max(task.baseline(fitted[0]), 1e-300)
+    points = collapse_points(lowers, gains, draft.is_split.astype(np.float64))
+    if problem.rules.root_feature >= 0 and size > 1:
+        points[0] = np.inf
+    steps = np.unique(points[(points > 0) & (points < np.inf)])
+    # (interval, node): whether the node is a split there.
+    is_kept = points > np.r_[0.0, steps][:, None]
+    if task.held_out_ranking(fitted[:1], parts[0, :1], criterion) is None:
+        held = np.stack([task.held_out_loss(fitted, part, criterion) for part in parts], axis=1)
+        return Curve(steps, (held[0] - is_kept @ fall(held)) * len(parts) / parts[:, 0, -2].sum())
+    is_reached = np.ones_like(is_kept)
+    is_reached[:, lowers[splits]] = is_reached[:, lowers[splits] + 1] = is_kept[:, splits]
+    losses = [
+        [task.held_out_ranking(fitted[ends], part[ends], criterion) for part in parts]
+        for ends in is_reached & ~is_kept
+    ]
+    return Curve(steps, np.array(losses, float))
+
+
+def average(folds: Sequence[Sequence[Curve]]) -> Curve:
+    """The mean over each fold's trees, with the parts of all folds side by side."""
+    steps = np.unique(np.concatenate([curve.steps for curves in folds for curve in curves]))
+    starts = np.r_[0.0, steps]
+    means = [np.mean([curve.at(starts) for curve in curves], axis=0) for curves in folds]
+    return Curve(steps, np.hstack(means))
+
+
+class Choice(NamedTuple):
+    """A cp, with its validation loss and that figure's standard error."""
+
+    cp: float
+    loss: float
+    error: float
+
+
+def evaluate(curve: Curve, cp: float) -> Choice:
+    """The validation loss at one cp."""
+    parts = curve.at(np.array([cp]))[0]
+    error = parts.std(ddof=1) / np.sqrt(len(parts)) if len(parts) > 1 else 0.0
+    return Choice(cp, float(parts.mean()), float(error))
+
+
+def choose_cp(curve: Curve, se_tolerance: float) -> Choice:
+    """The middle of the best interval, or the largest cp within the tolerance of the best."""
+    means = curve.losses.mean(axis=1)
+    starts = np.r_[0.0, curve.steps]
+    # At a cp of 1, no split can pay.
+    ends = np.r_[curve.steps, max(1.0, 2 * starts[-1])]
+    noise = 1e-9 * np.abs(means).max()
+    is_best = means <= means.min() + noise
+    first = last = int(np.flatnonzero(is_best)[-1])
+    while first and is_best[first - 1]:
+        first -= 1
+    best = evaluate(curve, float(starts[first] + ends[last]) / 2)
+    within = int(np.flatnonzero(means <= best.loss + noise + se_tolerance * best.error)[-1])
+    return best if within <= last else evaluate(curve, float(starts[within] + ends[within]) / 2)

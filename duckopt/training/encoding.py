@@ -1,0 +1,186 @@
+"""A table's cells as a problem for the kernels, and their answer as a model's tree."""
+
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.errors import DuckoptError
+from duckopt.model.schema import Feature
+from duckopt.model.tree import Node, Tree, assemble
+from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.sums import scatter
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
+from duckopt.training.codebooks import Codebook, Observed
+from duckopt.training.drafts import Draft
+from duckopt.training.settings import Settings
+from duckopt_udfs.layout import NO_FEATURE, Cells, Floats, Indices, Ints, Loss, Problem, Rules
+
+# Gains below this share of a single leaf's loss are rounding noise.
+TOLERANCE = 1e-11
+# Sums of weights that reach a minimum may fall short of it in their last digits.
+_SLACK = 1 - 1e-9
+
+
+def minimums(task: Task, settings: Settings) -> list[Minimum]:
+    """What every leaf needs, as tallies of all the sums."""
+    found = []
+    for place, least in ((COUNT, settings.minbucket), (WEIGHT, settings.min_weight)):
+        if least > (place == COUNT):
+            tally = np.zeros(task.offsets[-1])
+            tally[place] = 1
+            found.append(Minimum(tally, least * _SLACK))
+    for own, least in task.minimums():
+        tally = np.zeros(task.offsets[-1])
+        tally[task.searched] = own
+        found.append(Minimum(tally, least * _SLACK))
+    return found
+
+
+class Encoding:
+    """The view of a cell table under one set of feature rules and leaf minimums."""
+
+    def __init__(self, table: CellTable, task: Task, settings: Settings) -> None:
+        self.table, self.task = table, task
+        books = [
+            Codebook(index, feature, rule, distinct, not ranks.all())
+            for index, (feature, rule, distinct, ranks) in enumerate(
+                zip(table.features, settings.rules, table.distinct, table.ranks, strict=True)
+            )
+        ]
+        self.features: tuple[Feature, ...] = tuple(
+            replace(
+                book.feature,
+                levels=book.rule.special_codes or book.feature.levels,
+                refuses_missing=book.rule.missing == "none",
+            )
+            for book in books
+        )
+        self.books = [book for book in books if book.rule.can_split and book.n_codes > 1]
+        self.n_free = max((book.n_free for book in self.books), default=0)
+        self._minimums = [self._through_searched(one) for one in minimums(task, settings)]
+        # The kernels' sums: the searched ones, then any that only a minimum reads.
+        needed = {int(place) for one in self._minimums for place in np.flatnonzero(one.tally)}
+        self._sums: Ints = np.array([*task.searched, *sorted(needed - set(task.searched))])
+
+    def _through_searched(self, minimum: Minimum) -> Minimum:
+        """The same minimum, read from the searched sums where they hold it: that saves an entry."""
+        own, table = self.task.weight_tally(), self.table
+        is_weight = minimum.tally[WEIGHT] or (
+            minimum.tally[COUNT] and np.array_equal(table.weights, table.counts)
+        )
+        if own is None or not is_weight:
+            return minimum
+        tally = np.zeros_like(minimum.tally)
+        tally[self.task.searched] = own
+        return Minimum(tally, minimum.least)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """All the cells."""
+        table, n_searched = self.table, len(self.task.searched)
+        codes = np.array([book.codes[table.ranks[book.index]] for book in self.books], np.uint32)
+        codes = codes.reshape(len(self.books), len(table))
+        places = np.full(table.n_sums, -1)
+        places[self._sums] = np.arange(len(self._sums))
+        slots = places[table.slots]
+        slots, values = slots[slots[:, 0] >= 0], table.values[slots[:, 0] >= 0]
+        floors = np.empty(len(table))
+        for start in range(0, len(table), step := max(2**20 // len(self._sums), 1)):
+            part = slice(start, start + step)
+            size = len(floors[part])
+            alone = scatter(np.arange(size), size, slots[:, part], values[:, part], len(self._sums))
+            floors[part] = self.task.costs(alone[:, :n_searched])
+        return Cells(
+            codes=codes,
+            order=_sort_cells(codes),
+            n_free=np.array([book.n_free for book in self.books], np.int64),
+            n_codes=np.array([book.n_codes for book in self.books], np.int64),
+            slots=slots.astype(np.uint32),
+            values=values,
+            weights=table.weights.copy(),
+            floors=np.where(np.abs(floors) < 1e-13 * table.weights, 0.0, floors),
+        )
+
+    def problems(self, settings: Settings, shares: Floats | None = None) -> tuple[Problem, Problem]:
+        """The problem and its warm start, on all cells or on a share of each."""
+        assert settings.max_depth is not None
+        assert settings.cp is not None
+        table, cells = self.table, self.cells if shares is None else take(self.cells, shares)
+        total = (
+            table.total if shares is None else table.sum_by(np.zeros(len(table), int), 1, shares)[0]
+        )
+        baseline, fraction = self.task.baseline(total), total[COUNT] / table.total[COUNT]
+        tolerance = max(TOLERANCE * baseline, 1e-14 * total[WEIGHT])
+        indices = [book.index for book in self.books]
+        if settings.root_feature is not None and settings.root_feature not in indices:
+            name = self.features[settings.root_feature].name
+            raise DuckoptError(
+                f"root_feature {name!r} cannot be split: it is constant or left out."
+            )
+        rules = Rules(
+            max_depth=settings.max_depth,
+            penalty=float(settings.cp * baseline + 2 * tolerance),
+            tolerance=float(tolerance),
+            root_feature=NO_FEATURE
+            if settings.root_feature is None
+            else indices.index(settings.root_feature),
+            categoric_restarts=settings.categoric_restarts,
+            scan_reversed=settings.scan_reversed,
+        )
+        warm = self._loss(settings.warm_criterion or self.task.warm_criterion, total, fraction)
+        return (
+            Problem(cells, self._loss(self.task.criterion, total, fraction), rules),
+            Problem(cells, warm, rules._replace(penalty=2 * rules.tolerance)),
+        )
+
+    def _loss(self, criterion: str, total: Floats, fraction: float) -> Loss:
+        """Minimums shrink with the share of rows, and never bar the root from being a leaf."""
+        tallies = np.array([one.tally[self._sums] for one in self._minimums])
+        least = [min(one.least * fraction, one.tally @ total * _SLACK) for one in self._minimums]
+        return self.task.kernel_loss(criterion)._replace(
+            tallies=tallies.reshape(len(least), len(self._sums)), minimums=np.array(least, float)
+        )
+
+    def tree(self, draft: Draft) -> Tree:
+        """A draft's splits in the user's terms, as they divide all the cells."""
+        if len(draft.ids) == 1:
+            return Tree((Node(),))
+        gaps, seen, upper_is_heavier = draft.survey(self.cells)
+        lowers, is_split = draft.lower_children().tolist(), draft.is_split
+
+        def visit(place: int) -> tuple[Node, tuple[int, int]]:
+            if not is_split[place]:
+                return Node(), (0, 0)
+            low, high = gaps[place].tolist()
+            found = Observed(
+                draft.sides[place], seen[place], low, high, bool(upper_is_heavier[place])
+            )
+            split, is_swapped = self.books[draft.nodes["feature"][place]].split(found)
+            return Node(split), (lowers[place] + is_swapped, lowers[place] + 1 - is_swapped)
+
+        return Tree(assemble(0, visit))
+
+
+def take(cells: Cells, shares: Floats) -> Cells:
+    """The cells with a positive share, each scaled by it."""
+    is_kept = shares > 0
+    kept = np.flatnonzero(is_kept)
+    positions = (np.cumsum(is_kept) - 1).astype(np.uint32)
+    order = positions[cells.order[is_kept[cells.order]]]
+    return cells._replace(
+        codes=cells.codes.take(kept, axis=1),
+        order=order.reshape(len(cells.order), len(kept)),
+        slots=cells.slots.take(kept, axis=1),
+        values=cells.values.take(kept, axis=1) * shares[kept],
+        weights=cells.weights[kept] * shares[kept],
+        floors=cells.floors[kept] * shares[kept],
+    )
+
+
+def _sort_cells(codes: Indices) -> Indices:
+    """A stable argsort of each row. Sorting code and position as one number is far quicker."""
+    keys = codes.astype(np.uint64) << np.uint64(32)
+    keys |= np.arange(codes.shape[1], dtype=np.uint64)
+    keys.sort(axis=1)
+    return keys.astype(np.uint32)

@@ -1,0 +1,102 @@
+"""Fitting an optimal tree: search the cells, settle the result on all rows, and grade it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.model.model import Status
+from duckopt.model.tree import Tree
+from duckopt.pushdown.profile import Profile
+from duckopt.training.drafts import Draft
+from duckopt.training.encoding import TOLERANCE, Encoding, minimums
+from duckopt.training.jobs import Crew
+from duckopt.training.leaves import Ledger, objective, prune, sum_cells
+from duckopt.training.refinement import refine
+from duckopt.training.restarts import Race
+from duckopt.training.settings import Settings
+from duckopt_udfs.cuts import MAX_LEVELS_ENUMERATED
+
+_ALTERNATIVES = 9
+# As a difference in the objective.
+_NEAR_BEST = 0.03
+
+
+class Fitted(NamedTuple):
+    """A finished tree. `alternatives` are the next best, summed over the cells."""
+
+    tree: Tree
+    status: Status
+    objective: float
+    alternatives: tuple[Tree, ...]
+
+
+def fit_tree(
+    found: Profile, encoding: Encoding, settings: Settings, crew: Crew, starts: Sequence[Draft] = ()
+) -> Fitted:
+    """The best tree for settings whose depth and cp are known."""
+    assert settings.cp is not None
+    cells, task = encoding.table, encoding.task
+    found = replace(found, features=encoding.features)
+    crew.runner.stage("Searching")
+    with crew.runner.sparing(1.0 if cells.is_exact else 0.7):
+        field = Race(encoding, settings, crew).run(starts)
+    trees = [encoding.tree(field[0])]
+    if cells.is_sampled:
+        crew.runner.stage("Refining")
+        trees += [encoding.tree(draft) for draft in field[1:2]]
+        if not crew.runner.is_out_of_time():
+            trees.insert(0, refine(found, task, cells, trees[0], settings.rules))
+    ledger, limits = Ledger(found, task, cells), minimums(task, settings)
+    finished = [
+        prune(
+            ledger.annotate(ledger.repair(summed, limits)),
+            settings.cp,
+            settings.root_feature is not None,
+        )
+        for summed in ledger.sum(list(dict.fromkeys(trees)))
+    ]
+    values = [objective(tree, settings.cp) for tree in finished]
+    best = next(index for index, value in enumerate(values) if value <= min(values) + TOLERANCE)
+    status = _status(encoding, settings, crew, finished[best], values[best])
+    return Fitted(finished[best], status, values[best], _alternatives(ledger, encoding, field))
+
+
+def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:
+    cells, trees = encoding.table, []
+    reach = field[0].cost + _NEAR_BEST * encoding.task.baseline(cells.total)
+    for draft in field[1 : 1 + _ALTERNATIVES]:
+        if draft.cost <= reach:
+            tree = encoding.tree(draft)
+            trees.append(ledger.annotate(sum_cells(cells, tree)))
+    return tuple(trees)
+
+
+def _status(encoding: Encoding, settings: Settings, crew: Crew, tree: Tree, value: float) -> Status:
+    if crew.runner.was_cut_short:
+        return "time_limit"
+    if not settings.localsearch:
+        return "greedy"
+    return "optimal" if _is_proved(encoding, settings, tree, value) else "local_optimum"
+
+
+def _is_proved(encoding: Encoding, settings: Settings, tree: Tree, value: float) -> bool:
+    """Whether the tree meets a lower bound, or was the best of an exhaustive scan."""
+    assert settings.cp is not None
+    table, task = encoding.table, encoding.task
+    if not settings.max_depth:
+        return True
+    if table.is_sampled:
+        return False
+    baseline = task.baseline(table.total)
+    if baseline <= 0 or not encoding.books:
+        return True
+    # No tree does better than a leaf per cell, and any other than one leaf pays cp at least once.
+    floor = (encoding.cells.floors.sum() + task.omitted_loss(table.total[None])[0]) / baseline
+    if value <= min(tree.nodes[0].loss, floor + settings.cp) + TOLERANCE:
+        return True
+    has_one_order = len(task.searched) <= 2 and not minimums(task, settings)
+    is_exhaustive = has_one_order or bool(np.all(encoding.cells.n_free <= MAX_LEVELS_ENUMERATED))
+    is_unconstrained = not any(rule.direction for rule in settings.rules)
+    return settings.max_depth == 1 and is_exhaustive and is_unconstrained
