@@ -10,6 +10,8 @@ from duckopt.learners.predictor import Predictor
 
 if TYPE_CHECKING:
     from duckopt.explain.metrics import Metrics
+    from duckopt.scoring.dialects import Dialect
+    from duckopt.tasks.rows import Rows
 
 
 @learner
@@ -30,6 +32,24 @@ class Evaluator(Predictor):
         """One number, where higher is better: by default the accuracy, or R squared."""
         return self._score(data, {"y": y}, sample_weight, criterion)
 
+    def evaluate(self, data: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """An Arrow table of `metric` and `value`. A figure that the rows leave open is NULL."""
+        return self._evaluate(data, {"y": y}, sample_weight)
+
+    def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
+        """The figures that suit this learner's task."""
+        from duckopt.explain.metrics import metrics_for
+
+        return metrics_for(self.model_, rows, dialect)
+
+    def _evaluate(self, data: Any, targets: Mapping[str, Any], sample_weight: Any) -> Any:
+        import pyarrow as pa
+
+        with self._measuring(data, targets, sample_weight) as metrics:
+            figures = {"n_rows": metrics.unscored.n_rows, **metrics.report()}
+        values = pa.array(map(float, figures.values()), pa.float64(), from_pandas=True)
+        return pa.table({"metric": list(figures), "value": values})
+
     def _score(
         self, data: Any, targets: Mapping[str, Any], sample_weight: Any, criterion: str | None
     ) -> float:
@@ -43,7 +63,6 @@ class Evaluator(Predictor):
     def _measuring(
         self, data: Any, targets: Mapping[str, Any], sample_weight: Any
     ) -> Iterator["Metrics"]:
-        from duckopt.explain.metrics import metrics_for
         from duckopt.learners.outputs import feature_types, match_columns
         from duckopt.pushdown.inputs import open_inputs
         from duckopt.pushdown.profile import WEIGHT_ROLE, usable_rows
@@ -58,7 +77,7 @@ class Evaluator(Predictor):
         }
         roles = self._arguments(given) | {WEIGHT_ROLE: sample_weight}
         with open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs:
-            yield metrics_for(model, usable_rows(inputs), inputs.source.dialect)
+            yield self._metrics(usable_rows(inputs), inputs.source.dialect)
 
     def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
         """The targets by role, as `open_inputs` takes them."""
