@@ -4,7 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -14,6 +14,8 @@ import ibis
 from ibis.backends.sql.datatypes import DuckDBType
 
 from duckopt.errors import DuckoptError
+
+BATCH_ROWS = 2**16
 
 
 @contextmanager
@@ -30,6 +32,21 @@ def _private_database(process: int) -> duckdb.DuckDBPyConnection:
     spill = os.path.join(tempfile.gettempdir(), f"duckopt-{os.urandom(8).hex()}")
     atexit.register(shutil.rmtree, spill, ignore_errors=True)
     return duckdb.connect(config={"temp_directory": spill, "enable_external_file_cache": False})
+
+
+@contextmanager
+def snapshot(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> Iterator[None]:
+    """Run the block's queries in one transaction: the user's, if one is open."""
+    # A BEGIN inside the user's transaction would abort it, so compare two statements' ids.
+    first, second = (relate("SELECT txid_current()").fetchall() for _ in range(2))
+    if first == second:
+        yield
+        return
+    relate("BEGIN")
+    try:
+        yield
+    finally:
+        relate("ROLLBACK")
 
 
 @contextmanager

@@ -3,21 +3,53 @@
 from collections.abc import Sequence
 
 import ibis
+import ibis.expr.operations as ops
 
 from duckopt.literals import double
 from duckopt.scoring.dialects import Dialect, builtin
 from duckopt.scoring.formulas import Vector
 
-_RANGE = 2**32
+_RANGE = 2**46
+# Per engine: what makes one value of several, and the function that hashes it with a seed.
+_HASHES = {
+    "duckdb": ("hash", "hash"),
+    "postgres": ("row", "hash_record_extended"),
+    "pyspark": ("xxhash64", "xxhash64"),
+}
+
+
+def digest(values: Sequence[Vector], dialect: Dialect, salt: int = 0) -> Vector:
+    """A whole number that looks random, and is the same wherever the values are."""
+    combine, finish = _HASHES[dialect.name]
+    canonical = [_canonical(value, dialect) for value in values]
+    types = tuple(str(value.type()) for value in canonical)
+    combined = builtin(combine, types, "int64")(*canonical)
+    mixed = builtin(finish, ("int64", "int64"), "int64")(combined, ibis.literal(salt))
+    if dialect.name == "postgres":
+        # Its hash of a record is linear in the hashes of the fields.
+        mixed = builtin("hashint8extended", ("int64", "int64"), "int64")(mixed, ibis.literal(0))
+    return ops.Cast(mixed & (_RANGE - 1), "int64").to_expr()
+
+
+def fraction(digested: Vector) -> Vector:
+    """A digest as a number in [0, 1)."""
+    return digested.cast("float64") * double(1 / _RANGE)
 
 
 def chance(values: Sequence[Vector], dialect: Dialect, salt: int = 0) -> Vector:
     """A number in [0, 1) that looks random, and is the same wherever the values are."""
-    # Widths of integers differ between kinds of input, and must not change the hash.
-    widened = [one.cast("int64") if one.type().is_signed_integer() else one for one in values]
-    types = tuple(str(value.type()) for value in widened)
-    combined = builtin("hash", types, "uint64")(*widened)
-    mixed = builtin("hash", ("uint64", "int64"), "uint64")(
-        builtin("hash", ("uint64",), "uint64")(combined), ibis.literal(salt)
-    )
-    return (mixed % _RANGE).cast("float64") * double(1 / _RANGE)
+    return fraction(digest(values, dialect, salt))
+
+
+def _canonical(value: Vector, dialect: Dialect) -> Vector:
+    """One form for values that kinds of input store differently, such as 1 and 1.0."""
+    dtype = value.type()
+    if dtype.is_boolean() or dtype.is_numeric():
+        number = (value.cast("int32") if dtype.is_boolean() else value).cast("float64")
+        return ops.Coalesce((number, _NAN)).to_expr()
+    if dialect.name == "duckdb" and (dtype.is_date() or dtype.is_timestamp()):
+        return builtin("epoch", (str(dtype),), "float64")(value)
+    return value
+
+
+_NAN = double(float("nan"))

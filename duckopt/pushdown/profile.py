@@ -16,9 +16,10 @@ from duckopt.model.schema import Feature
 from duckopt.pushdown.hashing import chance
 from duckopt.pushdown.inputs import Argument, Inputs, column_named
 from duckopt.pushdown.sources import Source
+from duckopt.pushdown.stability import aggregate_twice
 from duckopt.scoring.columns import Table, TableRows, feature_type, is_missing
 from duckopt.scoring.dialects import exact_text
-from duckopt.tasks.rows import Expression, Rows, Target, power_of_two
+from duckopt.tasks.rows import Expression, Rows, Target, number, power_of_two
 
 # Roles that are no targets: the weight, and the column that assigns rows to validation.
 WEIGHT_ROLE, FOLD_ROLE = "sample_weight", "validation"
@@ -64,7 +65,7 @@ def profile(inputs: Inputs, features: Sequence[str] | None) -> Profile:
     if not 0 < len(names) <= MAX_FEATURES:
         raise DuckoptError(f"A fit needs 1 to {MAX_FEATURES:,} features, but has {len(names):,}.")
     described = tuple(_describe(source, name) for name in names)
-    rows = usable_rows(inputs)
+    rows = usable_rows(inputs, watched=names)
     source.check_text([feature.name for feature in described if feature.type == "text"])
     folds = [rows.table[argument.column] for argument in inputs.roles.get(FOLD_ROLE, ())]
     found = Profile(source, rows, described, (), inputs.has_names, folds[0] if folds else None)
@@ -73,8 +74,11 @@ def profile(inputs: Inputs, features: Sequence[str] | None) -> Profile:
     return replace(found, features=kept, identifiers=identifiers)
 
 
-def usable_rows(inputs: Inputs) -> Rows:
-    """The rows that have all their targets and a positive weight."""
+def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
+    """The rows that have all their targets and a positive weight.
+
+    With `watched`, refuse a source in which those columns or the targets change between passes.
+    """
     source, table = inputs.source, inputs.source.table
     roles = {
         role: one for role, one in inputs.roles.items() if role not in (WEIGHT_ROLE, FOLD_ROLE)
@@ -93,7 +97,11 @@ def usable_rows(inputs: Inputs) -> Rows:
             "least": weight.min(where=complete),
             "sum": weight.sum(where=complete),
         }
-    found = source.fetch(table.aggregate(**metrics)).to_pylist()[0]
+    if watched is not None and source.may_vary:
+        arguments = [one.column for role in inputs.roles.values() for one in role]
+        found = aggregate_twice(source, metrics, [*watched, *arguments])
+    else:
+        found = source.fetch(table.aggregate(**metrics)).to_pylist()[0]
     if not found["n_rows"]:
         raise DuckoptError("The data is empty: it has no rows.")
     if not found["n_complete"]:
@@ -110,6 +118,7 @@ def usable_rows(inputs: Inputs) -> Rows:
         weight_unit=unit,
         n_rows=n_rows,
         n_rows_without_target=found["n_rows"] - found["n_complete"],
+        shared_labels=source.shared_labels,
     )
 
 
@@ -131,7 +140,7 @@ def _weight(table: Table, argument: Argument) -> Expression:
     column = table[argument.column]
     if not (column.type().is_numeric() or column.type().is_boolean()):
         raise UnsupportedTypeError(f"The weights in {argument.name!r} must be numbers.")
-    return column.cast("float64")
+    return number(Target(argument.name, column))
 
 
 def _weight_unit(name: str, found: dict[str, float]) -> float:

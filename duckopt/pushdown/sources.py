@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,14 @@ import pyarrow as pa
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import FeatureType
 from duckopt.pushdown import frames
-from duckopt.pushdown.engine import check_names, plain_errors, private_cursor, unbound_table
+from duckopt.pushdown.engine import (
+    BATCH_ROWS,
+    check_names,
+    plain_errors,
+    snapshot,
+    private_cursor,
+    unbound_table,
+)
 from duckopt.pushdown.frames import Categories
 from duckopt.pushdown.tables import read_file, refuse_stray_text, write_file
 from duckopt.scoring.columns import IBIS_TYPES, Table
@@ -32,16 +39,31 @@ class Source:
 
     table: Table
     run: Callable[[str], pa.Table]
+    stream: Callable[[str], Iterable[pa.RecordBatch]]
     dialect: Dialect = DUCKDB
     categories: Mapping[str, Categories] = field(default_factory=dict)
     # Raises if a text column that is about to be used was probably misread.
     check_text: Callable[[list[str]], None] = lambda columns: None
     relate: Relate | None = None
+    # By column: labels to use whether or not these rows have them, as grouped models must.
+    shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
+    # Whether the rows come from a query of the user's, which may give other values each time.
+    may_vary: bool = False
 
-    def fetch(self, expression: Table) -> pa.Table:
-        """The result of a query."""
+    @property
+    def is_remote(self) -> bool:
+        """Whether results travel from another process."""
+        return self.relate is None
+
+    def fetch(self, expression: Table, edit: Callable[[Any], None] | None = None) -> pa.Table:
+        """The result of a query. `edit` may change its sqlglot tree first."""
         with plain_errors():
-            return self.run(compile_sql(expression, self.dialect))
+            return self.run(compile_sql(expression, self.dialect, edit=edit))
+
+    def batches(self, expression: Table) -> Iterator[pa.RecordBatch]:
+        """The result of a query in pieces, in any order. Read them all before the next query."""
+        with plain_errors():
+            yield from self.stream(compile_sql(expression, self.dialect))
 
     def copy(self, expression: Table, path: Path) -> None:
         """Stream the result of a query in DuckDB to a file, in the format of its extension."""
@@ -52,7 +74,13 @@ class Source:
     @classmethod
     def in_duckdb(cls, table: Table, relate: Relate, **more: Any) -> "Source":
         """A source whose queries `relate` turns into DuckDB relations."""
-        return cls(table, lambda sql: relate(sql).to_arrow_table(), relate=relate, **more)
+        return cls(
+            table,
+            run=lambda sql: relate(sql).to_arrow_table(),
+            stream=lambda sql: relate(sql).to_arrow_reader(BATCH_ROWS),
+            relate=relate,
+            **more,
+        )
 
 
 def is_lazy(data: object) -> bool:
@@ -93,7 +121,7 @@ def open_source(
         if isinstance(data, Source):
             yield data
         elif is_lazy(data):
-            yield _lazy_source(data)
+            yield from _lazy_source(data)
         elif isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
             yield from _relation_source(data)
         else:
@@ -101,26 +129,44 @@ def open_source(
                 yield _private_source(cursor, data, arrays or {}, types or {})
 
 
-def _lazy_source(table: Table) -> Source:
+def _lazy_source(table: Table) -> Iterator[Source]:
     if table._find_backends()[1]:
         raise DuckoptError("This Ibis table is unbound: it has a schema, but no rows.")
     backend = ibis.get_backend(table)
-    if backend.name != "duckdb":
-        raise DuckoptError(f"duckopt cannot run queries on the {backend.name} backend of Ibis.")
+    if backend.name not in ("duckdb", "postgres", "pyspark"):
+        raise DuckoptError(
+            f"duckopt runs queries on the duckdb, postgres and pyspark backends of Ibis, and not "
+            f"on {backend.name}. Pass `table.to_pyarrow()` instead."
+        )
     # Registers the frames and functions in the expression, as executing it through Ibis would.
     backend._run_pre_execute_hooks(table)
-    return Source.in_duckdb(table, backend.con.sql)
+    dialect = DIALECTS[backend.name]
+    if backend.name == "duckdb":
+        with snapshot(backend.con.sql):
+            yield Source.in_duckdb(table, backend.con.sql, may_vary=True)
+    elif backend.name == "postgres":
+        from duckopt.pushdown import postgres
+
+        with postgres.snapshot(backend.con) as server:
+            yield Source(table, server.run, server.stream, dialect, may_vary=True)
+    else:
+        from duckopt.pushdown import spark
+
+        with spark.snapshot(backend._session, compile_sql(table, dialect)) as cluster:
+            persisted = ibis.table(table.schema(), name=cluster.view)
+            yield Source(persisted, cluster.run, cluster.stream, dialect)
 
 
 def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
     name = f"duckopt_{uuid.uuid4().hex}"
-    table = unbound_table(relation, name)
+    table, relate = unbound_table(relation, name), cast(Relate, partial(relation.query, name))
     try:
-        yield Source.in_duckdb(table, cast(Relate, partial(relation.query, name)))
+        with snapshot(relate):
+            yield Source.in_duckdb(table, relate, may_vary=True)
     finally:
         # Some versions of DuckDB keep the temporary view that `query` makes.
         with suppress(duckdb.Error):
-            relation.query(name, f"DROP VIEW IF EXISTS {name}")
+            relate(f"DROP VIEW IF EXISTS {name}")
 
 
 def _private_source(

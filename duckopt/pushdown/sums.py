@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from ibis.expr.operations import Aggregate
+from ibis.expr.operations import Aggregate, Filter, Project
 
+from duckopt.pushdown.stability import check_count, disagreement
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.rows import Rows
-from duckopt.tasks.task import Statistic, Task
+from duckopt.tasks.task import COUNT, Statistic, Task
 from duckopt_udfs.layout import Floats, Ints
 
 
@@ -21,10 +22,11 @@ def level_keys(task: Task) -> dict[str, Vector]:
 
 def totals(rows: Rows, task: Task) -> dict[str, Vector]:
     """An aggregate per statistic, by the name of its column in a result."""
-    return {f"sum{index}": _total(rows, one) for index, one in enumerate(task.all_statistics)}
+    return {f"sum{index}": sum_of(rows, one) for index, one in enumerate(task.all_statistics)}
 
 
-def _total(rows: Rows, statistic: Statistic) -> Vector:
+def sum_of(rows: Rows, statistic: Statistic) -> Vector:
+    """The aggregate of one statistic."""
     if statistic.is_weighted:
         return rows.total(statistic.value)
     return rows.table.count() if statistic.value is None else statistic.value.sum()
@@ -34,6 +36,15 @@ def group(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Ve
     """GROUP BY, without Ibis's walk over every node of each key."""
     groups, values = ({name: one.op() for name, one in part.items()} for part in (keys, metrics))
     return Aggregate(rows.table.op(), groups, values).to_expr()
+
+
+def project(table: Vector, columns: dict[str, Vector], where: Vector | None = None) -> Vector:
+    """SELECT, without that walk either."""
+    values = {name: one.op() for name, one in columns.items()}
+    if where is None:
+        return Project(table.op(), values).to_expr()
+    selected = Project(table.op(), values | {"where": where.op()}).to_expr()
+    return Filter(selected.op(), (selected["where"].op(),)).to_expr()
 
 
 def floats(column: pa.ChunkedArray) -> Floats:
@@ -47,7 +58,10 @@ def read_slots(task: Task, result: pa.Table) -> Ints:
     for index, statistic in enumerate(task.all_statistics):
         if statistic.levels is not None:
             keys = result[f"key{index}"]
-            slots[index] += pc.index_in(keys, statistic.levels.cast(keys.type)).to_numpy()
+            places = pc.index_in(keys, statistic.levels.cast(keys.type))
+            if places.null_count:
+                raise disagreement("a label appeared that an earlier pass did not see")
+            slots[index] += places.to_numpy()
     return slots
 
 
@@ -75,4 +89,5 @@ def sum_by(rows: Rows, task: Task, keys: Sequence[Vector]) -> tuple[Ints, Floats
     )
     groups, places = np.unique(found.T, axis=0, return_inverse=True)
     entries = read_slots(task, result), read_totals(task, result)
+    check_count(entries[1][COUNT].sum(), rows.n_rows)
     return groups, scatter(places.ravel(), len(groups), *entries, task.offsets[-1])

@@ -1,0 +1,52 @@
+"""Running queries in Spark, on the session of an Ibis backend."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pyspark.errors import PySparkException
+from pyspark.sql.functions import lit
+
+from duckopt.errors import DuckoptError
+
+
+class Cluster(NamedTuple):
+    """A session in which the temporary view `view` holds the persisted rows."""
+
+    session: Any
+    view: str
+
+    def run(self, sql: str) -> pa.Table:
+        """The result of a query."""
+        return self.session.sql(sql).toArrow()
+
+    def stream(self, sql: str) -> Iterator[pa.RecordBatch]:
+        """The result of a query, a partition at a time. Only whole rows stream, so pack batches."""
+
+        # A local function travels by value, so the workers do not need duckopt.
+        def pack(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                parts = {"schema": batch.schema.serialize(), "rows": batch.serialize()}
+                yield pa.record_batch({name: [one.to_pybytes()] for name, one in parts.items()})
+
+        packed = self.session.sql(sql).mapInArrow(pack, "schema binary, rows binary")
+        for schema, rows in packed.toLocalIterator():
+            yield pa.ipc.read_record_batch(rows, pa.ipc.read_schema(pa.py_buffer(schema)))
+
+
+@contextmanager
+def snapshot(session: Any, sql: str) -> Iterator[Cluster]:
+    """Persist the rows of a query for the length of the block."""
+    view = f"duckopt_{uuid.uuid4().hex}"
+    try:
+        # Spark caches by plan. The constant keeps this one apart from any that the user cached.
+        session.sql(sql).withColumn(view, lit(True)).persist().createTempView(view)
+        try:
+            yield Cluster(session, view)
+        finally:
+            # This unpersists it too.
+            session.catalog.dropTempView(view)
+    except PySparkException as error:
+        raise DuckoptError(f"Spark: {str(error).strip().splitlines()[0]}") from error
