@@ -1,5 +1,6 @@
 """Python values as Ibis literals that every engine reads back exactly."""
 
+import re
 from typing import Any
 
 import ibis
@@ -21,6 +22,9 @@ def literal(value: object) -> Any:
         return ops.Literal(value, "int64" if value < 2**63 else "uint64").to_expr()
     if isinstance(value, str) and "\0" in value:
         raise DuckoptError(f"SQL cannot hold the NUL character in {value!r}.")
+    if isinstance(value, str) and "${" in value:
+        # Spark substitutes ${name} anywhere in a query's text, even inside a string.
+        return ops.StringConcat(tuple(re.split(r"(?<=\$)(?=\{)", value))).to_expr()
     return ibis.literal(value)
 
 

@@ -160,7 +160,7 @@ def test_refinement_settles_every_level(con):
     assert errors(tree, con) <= 3
 
 
-@pytest.mark.parametrize("minbucket", [300, 9_000])
+@pytest.mark.parametrize("minbucket", [300, 3_000])
 def test_minbucket_holds_and_the_objective_is_a_rescoring_of_all_rows(con, minbucket):
     rows = noisy(con, 50_000)
     tree = OptimalTreeClassifier(

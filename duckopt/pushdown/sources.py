@@ -32,6 +32,9 @@ from duckopt.scoring.dialects import DIALECTS, DUCKDB, Dialect, compile_sql
 Types = Mapping[str, FeatureType]
 Relate = Callable[[str], duckdb.DuckDBPyRelation]
 
+# Rows times columns, from an engine in another process.
+MAX_PULLED_VALUES = 200_000_000
+
 
 @dataclass(frozen=True)
 class Source:
@@ -50,18 +53,20 @@ class Source:
     # Whether the rows come from a query of the user's, which may give other values each time.
     may_vary: bool = False
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether results travel from another process."""
-        return self.relate is None
-
     def fetch(self, expression: Table, edit: Callable[[Any], None] | None = None) -> pa.Table:
         """The result of a query. `edit` may change its sqlglot tree first."""
         with plain_errors():
             return self.run(compile_sql(expression, self.dialect, edit=edit))
 
-    def batches(self, expression: Table) -> Iterator[pa.RecordBatch]:
-        """The result of a query in pieces, in any order. Read them all before the next query."""
+    def batches(self, expression: Table, n_rows: int) -> Iterator[pa.RecordBatch]:
+        """A query's `n_rows` rows in pieces, in any order. Read them all before the next query."""
+        n_columns = len(expression.columns)
+        if self.relate is None and n_rows * n_columns > MAX_PULLED_VALUES:
+            raise DuckoptError(
+                f"This learner needs every row, and would pull {n_rows:,} rows of {n_columns:,} "
+                f"columns out of {self.dialect.name}. The limit is {MAX_PULLED_VALUES:,} values. "
+                "Fit on fewer rows or features, or use an optimal tree, which has no such limit."
+            )
         with plain_errors():
             yield from self.stream(compile_sql(expression, self.dialect))
 

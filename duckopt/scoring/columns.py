@@ -10,7 +10,7 @@ from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.literals import double, is_among, literal
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, find_column
 from duckopt.model.splits import Split
-from duckopt.scoring.dialects import Dialect, exact_text
+from duckopt.scoring.dialects import Dialect, builtin, exact_text
 from duckopt.scoring.formulas import Algebra, Vector, departs
 
 # Ibis has no annotations that mypy can use.
@@ -105,6 +105,17 @@ class TableRows(Algebra):
     def value(self, feature: int) -> Vector:
         return self.column(feature).cast("float64")
 
+    def time_count(self, feature: int) -> Vector:
+        """A date in days or a timestamp in microseconds, as in a threshold, but a double."""
+        column, kind = self.column(feature), self.features[feature].type
+        takes = (str(column.type()),)
+        if self.dialect.name == "pyspark":
+            return _spark_time_count(column, kind)
+        seconds = builtin("date_part", ("string", *takes), "float64")("epoch", column)
+        if kind == "date":
+            return seconds / double(86_400)
+        return builtin("round", ("float64",), "float64")(seconds * double(1e6))
+
     def is_missing(self, feature: int) -> Vector:
         return is_missing(self.column(feature), self.dialect)
 
@@ -139,3 +150,15 @@ class TableRows(Algebra):
 
     def greatest(self, values: Sequence[Vector]) -> Vector:
         return ibis.greatest(*values) if len(values) > 1 else values[0]
+
+
+def _spark_time_count(column: Vector, kind: FeatureType) -> Vector:
+    if kind == "timestamptz":
+        return builtin("unix_micros", (str(column.type()),), "int64")(column).cast("float64")
+    days = builtin("unix_date", ("date",), "int32")(column.cast("date")).cast("float64")
+    if kind == "date":
+        return days
+    # Spark would count the microseconds of a wall-clock time in the session's time zone.
+    part = builtin("date_part", ("string", "timestamp"), "decimal")
+    minutes = (days * 24 + column.hour()) * 60 + column.minute()
+    return minutes * double(6e7) + (part("second", column) * 10**6).cast("float64")

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, Literal
 
 import ibis
+import ibis.expr.operations as ops
 import sqlglot.expressions as sge
 from ibis.backends.sql import compilers
 
@@ -18,22 +19,36 @@ class Dialect:
     """What an engine needs that Ibis does not supply."""
 
     name: str
-    # Whether a double can be NaN, which these engines sort above every number.
+    # Whether a double can be NaN, which most of these engines sort above every number.
     has_nan: bool = True
     # The function that stops a query with a message. Without one, a refused row scores NULL.
     raises: str | None = None
-    # Whether a column's collation can make two different levels equal.
-    has_collations: bool = False
+    # Calls that shed a column's collation, innermost first: a name, then any further arguments.
+    uncollate: tuple[tuple[str | int, ...], ...] = ()
+    # How a query hides its working columns: `* EXCEPT`, a lateral join or a scalar subquery.
+    hides_by: Literal["except", "lateral", "subquery"] = "except"
 
 
-DUCKDB = Dialect("duckdb", raises="error", has_collations=True)
+DUCKDB = Dialect("duckdb", raises="error", uncollate=(("encode",), ("decode",)))
 DIALECTS = {
     dialect.name: dialect
     for dialect in (
         DUCKDB,
-        Dialect("postgres"),
+        Dialect("postgres", uncollate=(("textout",), ("textin",)), hides_by="lateral"),
+        Dialect("pyspark", raises="raise_error", uncollate=(("string",),)),
+        Dialect("sqlite", has_nan=False, uncollate=(("substr", 1),), hides_by="subquery"),
+        Dialect("mysql", has_nan=False, uncollate=(("hex",), ("unhex",)), hides_by="lateral"),
+        Dialect("bigquery", raises="error", uncollate=(("collate", ""),)),
+        Dialect("snowflake", uncollate=(("collate", ""),)),
+        Dialect("trino", raises="fail", hides_by="lateral"),
     )
 }
+
+
+class _SparkOptions(ibis.config.Config):  # type: ignore[misc]
+    """Ibis's compiler reads these, but only its backend sets them, and that needs pyspark."""
+
+    treat_nan_as_null: bool = False
 
 
 def dialect_named(name: str) -> Dialect:
@@ -59,10 +74,13 @@ def builtin(name: str, takes: tuple[str, ...], gives: str) -> Any:
 
 def exact_text(column: Any, dialect: Dialect) -> Any:
     """Text that compares byte by byte, whatever the column's collation."""
-    if not dialect.has_collations:
-        return column
-    encode = builtin("encode", ("string",), "binary")
-    return builtin("decode", ("binary",), "string")(encode(column.cast("string")))
+    # Ibis drops a cast that it thinks idle, but an enum or a padded CHAR is a string to it too.
+    text = ops.Cast(column, "string").to_expr() if dialect.name == "postgres" else column
+    for name, *constants in dialect.uncollate:
+        arguments = [text, *map(ibis.literal, constants)]
+        takes = tuple(str(argument.type()) for argument in arguments)
+        text = builtin(name, takes, "string")(*arguments)
+    return text
 
 
 def compile_sql(
@@ -73,18 +91,48 @@ def compile_sql(
     pretty: bool = False,
 ) -> str:
     """The SQL of an Ibis table expression. `edit` may change its sqlglot tree first."""
+    if dialect.name == "pyspark" and ibis.options.pyspark is None:
+        ibis.options.pyspark = _SparkOptions()
     compiler = getattr(compilers, dialect.name).compiler
     query = compiler.to_sqlglot(expression)
-    if dialect.has_collations:
-        query = query.transform(_collate, copy=False)
+    query = query.transform(partial(_collate, dialect=dialect), copy=False)
     if edit:
         edit(query)
+    if dialect.hides_by != "except":
+        _hide_working_columns(query, dialect)
     return str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
 
 
-def _collate(node: Any) -> Any:
+def _collate(node: Any, dialect: Dialect) -> Any:
     """Ibis cannot write COLLATE, which does the work of `exact_text` at no cost."""
-    if isinstance(node, sge.Decode) and isinstance(node.this, sge.Encode):
-        text = sge.Cast(this=node.this.this, to=sge.DataType.build("text"))
-        return sge.Collate(this=text, expression=sge.to_identifier("binary", quoted=True))
-    return node
+    if dialect == DUCKDB and isinstance(node, sge.Decode) and isinstance(node.this, sge.Encode):
+        text, name = sge.Cast(this=node.this.this, to=sge.DataType.build("text")), "binary"
+    elif isinstance(node, sge.Anonymous) and node.name.lower() == "textin":
+        text, name = node.expressions[0].expressions[0], "C"
+    else:
+        return node
+    return sge.Collate(this=text, expression=sge.to_identifier(name, quoted=True))
+
+
+def _hide_working_columns(query: Any, dialect: Dialect) -> None:
+    """Rewrite `SELECT * EXCEPT (w), ... FROM (SELECT *, ... AS w FROM t)` in place."""
+    star, *outputs = query.expressions
+    if not (isinstance(star, sge.Star) and star.args.get("except_")):
+        return
+    staged = query.args["from_"].this
+    source, alias = staged.this.args["from_"], staged.args["alias"]
+    working = sge.Select(expressions=staged.this.expressions[1:])
+    if dialect.name == "postgres":
+        # Without this fence, the planner copies each working column to every use of it.
+        working = working.offset(0, copy=False)
+    if dialect.hides_by == "lateral":
+        lateral = sge.Lateral(this=sge.Subquery(this=working), alias=alias)
+        query.set("joins", [sge.Join(this=lateral, kind="CROSS")])
+    else:
+        inner = sge.Subquery(this=working, alias=alias)
+        outputs = [
+            sge.select(one.unalias()).from_(inner).subquery(one.args["alias"]) for one in outputs
+        ]
+    own = sge.Column(this=sge.Star(), table=source.this.args["alias"].this.copy())
+    query.set("expressions", [own, *outputs])
+    query.set("from_", source)

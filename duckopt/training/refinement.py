@@ -2,17 +2,19 @@
 
 Each threshold gets a window that holds its likely error, cut into fine bins. A row that passes a
 window on its way down is counted there, by its bin and by the leaves that it would reach on either
-side. That histogram is a node move's input, as in `duckopt_udfs.resplit`.
+side. That histogram is a node move's input, as in `duckopt_udfs.resplit`. A further query zooms in
+where the loss has a sharp minimum, and follows a threshold that ran into the end of its window.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from duckopt.literals import double
-from duckopt.model.schema import TIMES
+from duckopt.model.schema import TIMES, Feature
 from duckopt.model.splits import Hyperplane, Threshold
 from duckopt.model.tree import Tree
 from duckopt.pushdown.cells import CellTable
@@ -23,17 +25,22 @@ from duckopt.scoring.arrays import find_leaves
 from duckopt.scoring.columns import TableRows
 from duckopt.scoring.compiler import integer, leaf_expression
 from duckopt.scoring.formulas import Vector
-from duckopt.tasks.task import Task
-from duckopt.training.leaves import add_up
+from duckopt.tasks.task import COUNT, Minimum, Task
 from duckopt.training.settings import FeatureRule
 from duckopt.training.thresholds import shortest_decimal, threshold
 from duckopt_udfs.layout import Floats, Ints
 
+Cut = Threshold | Hyperplane
+
+_QUERIES = 2
 _BINS = 1024
 _WINDOW_SHARE, _WINDOW_CELLS = 0.015, 20
 # Deeper splits move few rows, and each would lengthen the query by the size of its subtree.
 _MAX_DEPTH = 6
-_TIME_UNITS = {"date": 86_400, "timestamp": 1e-6, "timestamptz": 1e-6}
+# A minimum is sharp if this many bins either way cost this many standard errors more.
+_SHARP_BINS, _SHARP_ERRORS = 4, 3
+# A row counts only in the first window that it meets, so leaves aim a little above their minimums.
+_MARGIN = 1.001
 
 
 class Window(NamedTuple):
@@ -42,131 +49,196 @@ class Window(NamedTuple):
     first: int
     n_bins: int
     step: float
+    is_whole: bool
+
+    @classmethod
+    def over(cls, low: float, high: float, is_whole: bool) -> "Window | None":
+        """Round bins over a range, if doubles can tell them apart."""
+        least = high / _BINS - low / _BINS
+        if not least > 1e-300:
+            return None
+        power = 10.0 ** math.floor(math.log10(least))
+        step = max(float(is_whole), next(m * power for m in (1, 2, 5, 10) if m * power >= least))
+        first = math.floor(low / step)
+        fits = abs(first) < 2**48
+        return cls(first, math.ceil(high / step) - first, step, is_whole) if fits else None
 
     def edge(self, bins: int) -> float:
         """The value with this many bins at or below it."""
-        return (self.first + bins) * self.step
+        return float(f"{(self.first + bins) * self.step:.15g}")
+
+
+class Histogram(NamedTuple):
+    """Groups of rows in a window: their bin, their leaf on each side and now, and their sums."""
+
+    bins: Ints
+    lower: Ints
+    upper: Ints
+    current: Ints
+    sums: Floats
 
 
 def refine(
-    found: Profile, task: Task, cells: CellTable, tree: Tree, rules: tuple[FeatureRule, ...]
+    found: Profile,
+    task: Task,
+    cells: CellTable,
+    tree: Tree,
+    rules: tuple[FeatureRule, ...],
+    limits: Sequence[Minimum] = (),
 ) -> Tree:
-    """The tree with each threshold moved to its best place on all rows."""
-    leaves = find_leaves(tree, cells.rows)
-    windows = _choose_windows(tree, cells, leaves, rules)
-    if not windows:
-        return tree
-    size = len(tree.nodes)
-    groups, sums = sum_by(found.rows, task, [_histogram_key(found.columns, tree, windows)])
-    counted = groups[:, 0] >= 0
-    nodes, bins, lower, upper = np.unravel_index(groups[counted, 0], (size, _BINS + 2, size, size))
-    prices = task.prices(add_up(tree, cells.sum_by(leaves, size)))
-    regrets = ((prices[lower] - prices[upper]) * sums[counted]).sum(axis=1)
-    settled = list(tree.nodes)
-    for index, window in windows.items():
-        own = nodes == index
-        split = _settle(found, tree.nodes[index].split, window, bins[own], regrets[own])
-        settled[index] = replace(settled[index], split=split)
-    return Tree(tuple(settled))
+    """The tree with each threshold at its best place on all rows that keeps the leaf minimums."""
+    windows = _first_windows(tree, cells, rules)
+    for _ in range(_QUERIES):
+        if not windows:
+            break
+        by_leaf, histograms = _count(found, task, tree, windows)
+        prices, nodes = task.prices(np.where(by_leaf[:, [COUNT]] > 0, by_leaf, cells.total)), {}
+        # Lower splits go first, since they can mend a small leaf by moving fewer rows.
+        for index in sorted(windows, reverse=True):
+            own, window, split = histograms[index], windows.pop(index), tree.nodes[index].split
+            assert isinstance(split, Cut)
+            regrets = ((prices[own.lower] - prices[own.upper]) * own.sums).sum(axis=1)
+            shortfalls = _shortfalls(own, by_leaf, limits, window.n_bins)
+            start, stop, following = _best_edges(window, own, regrets, shortfalls)
+            nodes[index] = replace(
+                tree.nodes[index], split=_move(found.features, split, window, start, stop)
+            )
+            np.subtract.at(by_leaf, own.current, own.sums)
+            np.add.at(by_leaf, np.where(own.bins < start, own.lower, own.upper), own.sums)
+            if following:
+                windows[index] = following
+        tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
+    return tree
 
 
-def _choose_windows(
-    tree: Tree, cells: CellTable, leaves: Ints, rules: tuple[FeatureRule, ...]
+def _first_windows(
+    tree: Tree, cells: CellTable, rules: tuple[FeatureRule, ...]
 ) -> dict[int, Window]:
     windows, paths, ends = {}, tree.paths(), list(range(1, len(tree.nodes) + 1))
+    leaves = find_leaves(tree, cells.rows)
     for index, split in reversed(list(tree.splits())):
         ends[index] = ends[tree.nodes[index].upper]
-        is_free = isinstance(split, Threshold) and rules[split.feature].cut_points is None
-        if len(paths[index]) >= _MAX_DEPTH or not (is_free or isinstance(split, Hyperplane)):
+        if not isinstance(split, Cut) or len(paths[index]) >= _MAX_DEPTH:
             continue
-        assert isinstance(split, Threshold | Hyperplane)
+        if isinstance(split, Threshold) and rules[split.feature].cut_points is not None:
+            continue
         rows = cells.rows.take(np.flatnonzero((index <= leaves) & (leaves < ends[index])))
         if isinstance(split, Hyperplane):
-            values, is_whole = formulas.projection(rows, split), False
+            values = formulas.projection(rows, split)
         else:
             values = rows.value(split.feature)
-            is_whole = not cells.features[split.feature].type.startswith("float")
-        if window := _window(np.sort(values[np.isfinite(values)]), split.value, is_whole):
+            values = values[~np.isin(values, rules[split.feature].special_codes)]
+        values = np.sort(values[np.isfinite(values)])
+        place = int(np.searchsorted(values, split.value, "right"))
+        reach = int(_WINDOW_SHARE * len(values)) + _WINDOW_CELLS
+        near = values[max(place - reach, 0) : place + reach]
+        # A cut between two values that are both common is already in its place.
+        if not 0 < place < len(values) or (len(near) > _WINDOW_CELLS and len(set(near)) == 2):
+            continue
+        is_whole = isinstance(split, Threshold) and not (values % 1).any()
+        if window := Window.over(float(near[0]), float(near[-1]), is_whole):
             windows[index] = window
     return windows
 
 
-def _window(values: Floats, cut: float, is_whole: bool) -> Window | None:
-    """Round bins over the sorted `values` near a cut, if there is anything to settle."""
-    place = int(np.searchsorted(values, cut, "right"))
-    reach = int(_WINDOW_SHARE * len(values)) + _WINDOW_CELLS
-    near = values[max(place - reach, 0) : place + reach]
-    # A cut between two values that are both common is already in its place.
-    if not 0 < place < len(values) or (len(near) > _WINDOW_CELLS and len(np.unique(near)) == 2):
-        return None
-    least = float(near[-1] / _BINS - near[0] / _BINS)
-    if not least > 1e-300:
-        return None
-    power = 10.0 ** math.floor(math.log10(least))
-    step = max(float(is_whole), next(m * power for m in (1, 2, 5, 10) if m * power >= least))
-    first = math.floor(near[0] / step)
-    # Past this, doubles could not tell the bins apart.
-    return Window(first, math.ceil(near[-1] / step) - first, step) if abs(first) < 2**40 else None
+def _count(
+    found: Profile, task: Task, tree: Tree, windows: dict[int, Window]
+) -> tuple[Floats, dict[int, Histogram]]:
+    """The sums of all rows by leaf, and each window's histogram."""
+    size = len(tree.nodes)
+    groups, sums = sum_by(found.rows, task, [_key(found.columns, tree, windows)])
+    keys, by_leaf = groups[:, 0], np.zeros((size, sums.shape[1]))
+    nodes, bins, lower, upper, side = np.unravel_index(
+        np.maximum(keys, 0), (size, _BINS + 2, size, size, 2)
+    )
+    current = np.where(keys < 0, -1 - keys, np.where(side, upper, lower))
+    np.add.at(by_leaf, current, sums)
+    parts = (bins, lower, upper, current, sums)
+    picks = {index: np.flatnonzero((keys >= 0) & (nodes == index)) for index in windows}
+    return by_leaf, {index: Histogram(*(part[p] for part in parts)) for index, p in picks.items()}
 
 
-def _histogram_key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) -> Vector:
-    """Node, bin, lower leaf and upper leaf as one number, or -1 for a row that meets no window."""
+def _key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) -> Vector:
+    """Node, bin, both leaves and side as one number. For a row in no window, -1 less its leaf."""
     split, size = tree.nodes[top].split, len(tree.nodes)
     if split is None:
-        return integer(-1)
+        return integer(-1 - top)
     children = tree.children(top)
     away, default = (
-        _histogram_key(rows, tree, windows, child)
-        for child in children[:: 1 if split.missing_upper else -1]
+        _key(rows, tree, windows, child) for child in children[:: 1 if split.missing_upper else -1]
     )
-    branches = [] if away.op() == default.op() else [(rows.departs(split), away)]
+    branches = [(rows.departs(split), away)]
     if window := windows.get(top):
-        assert isinstance(split, Threshold | Hyperplane)
+        assert isinstance(split, Cut)
         value = _measure(rows, split)
         inside = (value > double(window.edge(0))) & (value <= double(window.edge(window.n_bins)))
         if isinstance(split, Threshold) and (codes := rows.features[split.feature].levels):
             inside &= ~rows.is_in(split.feature, codes)
-        bin_ = ((value / double(window.step)).ceil() - (window.first + 1)).clip(
-            0, window.n_bins - 1
-        )
-        lower, upper = (leaf_expression(rows, tree, child).cast("int64") for child in children)
-        key = ((bin_ + top * (_BINS + 2)) * size + lower) * size + upper
+        # A value such as 0.07 belongs below its edge, though 0.07 / 0.01 is a little over 7.
+        place = value / double(window.step) - double(window.first) - double(1e-6)
+        bin_ = place.floor().clip(0, window.n_bins - 1)
+        lower, upper = (leaf_expression(rows, tree, child) for child in children)
+        side = rows.cases([(value > double(split.value), integer(1))], integer(0))
+        key = (((bin_ + top * (_BINS + 2)) * size + lower) * size + upper) * 2 + side
         branches.insert(0, (inside, key))
     return rows.cases(branches, default)
 
 
-def _measure(rows: TableRows, split: Threshold | Hyperplane) -> Vector:
+def _measure(rows: TableRows, split: Cut) -> Vector:
     """What a split compares, as a double."""
     if isinstance(split, Hyperplane):
         return formulas.projection(rows, split)
-    kind = rows.features[split.feature].type
-    if kind not in TIMES:
-        return rows.value(split.feature)
-    seconds = rows.column(split.feature).epoch_seconds().cast("float64")
-    return seconds / double(_TIME_UNITS[kind])
+    is_time = rows.features[split.feature].type in TIMES
+    return rows.time_count(split.feature) if is_time else rows.value(split.feature)
 
 
-def _settle(
-    found: Profile, split: object, window: Window, bins: Ints, regrets: Floats
-) -> Threshold | Hyperplane:
-    """Move a split to the middle of the best run of edges, unless it lies in that run already."""
-    assert isinstance(split, Threshold | Hyperplane)
-    costs = np.r_[0.0, np.cumsum(np.bincount(bins, regrets, window.n_bins))]
-    is_best = costs <= costs.min() + 1e-9 * np.abs(regrets).sum()
+def _shortfalls(own: Histogram, by_leaf: Floats, limits: Sequence[Minimum], n_bins: int) -> Floats:
+    """Per edge, the shares by which the leaves that the window feeds would miss their minimums."""
+    leaves, places = np.unique([own.lower, own.upper, own.current], return_inverse=True)
+    lower, upper, current = places.reshape(3, -1)
+    shortfalls = np.zeros(n_bins + 1)
+    for tally, least in limits:
+        amounts, changes = own.sums @ tally, np.zeros((n_bins + 1, len(leaves)))
+        changes[0] = by_leaf[leaves] @ tally
+        for edges, gaining, losing in ((0, upper, current), (own.bins + 1, lower, upper)):
+            np.add.at(changes, (edges, gaining), amounts)
+            np.subtract.at(changes, (edges, losing), amounts)
+        shortfalls += np.maximum(_MARGIN - changes.cumsum(axis=0) / least, 0).sum(axis=1)
+    return shortfalls
+
+
+def _best_edges(
+    window: Window, own: Histogram, regrets: Floats, shortfalls: Floats
+) -> tuple[int, int, Window | None]:
+    """The first and last edge of the best run, and the window for another query if one may pay."""
+    n_bins = window.n_bins
+    costs = np.r_[0.0, np.cumsum(np.bincount(own.bins, regrets, n_bins))]
+    allowed = np.where(shortfalls <= shortfalls.min() + 1e-9, costs, np.inf)
+    is_best = allowed <= allowed.min() + 1e-9 * np.abs(regrets).sum()
     start = stop = int(is_best.argmax())
-    while stop < window.n_bins and is_best[stop + 1]:
+    while stop < n_bins and is_best[stop + 1]:
         stop += 1
+    if (start == 0) != (stop == n_bins):
+        return start, stop, window._replace(first=window.first + start - n_bins // 2)
+    low, high = max(start - _SHARP_BINS, 0), min(stop + _SHARP_BINS, n_bins)
+    near = (low <= own.bins) & (own.bins < high)
+    error = math.sqrt((regrets[near] ** 2 / own.sums[near, COUNT]).sum() / 2)
+    is_sharp = min(costs[low], costs[high]) - costs[start] > _SHARP_ERRORS * error
+    if not is_sharp or (window.is_whole and window.step == 1):
+        return start, stop, None
+    return start, stop, Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole)
+
+
+def _move(features: Sequence[Feature], split: Cut, window: Window, start: int, stop: int) -> Cut:
+    """Move a split to the middle of a run of edges, unless it lies in that run already."""
     low, high = window.edge(start), window.edge(stop)
-    if low <= split.value <= high:
+    if low <= (math.floor(split.value) if window.is_whole else split.value) <= high:
         return split
-    margin = window.step / 1000
+    middle = low if low == high else shortest_decimal(low, high)
     if isinstance(split, Hyperplane):
-        return replace(split, value=shortest_decimal(low - margin, high + margin))
-    feature = found.features[split.feature]
-    if feature.type in ("float", "float32"):
-        value: float = shortest_decimal(low - margin, high + margin)
-    else:
-        value = threshold(feature, round(low), round(high) + 1)
+        return replace(split, value=middle)
+    feature = features[split.feature]
+    value = threshold(feature, round(low), round(high) + 1) if window.is_whole else middle
     exceptions = tuple(
         code
         for code in feature.levels
