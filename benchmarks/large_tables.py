@@ -2,6 +2,7 @@
 
 import duckdb
 import numpy as np
+
 from harness import header, isolated, main, planted_parquet, row, timed
 
 DEPTH = 5

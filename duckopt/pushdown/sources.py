@@ -20,8 +20,8 @@ from duckopt.pushdown.engine import (
     BATCH_ROWS,
     check_names,
     plain_errors,
-    snapshot,
     private_cursor,
+    snapshot,
     unbound_table,
 )
 from duckopt.pushdown.frames import Categories

@@ -8,7 +8,7 @@ where the loss has a sharp minimum, and follows a threshold that ran into the en
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -153,7 +153,7 @@ def _count(
     )
     current = np.where(keys < 0, -1 - keys, np.where(side, upper, lower))
     np.add.at(by_leaf, current, sums)
-    parts = (bins, lower, upper, current, sums)
+    parts: tuple[Any, ...] = (bins, lower, upper, current, sums)
     picks = {index: np.flatnonzero((keys >= 0) & (nodes == index)) for index in windows}
     return by_leaf, {index: Histogram(*(part[p] for part in parts)) for index, p in picks.items()}
 
@@ -200,7 +200,10 @@ def _shortfalls(own: Histogram, by_leaf: Floats, limits: Sequence[Minimum], n_bi
     for tally, least in limits:
         amounts, changes = own.sums @ tally, np.zeros((n_bins + 1, len(leaves)))
         changes[0] = by_leaf[leaves] @ tally
-        for edges, gaining, losing in ((0, upper, current), (own.bins + 1, lower, upper)):
+        for edges, gaining, losing in (
+            (0 * own.bins, upper, current),
+            (own.bins + 1, lower, upper),
+        ):
             np.add.at(changes, (edges, gaining), amounts)
             np.subtract.at(changes, (edges, losing), amounts)
         shortfalls += np.maximum(_MARGIN - changes.cumsum(axis=0) / least, 0).sum(axis=1)
