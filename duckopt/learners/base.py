@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 @learner
-class Learner(Evaluator, Explainer, ABC):
+class Learner(Explainer, Evaluator, ABC):
     """A learner turns a profiled table into a model, in `_train`."""
 
     # What SQL, dbt and the command line choose it by: `learner`, `task` and `maximize`.

@@ -13,7 +13,6 @@ from duckopt.tasks.task import Task
 from duckopt.training.encoding import Encoding, minimums
 from duckopt.training.folds import Validation
 from duckopt.training.jobs import Crew
-from duckopt.training.optimal import fit_tree
 from duckopt.training.runner import Runner
 from duckopt.training.settings import Settings
 from duckopt.training.tuning import Trial, Tuner, best_trial
@@ -33,8 +32,8 @@ class Outcome(NamedTuple):
 class _Aggregates:
     """Encodings of one table. Candidates whose tasks sum the same statistics share the cells."""
 
-    def __init__(self, found: Profile) -> None:
-        self._found = found
+    def __init__(self, found: Profile, crew: Crew) -> None:
+        self._found, self._crew = found, crew
         self._cells: dict[Hashable, CellTable] = {}
 
     def encode(self, candidate: OptimalTreeLearner) -> tuple[Encoding, Settings]:
@@ -48,7 +47,7 @@ class _Aggregates:
                 "Even a single leaf with all the rows is smaller than minbucket, "
                 "or than another minimum for a leaf."
             )
-        return Encoding(cells, task, settings), settings
+        return candidate._encode(cells, task, settings, self._crew), settings
 
 
 def _statistics_key(task: Task) -> Hashable:
@@ -68,7 +67,8 @@ def fit_candidates(
 
     With no `plan`, a lone candidate that leaves nothing open is not validated.
     """
-    aggregates, crew, winner = _Aggregates(found), Crew(runner), candidates[0]
+    crew, winner = Crew(runner), candidates[0]
+    aggregates = _Aggregates(found, crew)
     trials: list[tuple[OptimalTreeLearner, Trial]] = []
     if plan is None and winner.max_depth is not None and winner.cp is not None:
         encoding, settings = aggregates.encode(winner)
@@ -80,11 +80,11 @@ def fit_candidates(
         winner = next(candidate for candidate, trial in trials if trial is best)
         encoding, settings, starts = best.encoding, best.settings, best.drafts
     winner._warn_of_levels(encoding.features, settings.rules)
-    fitted = fit_tree(found, encoding, settings, crew, starts)
+    fitted = winner._fit_tree(found, encoding, settings, crew, starts)
     facts = {
         "status": fitted.status,
         "objective": fitted.objective,
-        "cp": settings.cp,
+        "cp": fitted.cp,
         "max_depth": settings.max_depth,
         "minbucket": settings.minbucket,
         "sampled": encoding.table.is_sampled,
@@ -97,7 +97,7 @@ def fit_candidates(
         trees=(fitted.tree,),
         alternatives=fitted.alternatives,
     )
-    return Outcome(model, winner, trials)
+    return Outcome(winner._finish(model, found, encoding.task), winner, trials)
 
 
 def _validate(

@@ -21,6 +21,8 @@ _LEAST_PROBABILITY = 1e-3
 class Classification(Task):
     """With `costs[true][predicted]`, a leaf predicts its cheapest class."""
 
+    ordered_score = -1
+
     def __init__(
         self, target: Target, labels: Labels, criterion: str, costs: Floats | None = None
     ) -> None:
@@ -43,6 +45,11 @@ class Classification(Task):
 
     def weight_tally(self) -> Floats:
         return np.ones(self.n_classes)
+
+    def ratio_tallies(self) -> Floats | None:
+        if self.n_classes > 2:
+            return None
+        return np.array([np.arange(self.n_classes), np.ones(self.n_classes)], float)
 
     def predict(self, sums: Floats) -> Node:
         shares = self._shares(sums[None])

@@ -37,6 +37,9 @@ class Regression(Task):
     def weight_tally(self) -> Floats:
         return np.eye(len(self.searched))[_WEIGHT]
 
+    def ratio_tallies(self) -> Floats:
+        return np.eye(len(self.searched))[[_SCALED, _WEIGHT]]
+
     def emphasis(self) -> Expression:
         return self._scaled.abs()
 

@@ -68,6 +68,11 @@ class Task(ABC):
     validation_criterion: str
     heads: tuple[Head, ...]
     statistics: tuple[Statistic, ...]
+    # False if adding a cell can lower a leaf's cost by more than the cell's floor. Scans then prove
+    # nothing.
+    is_concave: bool = True
+    # Which of a leaf's scores monotonic constraints hold in order. See `ratio_tallies`.
+    ordered_score: int = 0
 
     @abstractmethod
     def terms(self, criterion: str) -> list[Term]:
@@ -101,6 +106,14 @@ class Task(ABC):
         """The factors that give a leaf's weight from its searched sums, if there are any."""
         return None
 
+    def ratio_tallies(self) -> Floats | None:
+        """(2, searched sum): tallies whose ratio rises with the prediction, if it is one number."""
+        return None
+
+    def floors(self, searched: Floats) -> Floats:
+        """Per cell's own searched sums, a cost that no tree can take it below."""
+        return self.costs(searched)
+
     def minimums(self) -> list[Minimum]:
         """What a leaf needs besides rows and weight."""
         return []
@@ -129,7 +142,8 @@ class Task(ABC):
     def kernel_loss(self, criterion: str | None = None) -> Loss:
         """The loss for the kernels, with no limits."""
         terms = np.array([tuple(term) for term in self.terms(criterion or self.criterion)], TERM)
-        return Loss(terms, self.matrix(), np.zeros((0, len(self.searched))), np.zeros(0))
+        nothing = np.zeros((0, len(self.searched)))
+        return Loss(terms, self.matrix(), nothing, np.zeros(0), nothing)
 
     def costs(self, searched: Floats) -> Floats:
         """Per row of searched sums, the total of the terms."""

@@ -101,7 +101,7 @@ class Codebook:
                 self.index, levels[:middle] if missing_upper else levels[middle:], missing_upper
             )
         if self.rule.cut_points is None:
-            value = threshold(self.feature, self.values[low], self.values[high])
+            value = threshold(self.feature, *self._gap(low, high))
         else:
             value = self.rule.cut_points[(low + high - 1) // 2]
         exceptions = tuple(
@@ -110,3 +110,7 @@ class Codebook:
             if (code > value) != (missing_upper != (code in apart))
         )
         return Threshold(self.index, value, missing_upper, exceptions)
+
+    def _gap(self, low: int, high: int) -> tuple[float, float]:
+        """The greatest value of one ordered code and the least of another, counted from `first`."""
+        return self.values[low], self.values[high]

@@ -12,7 +12,7 @@ from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import scatter
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
 from duckopt.training.codebooks import Codebook, Observed
-from duckopt.training.drafts import Draft
+from duckopt.training.drafts import UNSEEN, Draft, Survey
 from duckopt.training.settings import Settings
 from duckopt_udfs.layout import NO_FEATURE, Cells, Floats, Indices, Ints, Loss, Problem, Rules
 
@@ -57,6 +57,12 @@ class Encoding:
             for book in books
         )
         self.books = [book for book in books if book.rule.can_split and book.n_codes > 1]
+        self.is_monotone = any(book.rule.direction for book in self.books)
+        if self.is_monotone and task.ratio_tallies() is None:
+            raise DuckoptError(
+                "monotonic_cst needs leaves that predict one number: a mean, a hazard, or the "
+                "probability of one of two classes."
+            )
         self.n_free = max((book.n_free for book in self.books), default=0)
         self._minimums = [self._through_searched(one) for one in minimums(task, settings)]
         # The kernels' sums: the searched ones, then any that only a minimum reads.
@@ -90,7 +96,7 @@ class Encoding:
             part = slice(start, start + step)
             size = len(floors[part])
             alone = scatter(np.arange(size), size, slots[:, part], values[:, part], len(self._sums))
-            floors[part] = self.task.costs(alone[:, :n_searched])
+            floors[part] = self.task.floors(alone[:, :n_searched])
         return Cells(
             codes=codes,
             order=_sort_cells(codes),
@@ -122,11 +128,13 @@ class Encoding:
             max_depth=settings.max_depth,
             penalty=float(settings.cp * baseline + 2 * tolerance),
             tolerance=float(tolerance),
+            grain=float(cells.weights.mean()),
             root_feature=NO_FEATURE
             if settings.root_feature is None
             else indices.index(settings.root_feature),
             categoric_restarts=settings.categoric_restarts,
             scan_reversed=settings.scan_reversed,
+            directions=np.array([book.rule.direction for book in self.books], np.int64),
         )
         warm = self._loss(settings.warm_criterion or self.task.warm_criterion, total, fraction)
         return (
@@ -138,15 +146,21 @@ class Encoding:
         """Minimums shrink with the share of rows, and never bar the root from being a leaf."""
         tallies = np.array([one.tally[self._sums] for one in self._minimums])
         least = [min(one.least * fraction, one.tally @ total * _SLACK) for one in self._minimums]
+        ratio = np.zeros((2 * self.is_monotone, len(self._sums)))
+        if self.is_monotone:
+            ratio[:, : len(self.task.searched)] = self.task.ratio_tallies()
         return self.task.kernel_loss(criterion)._replace(
-            tallies=tallies.reshape(len(least), len(self._sums)), minimums=np.array(least, float)
+            ratio=ratio,
+            tallies=tallies.reshape(len(least), len(self._sums)),
+            minimums=np.array(least, float),
         )
 
     def tree(self, draft: Draft) -> Tree:
         """A draft's splits in the user's terms, as they divide all the cells."""
         if len(draft.ids) == 1:
             return Tree((Node(),))
-        gaps, seen, upper_is_heavier = draft.survey(self.cells)
+        survey = self._survey_as_cut(draft) if self.is_monotone else draft.survey(self.cells)
+        gaps, seen, upper_is_heavier = survey
         lowers, is_split = draft.lower_children().tolist(), draft.is_split
 
         def visit(place: int) -> tuple[Node, tuple[int, int]]:
@@ -160,6 +174,24 @@ class Encoding:
             return Node(split), (lowers[place] + is_swapped, lowers[place] + 1 - is_swapped)
 
         return Tree(assemble(0, visit))
+
+    def _survey_as_cut(self, draft: Draft) -> Survey:
+        """A survey that leaves each split exactly as the search had it.
+
+        Centring thresholds in each node's own gap would make leaves neighbours that the search
+        knew to be apart. For the same reason, a value that training never saw missing goes where
+        the feature's median does, and not to each node's heavier child.
+        """
+        features, cuts, cells = draft.nodes["feature"], draft.nodes["cut"], self.cells
+        cuts = np.clip(cuts, cells.n_free[features] - 1, cells.n_codes[features] - 1)
+        gaps = np.stack([cuts, cuts + 1], axis=1)
+        gaps[gaps[:, 0] < cells.n_free[features], 0] = -1
+        gaps[gaps[:, 1] >= cells.n_codes[features], 1] = UNSEEN
+        medians = cells.codes[features, cells.order[features, len(self.table) // 2]]
+        takes_median = medians > cuts
+        free = np.flatnonzero(medians < cells.n_free[features])
+        takes_median[free] = draft.sides[free, medians[free]]
+        return Survey(gaps, np.ones(draft.sides.shape), takes_median)
 
 
 def take(cells: Cells, shares: Floats) -> Cells:

@@ -7,8 +7,11 @@ from duckopt.training.drafts import Draft
 from duckopt.training.runner import Runner
 from duckopt_udfs.layout import NO_FEATURE, Problem
 from duckopt_udfs.lookahead import Grid
-from duckopt_udfs.search import GREEDY_CUT, Job, improve
-from duckopt_udfs.workspace import Effort, Work, new_workspace
+from duckopt_udfs.search import improve
+from duckopt_udfs.workspace import GREEDY_CUT, Effort, Job, Work, new_workspace
+
+# A problem and its warm start.
+Problems = tuple[Problem, Problem]
 
 
 class Order(NamedTuple):
@@ -29,7 +32,7 @@ class Crew:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
 
-    def run(self, problems: tuple[Problem, Problem], orders: Sequence[Order]) -> list[Draft]:
+    def run(self, problems: Problems, orders: Sequence[Order]) -> list[Draft]:
         """The results of the orders that there was time for, in the same order."""
         runner = self.runner
         if not improve.signatures:  # type: ignore[attr-defined]
@@ -42,9 +45,7 @@ class Crew:
 
         return [draft for draft in runner.map(execute, orders) if draft is not None]
 
-    def _execute(
-        self, problems: tuple[Problem, Problem], order: Order, is_dry: bool = False
-    ) -> Draft:
+    def _execute(self, problems: Problems, order: Order, is_dry: bool = False) -> Draft:
         work, grid = self._workspace(problems[0])
         order.draft.write(work.tree)
         halt = self.runner.abort if order.is_essential else self.runner.halt

@@ -1,6 +1,6 @@
 """The last pass: exact sums for every leaf, and the repairs that they call for."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -136,5 +136,10 @@ def prune(tree: Tree, cp: float, keeps_root: bool = False) -> Tree:
             costs[index] = cost
         else:
             dropped.add(index)
+    return collapse(tree, dropped)
+
+
+def collapse(tree: Tree, dropped: Container[int]) -> Tree:
+    """The tree with some splits made leaves."""
     nodes = tree.nodes
     return tree.edit(lambda i: replace(nodes[i], split=None) if i in dropped else nodes[i])

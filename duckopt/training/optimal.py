@@ -12,7 +12,8 @@ from duckopt.pushdown.profile import Profile
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import TOLERANCE, Encoding, minimums
 from duckopt.training.jobs import Crew
-from duckopt.training.leaves import Ledger, objective, prune, sum_cells
+from duckopt.training.leaves import Ledger, Summed, objective, prune, sum_cells
+from duckopt.training.monotonic import merge_disorder
 from duckopt.training.refinement import refine
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
@@ -29,6 +30,7 @@ class Fitted(NamedTuple):
     tree: Tree
     status: Status
     objective: float
+    cp: float
     alternatives: tuple[Tree, ...]
 
 
@@ -46,21 +48,29 @@ def fit_tree(
     if cells.is_sampled:
         crew.runner.stage("Refining")
         trees += [encoding.tree(draft) for draft in field[1:2]]
-        if not crew.runner.is_out_of_time():
+        if not crew.runner.is_out_of_time() and not encoding.is_monotone:
             trees.insert(0, refine(found, task, cells, trees[0], settings.rules))
-    ledger, limits = Ledger(found, task, cells), minimums(task, settings)
+    ledger = Ledger(found, task, cells)
     finished = [
-        prune(
-            ledger.annotate(ledger.repair(summed, limits)),
-            settings.cp,
-            settings.root_feature is not None,
-        )
-        for summed in ledger.sum(list(dict.fromkeys(trees)))
+        finish(ledger, summed, settings) for summed in ledger.sum(list(dict.fromkeys(trees)))
     ]
     values = [objective(tree, settings.cp) for tree in finished]
     best = next(index for index, value in enumerate(values) if value <= min(values) + TOLERANCE)
     status = _status(encoding, settings, crew, finished[best], values[best])
-    return Fitted(finished[best], status, values[best], _alternatives(ledger, encoding, field))
+    return Fitted(
+        finished[best], status, values[best], settings.cp, _alternatives(ledger, encoding, field)
+    )
+
+
+def finish(ledger: Ledger, summed: Summed, settings: Settings) -> Tree:
+    """Give a tree its predictions, and make it meet every constraint on these sums."""
+    tree = ledger.annotate(ledger.repair(summed, minimums(ledger.task, settings)))
+    if settings.cp is not None:
+        tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
+    directions = {
+        index: rule.direction for index, rule in enumerate(settings.rules) if rule.direction
+    }
+    return merge_disorder(tree, ledger.found.features, directions, ledger.task.ordered_score)
 
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:
@@ -98,5 +108,4 @@ def _is_proved(encoding: Encoding, settings: Settings, tree: Tree, value: float)
         return True
     has_one_order = len(task.searched) <= 2 and not minimums(task, settings)
     is_exhaustive = has_one_order or bool(np.all(encoding.cells.n_free <= MAX_LEVELS_ENUMERATED))
-    is_unconstrained = not any(rule.direction for rule in settings.rules)
-    return settings.max_depth == 1 and is_exhaustive and is_unconstrained
+    return settings.max_depth == 1 and is_exhaustive and task.is_concave

@@ -11,25 +11,30 @@ import numpy as np
 
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import Encoding
-from duckopt.training.jobs import Crew, Order
+from duckopt.training.jobs import Crew, Order, Problems
 from duckopt.training.settings import Settings
-from duckopt_udfs.layout import Floats, Problem
-from duckopt_udfs.search import GREEDY_CUT
-from duckopt_udfs.workspace import Effort
+from duckopt_udfs.layout import Floats
+from duckopt_udfs.workspace import GREEDY_CUT, Effort
 
-GREEDY = Effort(passes=0, polishes=0, proposals=0, axes=0, resolution=0.0, shakes=0, margin=0.0)
-QUICK = Effort(passes=1, polishes=1, proposals=1, axes=12, resolution=0.3, shakes=0, margin=0.1)
-FULL = Effort(passes=20, polishes=5, proposals=2, axes=16, resolution=0.5, shakes=0, margin=0.1)
+GREEDY = Effort(0, 0, 0, axes=0, resolution=0.0, shakes=0, margin=0.0, noise=0.0)
+QUICK = Effort(1, 1, 1, axes=12, resolution=0.3, shakes=0, margin=0.1, noise=0.0)
+FULL = Effort(20, 5, 1, axes=10, resolution=0.25, shakes=0, margin=0.02, noise=1.0)
 
-_FIRST_SAMPLE = 16_000
-_SAMPLE_GROWTH = 4
+# The share of the restarts that go on after their first pass.
+_KEPT = 0.2
+# Trees to shake in each round, and how often, at 100 restarts.
+_SHAKES = ((8, 4), (4, 8), (2, 12))
+# A table with fewer values than this gets more shakes, up to a limit.
+_SMALL_TABLE, _MOST_BOOST = 100_000, 8
+# Cells for the restarts' first pass, and for the shakes. Later samples grow by the factor.
+_OPENING_CELLS, _MAIN_CELLS, _GROWTH = 4_000, 16_000, 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def ranked(drafts: Iterable[Draft], tolerance: float) -> list[Draft]:
+def ranked(drafts: Iterable[Draft], problems: Problems) -> list[Draft]:
     """The different drafts, best first. Among equals the earliest leads."""
-    distinct: dict[bytes, Draft] = {}
-    for draft in sorted(drafts, key=lambda draft: round(draft.cost / tolerance)):
+    tolerance, distinct = problems[0].rules.tolerance, dict[bytes, Draft]()
+    for draft in sorted(drafts, key=lambda draft: np.rint(draft.cost / tolerance)):
         distinct.setdefault(draft.partition(), draft)
     return list(distinct.values())
 
@@ -40,7 +45,8 @@ class Race:
     def __init__(
         self, encoding: Encoding, settings: Settings, crew: Crew, shares: Floats | None = None
     ) -> None:
-        self._encoding, self._settings, self._crew, self._shares = encoding, settings, crew, shares
+        self._encoding, self._settings, self._crew = encoding, settings, crew
+        self._shares = np.ones(len(encoding.table)) if shares is None else shares
         self._random = np.random.default_rng(settings.seed)
         self._leaf = Draft.leaf(encoding.n_free)
         self.problems = encoding.problems(settings, shares)
@@ -55,20 +61,18 @@ class Race:
             return self._round(whole, [greedy])
         if settings.max_depth == 1:
             return self._round(whole, [greedy._replace(effort=FULL)])
-        first, *later = [*map(self._sample, self._sample_sizes()), whole]
-        carried = [self._order(start.reopened(), QUICK) for start in starts]
-        opened = self._crew.run(first, [greedy, *carried, *self._openings()])
-        field = ranked(opened, first[0].rules.tolerance)
+        problems = self._sample(_MAIN_CELLS)
+        field = self._round(problems, [greedy])
+        opened = self._round(self._sample(_OPENING_CELLS), self._openings())
         # The greedy tree always goes on, so that no result is worse than it.
-        leaders = [opened[0], *field[: math.ceil(settings.restarts / 5)]]
-        field = self._advance(first, field, [draft.reopened() for draft in leaders], FULL)
-        field = self._perturb(first, field)
-        for problems in later:
-            leaders = [draft.reopened() for draft in field[: 2 if problems is whole else 4]]
-            orders = [self._order(draft, FULL._replace(passes=3)) for draft in leaders]
-            field = self._round(
-                problems, [orders[0]._replace(is_essential=False), *orders[1:]]
-            ) or self._round(problems, [greedy._replace(draft=leaders[0])])
+        leaders = [*field, *starts, *opened[: math.ceil(settings.restarts * _KEPT)]]
+        field = self._perturb(problems, self._settle(problems, leaders, FULL) or field)
+        size = _MAIN_CELLS
+        while problems is not whole:
+            problems = self._sample(size := size * _GROWTH)
+            leaders = field[: 2 if problems is whole else 4]
+            # Out of time, the leaders stay as the last sample left them.
+            field = self._settle(problems, leaders, FULL._replace(passes=3)) or field
         return field
 
     def _openings(self) -> list[Order]:
@@ -76,51 +80,41 @@ class Race:
         n_features, root = len(self._encoding.books), self.problems[0].rules.root_feature
         features = self._random.permutation(n_features).tolist() if root < 0 else [root]
         phases = self._random.random(len(features)).tolist()
-        count = self._settings.restarts
-        count = math.ceil(count / 10) if self._settings.max_depth == 2 else count
         orders = []
-        for index in range(count):
+        for index in range(self._settings.restarts):
             lap, place = divmod(index, len(features))
             quantile = (phases[place] + lap * _GOLDEN) % 1 if lap else GREEDY_CUT
             order = self._order(self._leaf, QUICK)
             orders.append(order._replace(feature=features[place], quantile=quantile))
         return orders
 
-    def _perturb(self, problems: tuple[Problem, Problem], field: list[Draft]) -> list[Draft]:
+    def _settle(self, problems: Problems, drafts: Sequence[Draft], effort: Effort) -> list[Draft]:
+        return self._round(problems, [self._order(draft.reopened(), effort) for draft in drafts])
+
+    def _perturb(self, problems: Problems, field: list[Draft]) -> list[Draft]:
         """Shake the leaders, in rounds of fewer trees and more shakes."""
-        scale = self._settings.restarts / 100
-        for size, shakes in ((8, 4), (4, 8), (2, 12)):
-            leaders = field[: math.ceil(size * scale)]
-            field = self._advance(problems, field, leaders, FULL._replace(shakes=shakes))
+        # Shakes are cheap on a small table, and there a few cells decide which tree is best.
+        boost = min(max(_SMALL_TABLE / problems[0].cells.codes.size, 1) ** 0.7, _MOST_BOOST)
+        work = boost * self._settings.restarts / 100
+        for size, shakes in _SHAKES:
+            # At depth 2 every tree is shaken into the same few.
+            count = math.ceil(size * work**0.5 / (4 if self._settings.max_depth == 2 else 1))
+            effort = FULL._replace(shakes=math.ceil(shakes * work**0.5))
+            results = self._crew.run(problems, [self._order(one, effort) for one in field[:count]])
+            field = ranked([*results, *field], problems)
         return field
 
-    def _advance(
-        self,
-        problems: tuple[Problem, Problem],
-        field: list[Draft],
-        leaders: list[Draft],
-        effort: Effort,
-    ) -> list[Draft]:
-        results = self._crew.run(problems, [self._order(draft, effort) for draft in leaders])
-        rest = field[len(results) :] if len(results) == len(leaders) else field
-        return ranked([*results, field[0], *rest], problems[0].rules.tolerance)
-
-    def _round(self, problems: tuple[Problem, Problem], orders: list[Order]) -> list[Draft]:
-        return ranked(self._crew.run(problems, orders), problems[0].rules.tolerance)
+    def _round(self, problems: Problems, orders: list[Order]) -> list[Draft]:
+        return ranked(self._crew.run(problems, orders), problems)
 
     def _order(self, draft: Draft, effort: Effort) -> Order:
         return Order(draft, effort, int(self._random.integers(2**62)))
 
-    def _sample_sizes(self) -> list[int]:
-        sizes, n_cells = [_FIRST_SAMPLE], self.problems[0].cells.codes.shape[1]
-        while 1.5 * sizes[-1] < n_cells:
-            sizes.append(_SAMPLE_GROWTH * sizes[-1])
-        return sizes[:-1]
-
-    def _sample(self, size: int) -> tuple[Problem, Problem]:
+    def _sample(self, size: int) -> Problems:
         """About `size` cells, drawn half by weight and half by their loss in a single leaf."""
-        table, task = self._encoding.table, self._encoding.task
-        shares = np.ones(len(table)) if self._shares is None else self._shares
+        if self.problems[0].cells.codes.shape[1] <= 1.5 * size:
+            return self.problems
+        table, task, shares = self._encoding.table, self._encoding.task, self._shares
         prices = task.prices(table.total[None])[0]
         losses = (prices[table.slots] * table.values).sum(axis=0) - self._encoding.cells.floors
         parts = [part * shares for part in (np.maximum(losses, 0) + 1e-12, table.weights)]

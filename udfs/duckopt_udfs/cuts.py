@@ -6,6 +6,7 @@ from duckopt_udfs.chance import uniform
 from duckopt_udfs.jit import inline, kernel, vectorised
 from duckopt_udfs.layout import LANES, TINY, Bytes, Floats, Ints, Lanes, Loss, Scratch
 from duckopt_udfs.losses import apply_limits, fill_costs, fill_prices
+from duckopt_udfs.monotone import apply_order
 
 # A candidate takes two lanes, one for each child.
 CANDIDATES = LANES // 2
@@ -27,6 +28,7 @@ def cheapest(loss: Loss, lanes: Lanes, total: Floats, count: int) -> tuple[int, 
     """The first of the best valid candidates, and its cost."""
     cost_children(loss, lanes, total, count)
     apply_limits(loss, lanes, 2 * count)
+    apply_order(loss, lanes, count)
     lower, upper = lanes.costs, lanes.costs[count:]
     best, least = 0, np.inf
     for lane in range(count):

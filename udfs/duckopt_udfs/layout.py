@@ -75,6 +75,7 @@ class Loss(NamedTuple):
     matrix: Floats  # (action, sum): what terms with a table of costs read
     tallies: Floats  # (limit, sum)
     minimums: Floats  # (limit,)
+    ratio: Floats  # (0 or 2, sum): tallies whose ratio is what monotonic constraints order
 
 
 class Rules(NamedTuple):
@@ -83,9 +84,11 @@ class Rules(NamedTuple):
     max_depth: int
     penalty: float  # per split
     tolerance: float  # smaller gains are rounding noise
+    grain: float  # the mean weight of a cell, and so about what moving one can cost
     root_feature: int
     categoric_restarts: int
     scan_reversed: bool
+    directions: Ints  # (feature,): 1 or -1 under a monotonic constraint
 
 
 class Problem(NamedTuple):
@@ -118,6 +121,7 @@ class Lanes(NamedTuple):
     sums: Floats  # (sum, lane)
     costs: Floats  # (lane,)
     spare: Floats  # (4, lane)
+    order: Floats  # (3,): the direction that a split must have, and its leaves' range
 
 
 class Scratch(NamedTuple):
@@ -133,15 +137,16 @@ class Scratch(NamedTuple):
 
 
 def new_tree(max_depth: int, n_sums: int, n_free: int) -> Tree:
-    """Allocate a tree. Pages of nodes that are never reached are never touched."""
-    size = 2 ** (max_depth + 1) + 2
+    """Allocate a tree, with a level to spare for `prune` to cut. Unused pages cost nothing."""
+    size = 2 ** (max_depth + 2)
     return Tree(np.zeros(size, NODE), np.zeros((size, n_sums)), np.zeros((size, n_free), np.uint8))
 
 
 def new_lanes(n_sums: int, n_lanes: int = LANES) -> Lanes:
     """Allocate lanes, with rows padded so that they fall on different cache sets."""
     width = n_lanes + 24
-    return Lanes(np.zeros((n_sums, width)), np.zeros(width), np.zeros((4, width)))
+    order = np.array([0.0, -np.inf, np.inf])
+    return Lanes(np.zeros((n_sums, width)), np.zeros(width), np.zeros((4, width)), order)
 
 
 def new_scratch(max_depth: int, n_sums: int, n_free: int) -> Scratch:
@@ -153,6 +158,6 @@ def new_scratch(max_depth: int, n_sums: int, n_free: int) -> Scratch:
         vectors=np.zeros((4, n_sums)),
         keys=np.zeros(width),
         tags=np.zeros((3, width), np.int64),
-        nodes=np.zeros(2 ** (max_depth + 1) + 2, np.int64),
+        nodes=np.zeros(2 ** (max_depth + 2), np.int64),
         random=np.zeros(1, np.uint64),
     )

@@ -17,10 +17,10 @@ from duckopt_udfs.references import by_reference
 MISCLASSIFICATION = 0  # sums: weight per class
 GINI = 1  # sums: weight per class
 ENTROPY = 2  # sums: weight per class
-SQUARED = 3  # sums: weight, then the weighted target of each output
+SQUARED = 3  # sums: weight, then the weighted target of each output; parameter: an L2 penalty
 TWEEDIE = 4  # sums: weight or exposure, weighted target or events; parameter: the variance power
 CHEAPEST = 5  # sums: cost per action
-COST_MATRIX = 6  # sums: weight per class or bin, priced by each row of the loss's matrix
+COST_MATRIX = 6  # sums: any, priced by `floor` rows of the matrix (0: all) from row `parameter`
 PRESCRIPTION = 7  # see prescription.py; parameter: the factor; floor: the rows to prescribe
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
@@ -77,12 +77,14 @@ def _add_class_costs(kind: int, sums: Floats, scale: float, lanes: Lanes, count:
 
 
 @vectorised
-def _add_squared_costs(sums: Floats, scale: float, lanes: Lanes, count: int) -> None:
+def _add_squared_costs(
+    sums: Floats, penalty: float, scale: float, lanes: Lanes, count: int
+) -> None:
     costs, weight = lanes.costs, sums[0]
     for output in range(1, len(sums)):
         target = sums[output]
         for lane in range(count):
-            costs[lane] -= scale * target[lane] * target[lane] / _positive(weight[lane])
+            costs[lane] -= scale * target[lane] * target[lane] / _positive(weight[lane] + penalty)
 
 
 @vectorised
@@ -113,7 +115,7 @@ def _add_cheapest_costs(
         least[lane] = np.inf
     for action in range(len(matrix) if len(matrix) else len(sums)):
         if len(matrix):
-            _combine(sums, matrix[action], priced, count)
+            combine(sums, matrix[action], priced, count)
         cost = priced if len(matrix) else sums[action]
         for lane in range(count):
             least[lane] = cost[lane] if cost[lane] < least[lane] else least[lane]
@@ -122,7 +124,7 @@ def _add_cheapest_costs(
 
 
 @vectorised
-def _combine(sums: Floats, factors: Floats, out: Floats, count: int) -> None:
+def combine(sums: Floats, factors: Floats, out: Floats, count: int) -> None:
     for lane in range(count):
         out[lane] = 0.0
     for index in range(len(sums)):
@@ -143,15 +145,17 @@ def fill_costs(loss: Loss, lanes: Lanes, count: int) -> None:
         if term["kind"] <= ENTROPY:
             _add_class_costs(term["kind"], sums, term["scale"], lanes, count)
         elif term["kind"] == SQUARED:
-            _add_squared_costs(sums, term["scale"], lanes, count)
+            _add_squared_costs(sums, term["parameter"], term["scale"], lanes, count)
         elif term["kind"] == TWEEDIE:
             _add_tweedie_costs(sums, term["parameter"], term["scale"], lanes, count)
         elif term["kind"] == PRESCRIPTION:
             factor, least_rows = term["parameter"], term["floor"]
             add_prescription_costs(sums, factor, least_rows, term["scale"], lanes, count)
         else:
-            n_actions = len(loss.matrix) if term["kind"] == COST_MATRIX else 0
-            _add_cheapest_costs(sums, loss.matrix[:n_actions], term["scale"], lanes, count)
+            first = int(term["parameter"])
+            n_actions = int(term["floor"]) if term["floor"] else len(loss.matrix)
+            matrix = loss.matrix[first : first + n_actions * (term["kind"] == COST_MATRIX)]
+            _add_cheapest_costs(sums, matrix, term["scale"], lanes, count)
 
 
 @vectorised
@@ -159,7 +163,7 @@ def apply_limits(loss: Loss, lanes: Lanes, count: int) -> None:
     """Make the cost infinite in each lane that is too small to be a leaf."""
     costs, tally = lanes.costs, lanes.spare[0]
     for limit in range(len(loss.minimums)):
-        _combine(lanes.sums, loss.tallies[limit], tally, count)
+        combine(lanes.sums, loss.tallies[limit], tally, count)
         minimum = loss.minimums[limit]
         for lane in range(count):
             costs[lane] = np.inf if tally[lane] < minimum else costs[lane]

@@ -8,16 +8,18 @@ from duckopt_udfs.chance import below, uniform
 from duckopt_udfs.jit import inline, kernel
 from duckopt_udfs.layout import LEAF, ROOT, Ints, Problem, Scratch, Span, Tree
 from duckopt_udfs.lookahead import MAX_BINS, Grid, look_ahead, take_proposal
+from duckopt_udfs.monotone import HIGHEST, LOWEST, conform, find_bounds, is_in_order
 from duckopt_udfs.resplit import price_leaves, propose_resplit
 from duckopt_udfs.stumps import split_on
 from duckopt_udfs.trees import (
     copy_node,
     copy_subtree,
-    evaluate,
     find_leaf,
     is_forced,
     list_nodes,
+    make_leaf,
     members,
+    move_subtree,
     partition,
     price_cell,
     sprout,
@@ -46,6 +48,13 @@ def can_gain(problem: Problem, tree: Tree, node: int) -> bool:
     return bool(worth_trying and record["size"] > 1 and record["leaf_cost"] < np.inf)
 
 
+@inline
+def slack(problem: Problem, effort: Effort, loss: float) -> float:
+    """How much worse than a subtree with this loss an unfinished trial may be, and go on."""
+    loss = max(loss, 0.0)
+    return effort.margin * loss + effort.noise * math.sqrt(loss * problem.rules.grain)
+
+
 @kernel
 def offer(problem: Problem, work: Work, node: int) -> bool:
     """Put the evaluated trial in the node's place if it is better."""
@@ -66,20 +75,22 @@ def offer(problem: Problem, work: Work, node: int) -> bool:
 @kernel
 def fit_stump(
     problem: Problem, scratch: Scratch, tree: Tree, node: int, span: Span, features: Ints
-) -> None:
-    """Make a tallied leaf or stump the best stump on `features`, unless it is as good already."""
+) -> bool:
+    """Make a tallied leaf or stump the best stump on `features`. Returns whether it changed."""
     rules, record = problem.rules, tree.nodes[node]
     bar = np.inf if is_forced(rules, node) else record["leaf_cost"] - rules.penalty
     if record["feature"] != LEAF:
         bar = min(bar, tree.nodes[2 * node]["leaf_cost"] + tree.nodes[2 * node + 1]["leaf_cost"])
     if record["size"] < 2 or record["leaf_cost"] == np.inf:
-        return
+        return False
+    held = bar
     for index in range(1 if is_forced(rules, node) else len(features)):
         if bar - record["floor"] > rules.tolerance:
             feature = rules.root_feature if is_forced(rules, node) else features[index]
             bar = split_on(problem, scratch, tree, node, span, feature, bar)
-    if record["feature"] != LEAF:
+    if bar < held:
         sprout(tree, node)
+    return bool(bar < held)
 
 
 @kernel
@@ -90,10 +101,22 @@ def move_node(problem: Problem, work: Work, node: int, span: Span) -> bool:
     if move == -1:
         swap_children(trial, node, scratch.nodes)
     elif move > 1:
-        copy_subtree(trial, move, trial, node, scratch.nodes)
-        for moved in scratch.nodes[: list_nodes(trial, node, scratch.nodes)]:
-            trial.nodes[moved]["settled"] = trial.nodes[moved]["searched"] = False
+        move_subtree(trial, move, trial, node, scratch.nodes)
     return move != 0
+
+
+@kernel
+def _bring_into_order(problem: Problem, work: Work, top: int, node: int, span: Span) -> None:
+    """If a new stump in the trial breaks a monotonic constraint, fit one that surely does not."""
+    trial, scratch, order = work.trial, work.scratch, work.scratch.lanes.order
+    lower_holds = is_in_order(problem, scratch, trial, work.tree, top, 2 * node)
+    if lower_holds and is_in_order(problem, scratch, trial, work.tree, top, 2 * node + 1):
+        return
+    make_leaf(trial, node)
+    order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, trial, work.tree, top, node)
+    fit_stump(problem, scratch, trial, node, span, work.features)
+    order[LOWEST], order[HIGHEST] = -np.inf, np.inf
+    tally(problem.cells, problem.loss, scratch, trial, node, members(span))
 
 
 @kernel
@@ -107,12 +130,15 @@ def _polish_bottom(problem: Problem, work: Work, effort: Effort, node: int, span
         tally(problem.cells, problem.loss, scratch, trial, node, members(span))
         for side in range(2):
             part = Span(lists, middle, span.stop) if side else Span(lists, span.start, middle)
-            fit_stump(problem, scratch, trial, 2 * node + side, part, work.features)
-        evaluate(problem, scratch, trial, node, members(span))
+            if fit_stump(problem, scratch, trial, 2 * node + side, part, work.features):
+                tally(problem.cells, problem.loss, scratch, trial, 2 * node + side, members(part))
+                if len(problem.loss.ratio):
+                    _bring_into_order(problem, work, node, 2 * node + side, part)
+        conform(problem, scratch, trial, work.tree, node, members(span))
         offer(problem, work, node)
         if record["feature"] == LEAF or record["cost"] > previous - problem.rules.tolerance:
             return
-        if record["cost"] - held["cost"] > effort.margin * (held["cost"] - held["floor"]):
+        if record["cost"] - held["cost"] > slack(problem, effort, held["cost"] - held["floor"]):
             return
         previous = record["cost"]
         if turn + 1 == effort.polishes or not move_node(problem, work, node, span):
@@ -200,7 +226,7 @@ def improve_bottom(
         copy_node(work.tree, node, work.trial, node)
         cost = take_proposal(problem.cells, grid, n_axes, work.trial, node)
         gap = cost + problem.rules.penalty - record["cost"]
-        hopeless = gap > 2 * effort.margin * (record["cost"] - record["floor"])
+        hopeless = gap > 2 * slack(problem, effort, record["cost"] - record["floor"])
         if cost == np.inf or (hopeless and not is_forced(problem.rules, node)):
             return
         sprout(work.trial, node)

@@ -16,6 +16,7 @@ from duckopt_udfs.cuts import CANDIDATES, best_subset, cheapest, cost_children
 from duckopt_udfs.jit import inline, kernel
 from duckopt_udfs.layout import Cells, Floats, Indices, Problem, Scratch, Span, Tree
 from duckopt_udfs.losses import apply_limits
+from duckopt_udfs.monotone import DIRECTION, apply_order
 from duckopt_udfs.trees import add_cell
 
 MIN_BLOCK = 16
@@ -103,6 +104,7 @@ def _best_cut(
     for block in range(n_ends - 1):
         bounds[block] = lower[block] + upper[block + 1] + blocks[len(total), block]
     apply_limits(loss, lanes, 2 * n_ends)
+    apply_order(loss, lanes, n_ends)
     best = -1
     for end in range(n_ends):
         if lower[end] + upper[end] < bar:
@@ -163,6 +165,7 @@ def split_on(
     rows = rows[n_free_cells:]
     # Later features must win by more than rounding noise, so that ties go to the first.
     least = bar - problem.rules.tolerance
+    scratch.lanes.order[DIRECTION] = problem.rules.directions[feature] if len(rows) else 0
     if len(rows) == 0:
         restarts = problem.rules.categoric_restarts
         cost = best_subset(

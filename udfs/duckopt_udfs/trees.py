@@ -117,6 +117,15 @@ def copy_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) 
 
 
 @kernel
+def move_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) -> None:
+    """Copy a subtree to another depth, where the search must visit all of it again."""
+    copy_subtree(source, top, target, place, nodes)
+    for index in range(list_nodes(target, place, nodes)):
+        record = target.nodes[nodes[index]]
+        record["settled"] = record["searched"] = False
+
+
+@kernel
 def swap_children(tree: Tree, top: int, nodes: Ints) -> None:
     """Let a split's two subtrees change places. Node 0, which no tree uses, is the go-between."""
     nodes[0] = 2 * top
@@ -216,7 +225,7 @@ def _cost_as_leaves(loss: Loss, scratch: Scratch, tree: Tree, nodes: Ints) -> No
 
 @kernel
 def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
-    """Cost a tallied subtree from the bottom up, dropping the splits that do not pay.
+    """Cost a tallied subtree from the bottom up, dropping splits that do not pay or lie too deep.
 
     A split with a child too small for a leaf gives way to its other child. Cells then take new
     paths, so the return value says whether the subtree needs another tally.
@@ -230,16 +239,15 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
         for child in range(2 * node, 2 * node + 2):
             stunted = tree.nodes[child ^ 1]["leaf_cost"] == np.inf
             if stunted and tree.nodes[child]["feature"] != LEAF:
-                copy_subtree(tree, child, tree, node, nodes)
-                for index in range(list_nodes(tree, node, nodes)):
-                    record = tree.nodes[nodes[index]]
-                    record["settled"] = record["searched"] = False
+                move_subtree(tree, child, tree, node, nodes)
                 return True
     for position in range(count - 1, -1, -1):
         node = nodes[position]
         record = tree.nodes[node]
         record["cost"] = record["leaf_cost"]
-        if record["feature"] != LEAF:
+        if node >> rules.max_depth:
+            record["feature"] = LEAF
+        elif record["feature"] != LEAF:
             cost = tree.nodes[2 * node]["cost"] + tree.nodes[2 * node + 1]["cost"] + rules.penalty
             if cost < record["leaf_cost"] or (is_forced(rules, node) and cost < np.inf):
                 record["cost"] = cost
@@ -249,12 +257,17 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
 
 
 @kernel
-def evaluate(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
-    """Make a subtree valid on the cells `rows`, and cost it."""
-    moved = True
-    while moved:
+def recost(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """Make a tallied subtree valid on its cells `rows`, and cost it."""
+    while prune(problem.rules, scratch, tree, top):
         tally(problem.cells, problem.loss, scratch, tree, top, rows)
-        moved = prune(problem.rules, scratch, tree, top)
+
+
+@inline
+def evaluate(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """`tally`, then `recost`."""
+    tally(problem.cells, problem.loss, scratch, tree, top, rows)
+    recost(problem, scratch, tree, top, rows)
 
 
 @kernel

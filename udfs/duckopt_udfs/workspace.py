@@ -7,6 +7,8 @@ import numpy as np
 from duckopt_udfs.layout import Floats, Indices, Ints, Problem, Scratch, Tree, new_scratch, new_tree
 from duckopt_udfs.lookahead import Grid, new_grid
 
+GREEDY_CUT = -1.0
+
 
 class Effort(NamedTuple):
     """How much work each move may do."""
@@ -17,7 +19,19 @@ class Effort(NamedTuple):
     axes: int  # features in a depth-2 move
     resolution: float  # scales the number of bins in a depth-2 move
     shakes: int  # perturbations
-    margin: float  # a trial that is worse by this share of the loss is dropped early
+    margin: float  # a trial is dropped early if it is worse by this share of the loss
+    noise: float  # and by this many times the loss's chance variation
+
+
+class Job(NamedTuple):
+    """One call's instructions."""
+
+    seed: int
+    feature: int  # the root's opening split, or NO_FEATURE to go on from the tree in hand
+    quantile: float  # of the opening split's cut, or GREEDY_CUT
+    warm: Problem  # what greedy splits minimise: the same cells, with no penalty
+    effort: Effort
+    halt: Ints  # (1,): another thread sets it to end the job early, with a valid tree
 
 
 class Work(NamedTuple):

@@ -1,0 +1,173 @@
+"""Random splits: growing a leaf, opening a restart, and disturbing a settled subtree."""
+
+import math
+
+import numpy as np
+
+from duckopt_udfs.chance import below, uniform
+from duckopt_udfs.jit import inline, kernel
+from duckopt_udfs.layout import LEAF, Ints, Problem, Scratch, Span, Tree
+from duckopt_udfs.lookahead import Grid, take_proposal
+from duckopt_udfs.losses import fill_prices
+from duckopt_udfs.moves import (
+    fit_stump,
+    survey_splits,
+    unsettle,
+)
+from duckopt_udfs.trees import (
+    copy_node,
+    depth_of,
+    evaluate,
+    is_forced,
+    make_leaf,
+    members,
+    move_subtree,
+    partition,
+    price_cell,
+    sprout,
+    tally,
+)
+from duckopt_udfs.workspace import GREEDY_CUT, Job, Work
+
+# The shares of perturbations of each kind. The rest put a random split on top.
+_NUDGES, _REMOVALS, _ROTATIONS = 0.25, 0.1, 0.3
+
+
+@kernel
+def _split_greedily(work: Work, job: Job, node: int, span: Span, features: Ints) -> None:
+    """Make a node the best stump on `features` by the warm-start loss, paying or not."""
+    make_leaf(work.tree, node)
+    tally(job.warm.cells, job.warm.loss, work.scratch, work.tree, node, members(span))
+    fit_stump(job.warm, work.scratch, work.tree, node, span, features)
+
+
+@kernel
+def adopt_split(problem: Problem, work: Work, node: int, span: Span) -> None:
+    """Keep a node's new split until the subtrees below it have had their turn."""
+    tally(problem.cells, problem.loss, work.scratch, work.tree, node, members(span))
+    record = work.tree.nodes[node]
+    record["searched"], record["searched_signature"] = True, record["signature"]
+    record["fresh"] = record["feature"] != LEAF
+    unsettle(work.tree, node)
+
+
+@kernel
+def grow(problem: Problem, work: Work, grid: Grid, job: Job, node: int, span: Span) -> None:
+    """Split a leaf: greedily on a random few features, or by looking two levels ahead."""
+    features, random = grid.features, work.scratch.random
+    if job.effort.passes and uniform(random) < 0.5:
+        n_axes = survey_splits(problem, work, grid, job.effort, node, span)
+        if take_proposal(problem.cells, grid, n_axes, work.tree, node) < np.inf:
+            sprout(work.tree, node)
+    else:
+        count = len(features)
+        for index in range(count):
+            features[index] = index
+        if job.effort.passes:
+            count = max(int(math.sqrt(count) + 0.5), below(random, count + 1))
+            for index in range(count):
+                other = index + below(random, len(features) - index)
+                features[index], features[other] = features[other], features[index]
+        _split_greedily(work, job, node, span, features[:count])
+    adopt_split(problem, work, node, span)
+
+
+@kernel
+def open_split(
+    problem: Problem, work: Work, job: Job, node: int, span: Span, opening: tuple[int, float]
+) -> None:
+    """Give a node a split on a feature: at a quantile, or the greedy one. It gets two leaves."""
+    feature, quantile = opening
+    cells, tree = problem.cells, work.tree
+    rows = span.lists[feature][span.start : span.stop]
+    if quantile == GREEDY_CUT:
+        _split_greedily(work, job, node, span, work.features[feature : feature + 1])
+        return
+    # Cells count by weight and by loss alike, or else a rare class would never be divided.
+    prices = work.prices[node]
+    fill_prices(problem.loss, work.scratch.lanes, tree.sums[node], prices)
+    lost, weight = 1e-12, 0.0
+    for cell in rows:
+        lost += max(price_cell(cells, cell, prices) - cells.floors[cell], 0.0)
+        weight += cells.weights[cell]
+    cut = np.int64(0)
+    for cell in rows:
+        cut = np.int64(cells.codes[feature, cell])
+        quantile -= 0.5 * max(price_cell(cells, cell, prices) - cells.floors[cell], 0.0) / lost
+        quantile -= 0.5 * cells.weights[cell] / weight
+        if quantile < 0.0:
+            break
+    tree.nodes[node]["feature"] = feature
+    tree.nodes[node]["cut"] = cut - (cut == cells.codes[feature, rows[len(rows) - 1]])
+    for code in range(cells.n_free[feature]):
+        tree.sides[node, code] = below(work.scratch.random, 2)
+    sprout(tree, node)
+
+
+@inline
+def _nudge(problem: Problem, work: Work, node: int, span: Span) -> None:
+    """Move a node's cut past a random number of cells, small numbers being likelier."""
+    record, random = work.tree.nodes[node], work.scratch.random
+    cells, feature = problem.cells, record["feature"]
+    rows = span.lists[feature][span.start : span.stop]
+    step = int((0.3 * len(rows)) ** (0.3 + 0.7 * uniform(random))) * (2 * below(random, 2) - 1)
+    place = min(max(work.tree.nodes[2 * node]["size"] + step, 0), len(rows) - 1)
+    code = np.int64(cells.codes[feature, rows[place]])
+    if code < cells.n_free[feature]:
+        work.tree.sides[node, code] ^= 1
+    else:
+        record["cut"] = code - (step < 0)
+
+
+@inline
+def _any_split(tree: Tree, scratch: Scratch, top: int) -> int:
+    """A random split below `top`, more likely a high one, or `top` itself if there is none."""
+    node = top
+    while True:
+        child = 2 * node + below(scratch.random, 2)
+        child ^= tree.nodes[child]["feature"] == LEAF
+        if tree.nodes[child]["feature"] == LEAF or (node != top and below(scratch.random, 2)):
+            return node
+        node = child
+
+
+@inline
+def _insert_above(problem: Problem, work: Work, node: int, span: Span) -> None:
+    """Hang the old subtree on both sides of a node's new split, and cut each down to what fits."""
+    tree, lists = work.tree, work.lists[1]
+    middle = partition(problem.cells, tree, node, span, lists[:1], work.spare)
+    for side in range(2):
+        part = Span(lists, middle, span.stop) if side else Span(lists, span.start, middle)
+        move_subtree(work.backup, node, tree, 2 * node + side, work.scratch.nodes)
+        evaluate(problem, work.scratch, tree, 2 * node + side, members(part))
+
+
+@kernel
+def perturb(problem: Problem, work: Work, job: Job, node: int, span: Span) -> None:
+    """Disturb a subtree in one of several ways."""
+    tree, scratch, rules = work.tree, work.scratch, problem.rules
+    record, draw = tree.nodes[node], uniform(scratch.random)
+    if rules.max_depth - depth_of(node) <= 2 or record["feature"] == LEAF:
+        record["searched"] = False
+        unsettle(tree, node)
+        return
+    if draw < _NUDGES:
+        _nudge(problem, work, node, span)
+    elif draw < _NUDGES + _REMOVALS and not is_forced(rules, node):
+        # The larger child takes the node's place, which frees a level at the bottom.
+        larger = tree.nodes[2 * node + 1]["size"] > uniform(scratch.random) * record["size"]
+        move_subtree(tree, 2 * node + larger, tree, node, scratch.nodes)
+        evaluate(problem, scratch, tree, node, members(span))
+    else:
+        other = _any_split(tree, scratch, node)
+        if draw < _NUDGES + _REMOVALS + _ROTATIONS and other != node and not is_forced(rules, node):
+            copy_node(work.backup, other, tree, node)
+            sprout(tree, node)
+        else:
+            feature = below(scratch.random, len(work.features))
+            quantile = GREEDY_CUT if uniform(scratch.random) < 0.3 else uniform(scratch.random)
+            feature = rules.root_feature if is_forced(rules, node) else feature
+            open_split(problem, work, job, node, span, (feature, quantile))
+        if record["feature"] != LEAF and uniform(scratch.random) < 0.5:
+            _insert_above(problem, work, node, span)
+    adopt_split(problem, work, node, span)
