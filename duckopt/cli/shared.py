@@ -1,26 +1,56 @@
 """Options and checks that several commands have."""
 
 import os
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from duckopt.errors import DuckoptError
-from duckopt.files import write_text
+from duckopt.files import replacing, write_text
+from duckopt.pushdown.csv_options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 
 if TYPE_CHECKING:
     from duckopt.pushdown.sources import Source, Types
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-database_option = click.option(
-    "--database",
-    type=click.Path(exists=True, dir_okay=False),
-    help="A DuckDB file to open read-only. The source is then a table in it.",
-)
+_CSV = "duckopt.csv"
+
 prefix_option = click.option("--prefix", default="", help="Put this before each output column.")
+
+
+def source_options(command: Command) -> Command:
+    """`--database`, and the CSV options, which reach `opened` through click's context."""
+
+    def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
+        if value not in (None, ()):
+            context.meta.setdefault(_CSV, {})[option.name] = value
+
+    for name, option in reversed(CSV_OPTIONS.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(
+            f"{flag}/--no-{flag[2:]}" if option.type is bool else flag,
+            type=str if option.type is list else option.type,
+            multiple=option.type is list,
+            default=None,
+            expose_value=False,
+            callback=keep,
+            help=f"CSV: {option.doc}{' Repeat it for several.' * (option.type is list)}",
+        )(command)
+    return click.option(
+        "--database",
+        type=click.Path(exists=True, dir_okay=False),
+        help="A DuckDB file to open read-only. The source is then a table in it.",
+    )(command)
+
+
+database_option = source_options
 
 
 def output_option(description: str) -> Callable[[Command], Command]:
@@ -52,19 +82,45 @@ def emit(text: str, output: str | None) -> None:
         write_text(output, text + "\n")
 
 
+def is_text_output(output: str | None) -> bool:
+    """Whether `write_rows` would write CSV."""
+    from duckopt.pushdown.tables import is_parquet
+
+    return output is None or not is_parquet(output)
+
+
+def write_rows(found: "Source", expression: Any, output: str | None) -> None:
+    """Write the result of a query to a file, or else print it as CSV."""
+    if output is not None:
+        with replacing(output) as draft:
+            found.copy(expression, draft)
+        return
+    # Nothing is printed unless every row could be computed.
+    with tempfile.TemporaryDirectory() as folder:
+        found.copy(expression, draft := Path(folder, "rows.csv"))
+        with draft.open("rb") as rows:
+            shutil.copyfileobj(rows, sys.stdout.buffer)
+
+
 @contextmanager
-def opened(source: str, database: str | None, types: "Types | None" = None) -> Iterator["Source"]:
-    """A file, or a table in a database."""
+def opened(
+    source: str, database: str | None, types: "Types | None" = None, *, verbatim: bool = False
+) -> Iterator["Source"]:
+    """A file, or a table in a database. If `verbatim`, a CSV file's other columns stay text."""
     import duckdb
 
     from duckopt.pushdown.engine import plain_errors
     from duckopt.pushdown.sources import open_source
     from duckopt.scoring.statements import table_named
 
+    options = click.get_current_context().meta.get(_CSV, {})
     if database is None:
-        with open_source(source, types=types) as found:
+        file = (VerbatimCsvFile if verbatim else CsvFile)(source, **options)
+        with open_source(file, types=types) as found:
             yield found
         return
+    if options:
+        raise DuckoptError(f"{next(iter(options))} is for CSV files, and not for --database.")
     with plain_errors(), duckdb.connect(database, read_only=True) as connection:
         relation = connection.sql(f"FROM {table_named(source).sql('duckdb')}")
         with open_source(relation) as found:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from duckopt.cli.options import column_names, given_options, option_for
-from duckopt.cli.shared import check_output, database_option, opened, output_option
+from duckopt.cli.shared import check_output, opened, output_option, source_options
 from duckopt.learners import choosing
 
 
@@ -18,7 +18,7 @@ from duckopt.learners import choosing
     metavar="COLUMNS",
     help="The column to predict. Several, with commas, are tasks or rewards.",
 )
-@database_option
+@source_options
 @output_option("Save the model as JSON.")
 def train(
     source: str, target: tuple[str, ...], database: str | None, output: str | None, **options: Any

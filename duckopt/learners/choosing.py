@@ -95,7 +95,7 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     check("The target", target, COLUMNS)
     setup, parameters = split_options(options)
     names = as_names(target)
-    cls = _class_for(setup, setup.task or _infer_task(source, names, setup), len(names))
+    cls = _class_for(setup, setup.task or _task_for(source, names, setup), len(names))
     columns = {name: getattr(setup, name) for name in _COLUMN_OPTIONS}
     targets = {
         role: columns.pop(role) if role in columns else names if is_several else names[0]
@@ -149,14 +149,14 @@ def _class_for(setup: Setup, task: str, n_targets: int) -> type[Learner]:
     return min(able, key=lambda cls: any(cls.roles.values()))
 
 
-def _infer_task(source: "Source", targets: list[str], setup: Setup) -> str:
+def _task_for(source: "Source", targets: list[str], setup: Setup) -> str:
     if setup.times is not None:
         return "survival"
     if setup.treatments is not None:
         return "prescription"
     if setup.maximize is not None and len(targets) > 1:
         return "policy"
-    tasks = {_task_of(source, target): target for target in targets}
+    tasks = {infer_task(source, target): target for target in targets}
     if len(tasks) > 1:
         raise DuckoptError(
             f"The target {tasks['classification']!r} holds classes, and {tasks['regression']!r} "
@@ -165,7 +165,7 @@ def _infer_task(source: "Source", targets: list[str], setup: Setup) -> str:
     return next(iter(tasks))
 
 
-def _task_of(source: "Source", target: str) -> str:
+def infer_task(source: "Source", target: str) -> str:
     """Classification for text, booleans and two values; regression for other fractions."""
     from duckopt.pushdown.inputs import column_named
     from duckopt.scoring.columns import is_missing

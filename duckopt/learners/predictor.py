@@ -39,6 +39,22 @@ class Predictor(Estimator):
 
         return select_sql(self.model_, source, dialect, prefix)
 
+    def deploy(self, con: Any, name: str, *, prefix: str = "") -> None:
+        """Store the model in a DuckDB database, where `FROM name('table')` needs no Python.
+
+        `con` is a DuckDB connection or an Ibis one. A macro of that name is replaced.
+        """
+        import duckdb
+
+        from duckopt.pushdown.engine import plain_errors
+        from duckopt.scoring.statements import macro_sql
+
+        connection = getattr(con, "con", con)
+        if not isinstance(connection, duckdb.DuckDBPyConnection):
+            raise DuckoptError("deploy needs a connection to DuckDB. Elsewhere, use to_sql.")
+        with plain_errors():
+            connection.execute(macro_sql(self.model_, name, prefix)).fetchall()
+
     def _scores(self, data: Any, head: int = 0) -> Any:
         """A head's scores: a matrix, or a list of lazy columns."""
         from duckopt.learners import outputs

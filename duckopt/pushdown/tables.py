@@ -1,74 +1,81 @@
 """Reading and writing CSV and Parquet files."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import duckdb
-from sqlglot import exp
 
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike
-from duckopt.model.schema import FeatureType, find_column
+from duckopt.model.schema import FeatureType
+from duckopt.pushdown.csv_options import CsvFile
+from duckopt.pushdown.csv_reading import CsvReader
+from duckopt.scoring.names import string
 
-_PARQUET = (".parquet", ".pq")
-_CSV_TYPES: dict[FeatureType, str] = {
-    "float": "DOUBLE",
-    "float32": "FLOAT",
-    "date": "DATE",
-    "timestamp": "TIMESTAMP",
-    "timestamptz": "TIMESTAMPTZ",
-    "text": "VARCHAR",
-    "boolean": "BOOLEAN",
-}
-# Not BOOLEAN, which would turn the labels Yes and No into true and false.
-_DETECTED = ["BIGINT", "DOUBLE", "DATE", "TIMESTAMP", "TIMESTAMPTZ", "VARCHAR"]
-# A text column counts as numbers with stray text in them from this share of numbers on.
-_MOSTLY = 0.8
+_FILE_NAME = re.compile(r'[^"]*[/\\*][^"]*|.*\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)', re.I)
+_SPREADSHEETS = (".xls", ".xlsx", ".ods")
+
+
+class OpenFile(NamedTuple):
+    """`query` gives the same rows on any connection. `rows` are quicker to read again."""
+
+    rows: duckdb.DuckDBPyRelation
+    query: str
+    # Raises if a text column that is about to be used was probably misread.
+    check_text: Callable[[list[str]], None] = lambda columns: None
+
+
+def is_parquet(name: str) -> bool:
+    """Whether a file's name says that it is Parquet."""
+    return name.lower().endswith((".parquet", ".pq"))
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a source in SQL is a path, and not the name of a table."""
+    return bool(_FILE_NAME.fullmatch(name)) and not name.lower().endswith(".json")
+
+
+def open_file(
+    cursor: duckdb.DuckDBPyConnection, path: PathLike, types: Mapping[str, FeatureType]
+) -> OpenFile:
+    """A file, a glob, or a folder of Parquet files. A CSV file takes a model's `types`."""
+    file = path if isinstance(path, CsvFile) else CsvFile(path)
+    name = os.path.join(file, "**", "*.parquet") if os.path.isdir(file) else file.path
+    if name.lower().endswith(_SPREADSHEETS):
+        raise DuckoptError(f"Cannot read the spreadsheet {name}. Save it as CSV.")
+    if not is_parquet(name):
+        reader = CsvReader(cursor, file, types)
+        return OpenFile(reader.rows, reader.query, reader.check_text)
+    if file.options:
+        raise DuckoptError(f"{next(iter(file.options))} is for CSV files, and {name} is Parquet.")
+    query = f"FROM read_parquet({string(name)})"
+    return OpenFile(cursor.sql(query), query)
 
 
 def read_file(
     cursor: duckdb.DuckDBPyConnection, path: PathLike, types: Mapping[str, FeatureType]
 ) -> duckdb.DuckDBPyRelation:
-    """A relation over a file or a glob. In a CSV file, the columns in `types` take those types."""
-    name = os.fspath(path)
-    if name.lower().endswith(_PARQUET):
-        return cursor.read_parquet(name)
-    header = cursor.read_csv(name, header=True, all_varchar=True).columns
-    found = {find_column(header, column): kind for column, kind in types.items()}
-    # A column of whole numbers may hold a fraction by now, so those are still detected.
-    fixed = {
-        column: _CSV_TYPES[kind] for column, kind in found.items() if column and kind != "integer"
-    }
-    options: dict[str, Any] = {"dtype": fixed} if fixed else {}
-    parsed = cursor.read_csv(
-        name, header=True, sample_size=-1, auto_type_candidates=_DETECTED, **options
-    )
-    # Parse the text once, and not in every pass.
-    parsed.query("parsed", "CREATE TEMP TABLE csv_rows AS FROM parsed")
+    found = open_file(cursor, path, types)
+    if "read_csv" not in found.query:
+        return found.rows
+    found.rows.query("parsed", "CREATE TEMP TABLE csv_rows AS FROM parsed")
     return cursor.table("csv_rows")
+
+
+def refuse_stray_text(relation: duckdb.DuckDBPyRelation, columns: list[str]) -> None:
+    from duckopt.pushdown.csv_checks import check_levels
+
+    for column in columns:
+        check_levels(relation, column, {})
 
 
 def write_file(relation: duckdb.DuckDBPyRelation, path: PathLike) -> None:
     """Write rows as Parquet if the name says so, and else as CSV."""
     name = os.fspath(path)
-    if name.lower().endswith(_PARQUET):
+    if is_parquet(name):
         relation.write_parquet(name, use_tmp_file=False)
     else:
-        relation.write_csv(name, sep="\t" if name.endswith(".tsv") else ",", use_tmp_file=False)
-
-
-def refuse_stray_text(relation: duckdb.DuckDBPyRelation, columns: list[str]) -> None:
-    """Refuse a CSV column of numbers that a few other values have turned into text."""
-    for column in columns:
-        name = exp.to_identifier(column, quoted=True).sql("duckdb")
-        is_number = f"try_cast({name} AS DOUBLE) IS NOT NULL"
-        [(numbers, values, stray, padded)] = relation.aggregate(
-            f"count(DISTINCT {name}) FILTER ({is_number}), count(DISTINCT {name}), "
-            f"min({name}) FILTER (NOT {is_number}), bool_or(regexp_matches({name}, '^0[0-9]'))"
-        ).fetchall()
-        if stray is not None and not padded and numbers >= _MOSTLY * values:
-            raise DuckoptError(
-                f"Column {column!r} holds numbers, but also the text {stray!r}. "
-                "Correct that value, or leave it empty if it is missing."
-            )
+        separator = "\t" if name.lower().endswith(".tsv") else ","
+        relation.write_csv(name, sep=separator, use_tmp_file=False)

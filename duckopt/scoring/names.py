@@ -11,9 +11,14 @@ def is_plain(name: str) -> bool:
 
 def identifier(name: str) -> str:
     """A name, quoted if it has to be."""
+    return name if is_plain(name) else quoted(name)
+
+
+def quoted(name: str) -> str:
+    """A name in quotes."""
     from sqlglot import exp
 
-    return exp.to_identifier(name, quoted=not is_plain(name)).sql("duckdb")
+    return exp.to_identifier(name, quoted=True).sql("duckdb")
 
 
 def string(text: str) -> str:

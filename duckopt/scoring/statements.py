@@ -1,19 +1,29 @@
 """SQL text that scores a table which is not at hand."""
 
 import re
+from collections.abc import Callable, Sequence
 
 import ibis
 from sqlglot import exp
 
 from duckopt.model.model import Model
-from duckopt.model.schema import NUMBERS
+from duckopt.model.schema import NUMBERS, Feature
 from duckopt.scoring.columns import IBIS_TYPES, Table
-from duckopt.scoring.compiler import score_table
-from duckopt.scoring.dialects import Dialect, compile_sql, dialect_named
-from duckopt.scoring.names import is_plain
+from duckopt.scoring.compiler import output_names, score_table
+from duckopt.scoring.dialects import DUCKDB, Dialect, compile_sql, dialect_named
+from duckopt.scoring.names import is_plain, quoted, string
 
 _PART = r'("(?:[^"]|"")+"|[^".]+)'
 _PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")
+# By a feature's type, the DuckDB types that would be cast to something else without a word.
+_NO_NUMBERS = "^(BOOLEAN|VARCHAR|ENUM|DATE|TIME)"
+_MISREAD_TYPES = {
+    "text": "^(BOOLEAN|FLOAT|DOUBLE|DECIMAL|DATE|TIME)",
+    "boolean": "^(VARCHAR|ENUM|FLOAT|DOUBLE|DECIMAL)",
+    "date": "^(VARCHAR|ENUM)|ZONE$",
+    "timestamp": "^(VARCHAR|ENUM)|ZONE$",
+    "timestamptz": "^(VARCHAR|ENUM|DATE|TIMESTAMP(_.*)?$)",
+}
 
 
 def select_sql(model: Model, source: str, dialect: str, prefix: str = "") -> str:
@@ -39,34 +49,87 @@ def table_named(name: str) -> exp.Table:
     return exp.Table(**dict(zip(("this", "db", "catalog"), reversed(identifiers), strict=False)))
 
 
-def placeholder_table(model: Model, name: str = "source") -> Table:
-    """A table of the features that a model reads, for when the real one is not at hand.
+def placeholder_table(*models: Model, **more: str) -> Table:
+    """A table of the features that some models read, for when the real one is not at hand.
 
     Whole numbers count as doubles, so that NaN is missing even if the column's type has changed.
     """
-    features = [model.features[index] for index in model.used_features()]
     schema = {
         feature.name: "float64" if feature.type in NUMBERS else IBIS_TYPES[feature.type]
-        for feature in features
+        for feature in features_read(*models)
     }
-    return ibis.table(schema or {"__duckopt_unused": "int64"}, name=name)
+    return ibis.table(schema | more or {"__duckopt_unused": "int64"}, name="source")
 
 
-def scoring_sql(model: Model, source: exp.Expression, dialect: Dialect, prefix: str = "") -> str:
+def features_read(*models: Model) -> list[Feature]:
+    """The features that any of some models needs."""
+    used = [model.features[index] for model in models for index in model.used_features()]
+    return list({feature.name: feature for feature in used}.values())
+
+
+def scoring_sql(
+    model: Model,
+    source: exp.Expression,
+    dialect: Dialect,
+    prefix: str = "",
+    extend: Callable[[Model, Table, Dialect, str], Table] = score_table,
+) -> str:
     """The SELECT that adds the model's output columns to all those of `source`."""
     table = placeholder_table(model)
-    scored = score_table(model, table, dialect, prefix)
+    scored = extend(model, table, dialect, prefix)
+    return widened_sql(table, scored, source, dialect, pretty=not model.is_ensemble)
+
+
+def widened_sql(
+    table: Table, scored: Table, source: exp.Expression, dialect: Dialect, *, pretty: bool = False
+) -> str:
+    """A stack of projections over the placeholder `table`, as SQL over `source`."""
 
     def widen(query: exp.Select) -> None:
         """Ibis lists the columns that it knows. The real table may have more."""
-        selects = list(query.find_all(exp.Select))
-        staged = [name for name in selects[-1].named_selects if name not in table.columns]
-        for select in selects:
-            added = [one for one in select.expressions if one.output_name not in table.columns]
-            hidden = [] if select is selects[-1] else list(map(exp.column, staged))
+        selects, known = list(query.find_all(exp.Select)), dict.fromkeys(table.columns)
+        for select in reversed(selects):
+            added = [one for one in select.expressions if one.output_name not in known]
+            staged = [name for name in known if name not in scored.columns and select is query]
+            known |= dict.fromkeys(one.output_name for one in added)
+            hidden = [exp.column(name, quoted=True) for name in staged]
             select.set("expressions", [exp.Star(except_=hidden or None), *added])
-        placeholder = selects[-1].args["from_"].this
-        source.set("alias", placeholder.args["alias"])
-        placeholder.replace(source)
+        placeholder, real = selects[-1].args["from_"].this, source.copy()
+        real.set("alias", placeholder.args["alias"])
+        placeholder.replace(real)
 
-    return compile_sql(scored, dialect, edit=widen, pretty=not model.is_ensemble)
+    return compile_sql(scored, dialect, edit=widen, pretty=pretty)
+
+
+def verbatim(query: str) -> exp.Expression:
+    """A query of duckopt's own making, as a source."""
+    return exp.Subquery(this=exp.Var(this=query))
+
+
+def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[str]) -> str:
+    """DuckDB's rows of `source`, or an error if its columns would be misread or shadowed.
+
+    The conditions depend on names and types alone, so the optimizer removes them.
+    """
+    name, taken = "alias(COLUMNS(*))", ", ".join(string(one.lower()) for one in outputs)
+    clash = string(
+        "The data already has a column '%s'. Pass `prefix` to rename the output columns."
+    )
+    faults = [(f"lower({name}) IN ({taken})", f"printf({clash}, {name})")] if outputs else []
+    for feature in features:
+        kind = f"typeof(__duckopt_row.{quoted(feature.name)})"
+        wrong = string(_MISREAD_TYPES.get(feature.type, _NO_NUMBERS))
+        before = string(f"Column {feature.name!r} has type ")
+        after = string(f", but the model was trained on {feature.type} values.")
+        faults.append((f"regexp_matches({kind}, {wrong})", f"{before} || {kind} || {after}"))
+    checks = [f"CASE WHEN {fault} THEN error({text}) ELSE true END" for fault, text in faults]
+    return f"SELECT * FROM {source} AS __duckopt_row WHERE {' AND '.join(checks) or 'true'}"
+
+
+def macro_sql(model: Model, name: str, prefix: str = "") -> str:
+    """The statement that stores a model as a DuckDB table macro of a table's name."""
+    features, outputs = features_read(model), output_names(model, prefix)
+    rows = checked_source("query_table(__duckopt_table)", features, outputs)
+    query = scoring_sql(model, verbatim(rows), DUCKDB, prefix)
+    macro = table_named(name).sql("duckdb")
+    return f"CREATE OR REPLACE MACRO {macro}(__duckopt_table) AS TABLE\n{query}"

@@ -1,0 +1,45 @@
+"""`duckopt evaluate`."""
+
+import json
+
+import click
+
+from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
+from duckopt.learners.storage import read_json
+
+
+@click.command()
+@click.argument("model")
+@click.argument("source")
+@click.option("--sample-weight", metavar="COLUMN", help="How much each row counts.")
+@click.option("--format", "kind", type=click.Choice(["text", "csv", "json"]), default="text")
+@output_option("Default: standard output.")
+@source_options
+def evaluate(
+    model: str,
+    source: str,
+    sample_weight: str | None,
+    kind: str,
+    database: str | None,
+    output: str | None,
+) -> None:
+    """Measure MODEL on the rows of SOURCE, which has the columns that it was trained to predict."""
+    from duckopt.cli.printing import render
+    from duckopt.learners.outputs import feature_types
+
+    check_output(output, model, source, database)
+    fitted = read_json(model)
+    with opened(source, database, feature_types(fitted.model_)) as found:
+        table = fitted.evaluate(found, sample_weight=sample_weight)
+    figures = dict(zip(*table.to_pydict().values(), strict=True))
+    if kind == "json":
+        emit(json.dumps(figures, indent=1), output)
+    elif kind == "csv":
+        emit(render(table.column_names, list(figures.items()), "csv"), output)
+    else:
+        rounded = [(name, None if v is None else _round(v)) for name, v in figures.items()]
+        emit(render(table.column_names, rounded, "table"), output)
+
+
+def _round(value: float) -> str:
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"

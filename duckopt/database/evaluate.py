@@ -1,0 +1,58 @@
+"""`duckopt_evaluate`."""
+
+from typing import Any
+
+from duckopt.database.calls import Call
+from duckopt.database.functions import Options, TableFunction, types_of
+from duckopt.database.groups import Group, for_each, split
+from duckopt.database.handover import handover_sql
+from duckopt.database.models import learners_in, read_models
+from duckopt.database.results import encode_rows, rows_sql
+from duckopt.database.sources import SOURCE_OPTIONS, source_sql
+from duckopt.learners.parameters import TEXT, check
+from duckopt.pushdown.inputs import column_named
+from duckopt.pushdown.sources import Source
+from duckopt.scoring.groups import GROUP
+
+_OPTIONS: Options = {"sample_weight": "text"}
+_COLUMNS = {GROUP: "INTEGER", "metric": "VARCHAR", "value": "DOUBLE"}
+
+
+def _plan(call: Call) -> str:
+    models = read_models(call)
+    types = types_of(models.learners)
+    rows = models.matched(source_sql(call, types)) if models.keys else None
+    job = call._replace(arguments=call.arguments | {"model": models.texts}, types=types)
+    return models.guard(models.labelled(rows_sql(f"({handover_sql(job, rows)})", _COLUMNS)))
+
+
+def _run(call: Call, source: Source) -> str:
+    learners, options = learners_in(tuple(call.arguments["model"])), call.options(_OPTIONS)
+    for name, value in options.items():
+        check(name, value, TEXT)
+
+    def measure(place: int, rows: Source) -> list[dict[str, Any]]:
+        figures = learners[place].evaluate(rows, **options).to_pylist()
+        return [{GROUP: place, **figure} for figure in figures]
+
+    if GROUP not in source.table.columns:
+        return encode_rows(measure(0, source), _COLUMNS)
+
+    def measure_group(group: Group, rows: Source) -> list[dict[str, Any]]:
+        place = int(str(group.values[0]))
+        targets = [name for one in learners[place].model_.summary.targets.values() for name in one]
+        columns = [group.rows[column_named(rows, name)] for name in targets]
+        if any(column.null_count == len(column) for column in columns):
+            return [{GROUP: place, "metric": "n_rows", "value": 0}]
+        return measure(place, rows)
+
+    groups = [group for group in split(source, [GROUP]) if group.values != (None,)]
+    tables = for_each(groups, measure_group, lambda group: f"of model {group.values[0]}")
+    return encode_rows((row for table in tables for row in table), _COLUMNS)
+
+
+FUNCTIONS = [
+    TableFunction(
+        "duckopt_evaluate", ("model", "source"), {**_OPTIONS, **SOURCE_OPTIONS}, _plan, _run
+    )
+]

@@ -1,0 +1,95 @@
+"""Handing Python exactly the rows that the calling statement sees, once, when it runs.
+
+A cursor misses TEMP tables, CTEs and uncommitted rows. So the statement computes a fingerprint of
+its rows. If a cursor finds the same one, the work is pushed down on that cursor's snapshot.
+Otherwise the statement sends the rows themselves, batch by batch.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from duckopt.database.calls import Call
+from duckopt.database.sources import committed_source, file_of, is_stored_table, source_sql
+from duckopt.database.spool import Spool
+from duckopt.errors import DuckoptError
+from duckopt.pushdown.sources import Source, open_source
+from duckopt.scoring.names import string
+
+# No UDF hears of a statement that failed or was interrupted, so its rows are dropped by age.
+_ABANDONED_SECONDS = 3600
+_FINGERPRINT = (
+    "concat_ws(' ', count(*), sum(hash(__duckopt_row)), typeof(any_value(__duckopt_row)))"
+)
+_spools: dict[str, Spool] = {}
+_spools_lock = threading.Lock()
+
+
+def handover_sql(call: Call, rows: str | None = None) -> str:
+    """A query of one value: what the function's `run` gives for the source, or for `rows`."""
+    job = string(json.dumps(call))
+    if rows is None and file_of(call) is not None:
+        return _unwrap(f"SELECT __duckopt_read({job}, '') AS reply")
+    attempt = "NULL::VARCHAR AS reply"
+    if rows is None and is_stored_table(call):
+        attempt = f"""__duckopt_read({job}, {_FINGERPRINT}) AS reply
+            FROM {source_sql(call)} AS __duckopt_row"""
+    return _unwrap(f"""
+        WITH __duckopt_attempt AS MATERIALIZED (SELECT uuid()::VARCHAR AS spool, {attempt}),
+        __duckopt_sent AS MATERIALIZED (
+            SELECT count(__duckopt_send(__duckopt_open.__duckopt_spool, __duckopt_row)) AS n_rows
+            FROM {rows or source_sql(call)} AS __duckopt_row,
+                (SELECT spool AS __duckopt_spool FROM __duckopt_attempt WHERE reply IS NULL)
+                AS __duckopt_open
+        )
+        SELECT CASE WHEN reply IS NULL THEN __duckopt_finish({job}, spool, n_rows)
+            ELSE reply END AS reply
+        FROM __duckopt_attempt, __duckopt_sent""")
+
+
+def _unwrap(query: str) -> str:
+    """A reply is a JSON list, or else a message after `!`."""
+    return f"""WITH __duckopt_reply AS MATERIALIZED ({query})
+        SELECT CASE WHEN starts_with(reply, '!') THEN error(reply[2:]) ELSE reply END
+        FROM __duckopt_reply"""
+
+
+@contextmanager
+def matching_source(call: Call, fingerprint: str) -> Iterator[Source | None]:
+    """The committed rows, if they are the caller's. A file always is."""
+    with committed_source(call) as source:
+        assert source.relate is not None
+        query = f"SELECT {_FINGERPRINT} FROM __duckopt_source AS __duckopt_row"
+        matches = not fingerprint or source.relate(query).fetchall() == [(fingerprint,)]
+        yield source if matches else None
+
+
+def send(spools: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
+    """The UDF that takes a batch of the caller's rows."""
+    batch, key = pa.RecordBatch.from_struct_array(rows.combine_chunks()), spools[0].as_py()
+    with _spools_lock:
+        if key not in _spools:
+            oldest = time.monotonic() - _ABANDONED_SECONDS
+            for stale in [name for name, spool in _spools.items() if spool.last_used < oldest]:
+                _spools.pop(stale).discard()
+            _spools[key] = Spool(batch.schema)
+        spool = _spools[key]
+    spool.add(batch)
+    return pa.repeat(True, len(batch))
+
+
+@contextmanager
+def sent_source(key: str, n_rows: int) -> Iterator[Source]:
+    """The rows that a statement has sent."""
+    with _spools_lock:
+        spool = _spools.pop(key, None)
+    if not n_rows:
+        raise DuckoptError("The data is empty: it has no rows.")
+    if spool is None or len(table := spool.table()) != n_rows:
+        raise DuckoptError("The source gave no rows for an hour, so its first ones were dropped.")
+    with open_source(table) as source:
+        yield source

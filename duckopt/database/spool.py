@@ -1,0 +1,36 @@
+"""Rows on their way through: batches in a nameless file, so that memory need not hold them."""
+
+import mmap
+import tempfile
+import threading
+import time
+
+import pyarrow as pa
+
+
+class Spool:
+    """Any thread may add to it. The system removes the file once nothing refers to it."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._file = tempfile.TemporaryFile(prefix="duckopt-")  # noqa: SIM115
+        self._writer = pa.ipc.new_stream(self._file, schema)
+        self._lock = threading.Lock()
+        self.last_used = time.monotonic()
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Append some rows."""
+        with self._lock:
+            self._writer.write_batch(batch)
+            self.last_used = time.monotonic()
+
+    def table(self) -> pa.Table:
+        """All the rows, mapped from the file. Nothing can be added afterwards."""
+        with self._file:
+            self._writer.close()
+            self._file.flush()
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+
+    def discard(self) -> None:
+        """Give up the file."""
+        self._file.close()

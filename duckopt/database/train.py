@@ -1,0 +1,134 @@
+"""`duckopt_train`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from duckopt.database.calls import Call, forms_of
+from duckopt.database.functions import TableFunction
+from duckopt.database.groups import Group, for_each, split
+from duckopt.database.handover import handover_sql
+from duckopt.database.models import GROUP_BY, MODEL
+from duckopt.database.results import encode_rows, rows_sql
+from duckopt.database.sources import SOURCE_OPTIONS, source_sql
+from duckopt.errors import DuckoptError
+from duckopt.learners.base import Learner
+from duckopt.learners.choosing import COLUMNS, Recipe, all_parameters, as_names, choose
+from duckopt.learners.parameters import check
+from duckopt.pushdown.inputs import Several, column_named, open_inputs
+from duckopt.pushdown.profile import usable_rows
+from duckopt.pushdown.sources import Source
+from duckopt.scoring.names import quoted
+
+_OPTIONS = forms_of(all_parameters())
+_KEYS = "__duckopt_keys"
+_COLUMNS = {
+    _KEYS: "VARCHAR[]",
+    MODEL: "JSON",
+    "learner": "VARCHAR",
+    "status": "VARCHAR",
+    "n_rows": "BIGINT",
+    "n_leaves": "BIGINT",
+    "depth": "INTEGER",
+    "cp": "DOUBLE",
+    "objective": "DOUBLE",
+    "features_used": "VARCHAR[]",
+    "identifiers": "VARCHAR[]",
+    "n_rows_without_target": "BIGINT",
+    "summary": "VARCHAR",
+    GROUP_BY: "VARCHAR[]",
+}
+
+
+def _group_columns(call: Call) -> list[str]:
+    given = call.options({GROUP_BY: "json"}).get(GROUP_BY)
+    if given is not None:
+        check(GROUP_BY, given, COLUMNS)
+    names = [name.lower() for name in as_names(given)]
+    if len(set(names)) < len(names):
+        raise DuckoptError(f"{GROUP_BY} names a column twice: {given}.")
+    if taken := next((name for name in names if name in (MODEL, GROUP_BY)), None):
+        raise DuckoptError(f"Rename the column {taken!r} to group by it: the result has its own.")
+    return as_names(given)
+
+
+def _plan(call: Call) -> str:
+    names = _group_columns(call)
+    source = source_sql(call) if names else ""
+    keys = [
+        f"cast_to_type({_KEYS}[{place}], (SELECT __duckopt_row.{name} "
+        f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
+        for place, name in enumerate(map(quoted, names), 1)
+    ]
+    models = rows_sql(f"({handover_sql(call)})", _COLUMNS)
+    return f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})"
+
+
+def _run(call: Call, source: Source) -> str:
+    recipe = choose(source, call.arguments.get("target"), call.options(_OPTIONS))
+    names = [column_named(source, name) for name in _group_columns(call)]
+    rows = _fit_groups(recipe, source, names) if names else [_describe(recipe.fit(source))]
+    return encode_rows(rows, _COLUMNS)
+
+
+def _fit_groups(recipe: Recipe, source: Source, names: Sequence[str]) -> list[dict[str, Any]]:
+    """With several groups, each fit takes one thread and several fits run at once."""
+    labels, learner = _shared_labels(recipe, source), recipe.learner
+    features = recipe.keywords["features"] or source.table.columns
+    columns = [column_named(source, name) for name in features]
+    source.check_text([c for c in columns if source.table[c].type().is_string() and c not in names])
+    groups = split(source, names)
+    n_jobs = learner.n_jobs if len(groups) == 1 else 1
+
+    def fit(group: Group, rows: Source) -> dict[str, Any]:
+        fitted = recipe.fit(replace(rows, shared_labels=labels), n_jobs=n_jobs, show_progress=False)
+        return _describe(fitted) | {_KEYS: group.values, GROUP_BY: names}
+
+    def describe(group: Group) -> str:
+        pairs = zip(names, group.values, strict=True)
+        return ", ".join(f"{name} = {'NULL' if text is None else text}" for name, text in pairs)
+
+    return for_each(groups, fit, describe, learner.n_jobs, learner.show_progress)
+
+
+def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:
+    """The classes or treatments of the whole table, so that all groups give the same columns."""
+    given = {**recipe.targets, **recipe.keywords}
+    has_classes = recipe.learner.task == "classification"
+    names = as_names(next(iter(given.values())) if has_classes else given.get("treatments"))
+    if not names:
+        return {}
+    with open_inputs(source, {"labels": Several(names)}) as inputs:
+        rows = usable_rows(inputs)
+        return {target.name: rows.labels(target).keys for target in rows.targets["labels"]}
+
+
+def _describe(fitted: Learner) -> dict[str, Any]:
+    model = fitted.model_
+    return {
+        MODEL: fitted.to_json(),
+        "learner": model.learner,
+        "status": fitted.status_,
+        "n_rows": model.summary.n_rows,
+        "n_leaves": fitted.get_n_leaves(),
+        "depth": fitted.get_depth(),
+        "cp": fitted.cp_,
+        "objective": fitted.objective_,
+        "features_used": [model.features[index].name for index in model.used_features()],
+        "identifiers": model.summary.identifiers,
+        "n_rows_without_target": model.summary.n_rows_without_target,
+        "summary": str(fitted),
+    }
+
+
+FUNCTIONS = [
+    TableFunction(
+        "duckopt_train",
+        ("source", "target"),
+        {**_OPTIONS, GROUP_BY: "json", **SOURCE_OPTIONS},
+        _plan,
+        _run,
+    )
+]

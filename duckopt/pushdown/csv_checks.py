@@ -1,0 +1,210 @@
+"""Signs that a CSV file was misread, each with the option that puts it right."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import duckdb
+from duckdb import DuckDBPyRelation as Relation
+
+from duckopt.errors import DuckoptError
+from duckopt.model.schema import TIMES, FeatureType
+from duckopt.pushdown.csv_options import CsvFile
+from duckopt.scoring.names import quoted, string
+
+# A text column counts as numbers or dates from this share of its distinct values on.
+_MOSTLY = 0.8
+# Fewer distinct amounts with a unit may well be levels, such as doses.
+_MANY = 20
+# DuckDB's name for a column that the header leaves blank.
+_UNNAMED = re.compile(r"column\d+|C\d+")
+
+# These are read by Python and by DuckDB.
+_MISSING = r"(?i)#?n/?a|n\.a\.|nan|null|\?|\.|-+"
+_TOTAL = r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b.{0,20}"
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?inf(inity)?)"
+_GROUPED = "[-+]?(\\d+,\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+([.,]\\d+)?)"
+_WITH_UNIT = r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[%$€£]| [A-Za-z°/]{1,6}|[ckm]?[gml])"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|{_MONTH})[-/. ](\d\d){{1,2}}"
+    rf"|{_MONTH} \d\d?,? \d{{4}})([ T]\d\d?:\d\d.*)?"
+)
+_AS_TEXT = "If the column really is text, name it in the CSV option text."
+
+
+@contextmanager
+def reader_errors(path: str) -> Iterator[None]:
+    """Put what the reader refuses in terms of the options at hand."""
+    try:
+        yield
+    except (duckdb.InvalidInputException, duckdb.ConversionException) as error:
+        text = re.split(r"\n\s*(?:Possible|The search space|file ?=)", str(error))[0]
+        text = " ".join(text.partition("Error: ")[2].split())
+        if re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
+            fix = "It is not in the expected encoding: set the CSV option encoding, as to latin-1."
+            text = "" if "Invalid unicode" in text else text
+        elif "Sniffed: false" in text:
+            text, fix = "", "It is empty."
+        else:
+            fix = (
+                "Check the CSV options delim, quote, skip (for a title) and footer. "
+                "If the file mixes line ends, set strict_mode to false."
+            )
+        raise DuckoptError(f"Cannot read {path}. {text}{' ' * bool(text)}{fix}") from None
+
+
+def first(rows: Relation, name: str, condition: str) -> str | None:
+    """As text, the least of a column's values that meet a condition on `value`."""
+    values = rows.project(f"{quoted(name)} AS value")
+    [(found,)] = values.filter(condition).aggregate("min(value)::VARCHAR").fetchall()
+    return None if found is None else str(found)
+
+
+def is_not_a(kind: str) -> str:
+    """The condition that a text `value` is not of a type. DuckDB alone would accept too much."""
+    shapes = {"BIGINT": r"-?\d+", "DOUBLE": f"{_NUMBER}|(?i:nan)", "BOOLEAN": ".*"}
+    shape = shapes.get("DOUBLE" if kind == "FLOAT" else kind, r"\d{4}-\d\d-\d\d.*")
+    shape = shape.removesuffix(".*") if kind == "DATE" else shape
+    return f"value IS NOT NULL AND (NOT {_matches(shape)} OR try_cast(value AS {kind}) IS NULL)"
+
+
+def plain_type(rows: Relation, name: str) -> str | None:
+    """The type of a text column that holds nothing but plain numbers or ISO dates."""
+    # One value settles it for nearly all text, so most columns are not read.
+    probe = rows.project(quoted(name)).filter(f"{quoted(name)} IS NOT NULL").limit(1)
+    if not first(probe, name, "try_cast(value AS DOUBLE) IS NOT NULL OR value LIKE '____-__-__%'"):
+        return None
+    if first(rows, name, _matches(r"0\d+|\+\d+|\d{19,}")):
+        return None
+    kinds = ("BIGINT", "DOUBLE", "DATE")
+    return next((kind for kind in kinds if first(rows, name, is_not_a(kind)) is None), None)
+
+
+def is_filler(rows: Relation, name: str) -> bool:
+    """Whether a column has no name and no values, as a separator at each line's end gives."""
+    return bool(_UNNAMED.fullmatch(name)) and first(rows, name, "true") is None
+
+
+def check_layout(rows: Relation, file: CsvFile) -> None:
+    """Refuse a file whose fields, header or last row were probably taken for something else."""
+    names, options = rows.columns, file.options
+    if len(names) == 1 and "delim" not in options:
+        _check_single_column(rows, file)
+    split = next((name for name in names if ";" in name or "\t" in name), None)
+    if split and "delim" not in options:
+        raise DuckoptError(
+            f"{file.path} seems split at the wrong character: a column is named {split!r}. "
+            "Set the CSV options delim and, for numbers such as 1,5, decimal_separator."
+        )
+    unnamed = [n for n in names[1:] if n.startswith("column") and _UNNAMED.fullmatch(n)]
+    is_text = all(str(kind) == "VARCHAR" for kind in rows.types)
+    if is_text and "skip" not in options and not all(is_filler(rows, n) for n in unnamed):
+        raise DuckoptError(
+            f"The first line of {file.path}, which starts with {names[0]!r}, does not name every "
+            "column. Set the CSV option skip to the number of lines above the header."
+        )
+    if "footer" not in options and (size := len(rows)) > 2:
+        [last] = rows.project("COLUMNS(*)::VARCHAR").limit(1, size - 1).fetchall()
+        _check_last_row(rows, dict(zip(names, last, strict=True)), file)
+
+
+def _check_single_column(rows: Relation, file: CsvFile) -> None:
+    """DuckDB falls back on one column if the lines differ in their numbers of fields."""
+    [name] = rows.columns
+    for separator in ",;\t":
+        fields = f"len(string_split(value, {string(separator)}))"
+        expected = name.count(separator) + 1
+        line = first(rows, name, f"{fields} <> {expected}")
+        if line is not None and (expected > 1 or first(rows, name, f"{fields} > 2")):
+            raise DuckoptError(
+                f"In {file.path}, the lines {name[:60]!r} and {line[:60]!r} differ in their "
+                "numbers of fields. Set the CSV option skip for lines above the header, footer for "
+                "rows below the data, or delim. Any other such line needs correcting."
+            )
+
+
+def _check_last_row(rows: Relation, last: dict[str, str | None], file: CsvFile) -> None:
+    filled = [(name, value) for name, value in last.items() if value is not None]
+    if not filled:
+        return
+    name, value = filled[0]
+    is_note = (
+        len(filled) == 1 and len(last) > 2 and name == rows.columns[0] and " " in value.strip()
+    )
+    if is_note or re.fullmatch(_TOTAL, value.strip()):
+        equal = rows.filter(f"{quoted(name)}::VARCHAR = {string(value)}")
+        if len(equal) == 1:
+            raise DuckoptError(
+                f"The last row of {file.path} starts with {value!r}, and looks like a footer. "
+                "Set the CSV option footer to the number of such rows, or to 0 if it is data."
+            )
+
+
+def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
+    """Refuse a text column that is really numbers or dates, and warn of doubtful levels."""
+    shapes = {
+        "number": _matches(_NUMBER),
+        "grouped": f"{_matches(_GROUPED)} AND NOT {_matches(_NUMBER)}",
+        "unit": _matches(_WITH_UNIT),
+        "date": _matches(_DATE),
+        "missing": _matches(_MISSING),
+        "code": _matches(r"0\d+|\+\d+|\d{19,}"),
+        "stray": f"NOT {_matches(_NUMBER)}",
+        "any": "true",
+    }
+    levels = rows.project(f"{quoted(name)} AS value").filter("value IS NOT NULL").distinct()
+    metrics = [f"count(*) FILTER ({is_}), min(value) FILTER ({is_})" for is_ in shapes.values()]
+    [found] = levels.aggregate(", ".join(metrics)).fetchall()
+    count, example = (dict(zip(shapes, found[start::2], strict=True)) for start in (0, 1))
+    enough = max(_MOSTLY * (count["any"] - count["missing"]), 1)
+    if count["grouped"] and count["grouped"] + count["number"] >= enough:
+        raise _misread(name, example["grouped"], "numbers", _AS_TEXT)
+    if count["date"] >= enough:
+        raise _misread(name, example["missing"] or example["date"], "dates", _AS_TEXT)
+    if count["unit"] >= max(enough, _MANY):
+        raise _misread(name, example["unit"], "numbers", _AS_TEXT)
+    if count["number"] >= enough and count["stray"] and not count["code"]:
+        raise _misread(name, example["stray"], "numbers", _AS_TEXT)
+    if count["missing"] and "nullstr" not in options:
+        warnings.warn(
+            f"Column {name!r} has the level {example['missing']!r}. "
+            "If that means missing, name it in the CSV option nullstr.",
+            stacklevel=2,
+        )
+
+
+def wrong_type(name: str, value: str, wanted: FeatureType) -> DuckoptError:
+    """The error for a value that a model's feature cannot have."""
+    what = "dates" if wanted in TIMES else "booleans" if wanted == "boolean" else "numbers"
+    return _misread(name, value, what)
+
+
+def ambiguous_dates(name: str, kind: str, guess: str) -> DuckoptError:
+    """The error for dates such as 01/02/2024."""
+    return DuckoptError(
+        f"The dates in column {name!r} can be read in more than one way. "
+        f"Set the CSV option {kind.lower()}format, for example to {guess}."
+    )
+
+
+def _misread(name: str, value: str, what: str, otherwise: str = "") -> DuckoptError:
+    if re.fullmatch(_MISSING, value):
+        fix = "If that means missing, name it in the CSV option nullstr."
+    elif what == "dates":
+        fix = "Set the CSV option dateformat or timestampformat, for example to %d %b %Y."
+    elif re.fullmatch(_GROUPED, value):
+        fix = "Set the CSV option decimal_separator or thousands."
+    elif re.fullmatch(_WITH_UNIT, value):
+        fix = "Remove the unit from the values."
+    else:
+        fix = "Correct that value or, if it means missing, name it in the CSV option nullstr."
+    return DuckoptError(
+        f"Column {name!r} should hold {what}, but has {value!r}. {fix} {otherwise}".strip()
+    )
+
+
+def _matches(pattern: str) -> str:
+    return f"regexp_full_match(value, {string(pattern)})"

@@ -1,0 +1,66 @@
+"""How to read a CSV file. Python, SQL and the command line all take these options."""
+
+import os
+from typing import Any, NamedTuple
+
+from duckopt.errors import DuckoptError, unknown
+from duckopt.files import PathLike
+
+
+class CsvOption(NamedTuple):
+    """One that `is_duckdbs` goes to DuckDB's `read_csv` under the same name."""
+
+    type: type
+    doc: str
+    is_duckdbs: bool = True
+
+
+CSV_OPTIONS = {
+    "delim": CsvOption(str, "The separator between fields. Default: detected."),
+    "quote": CsvOption(str, "The character around quoted fields. Default: detected."),
+    "encoding": CsvOption(str, "utf-8 (the default), latin-1 or utf-16."),
+    "skip": CsvOption(int, "The number of lines above the header."),
+    "footer": CsvOption(int, "The number of rows below the data, blank ones aside.", False),
+    "comment": CsvOption(str, "The character that starts a comment. Default: none."),
+    "nullstr": CsvOption(list, "Text that stands for a missing value, such as NA."),
+    "decimal_separator": CsvOption(str, "'.' (the default) or ','."),
+    "thousands": CsvOption(str, "The separator between thousands."),
+    "dateformat": CsvOption(str, "How dates are written, such as %d/%m/%Y."),
+    "timestampformat": CsvOption(str, "How times are written, such as %d/%m/%Y %H:%M."),
+    "strict_mode": CsvOption(bool, "If false, accept mixed line ends and stray quotes."),
+    "text": CsvOption(list, "Columns to keep as text, whatever they look like.", False),
+    "trim": CsvOption(bool, "Whether to remove spaces around text. Default: yes, and warn.", False),
+}
+_TAKES = {str: "text", int: "a count", list: "text or a list of it", bool: "true or false"}
+
+
+class CsvFile(os.PathLike[str]):
+    """The path of a CSV file, with options for reading it. It stands wherever a path does."""
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        self.path = os.fspath(path)
+        self.options = {k: _checked(k, value) for k, value in options.items() if value is not None}
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"CsvFile({self.path!r}{options})"
+
+
+class VerbatimCsvFile(CsvFile):
+    """For scoring: the columns that are no features stay exactly as they were typed."""
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in CSV_OPTIONS:
+        raise unknown("CSV option", name, CSV_OPTIONS)
+    kind = CSV_OPTIONS[name].type
+    if kind is list:
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if all(isinstance(item, str) for item in items):
+            return items
+    elif type(value) is kind and (kind is not int or value >= 0):
+        return value
+    raise DuckoptError(f"The CSV option {name} must be {_TAKES[kind]}, but is {value!r}.")
