@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
+from duckopt.errors import DuckoptError
 from duckopt.model.schema import Level, Record
 
 # An Ibis type name. Labels that JSON has no type for are stored as text.
@@ -74,6 +75,8 @@ class TreatmentHead(Record, frozen=True, tag_field="kind", tag="treatment"):
     label_type: LabelType
     labels: tuple[Level, ...]
     maximize: bool
+    # For a policy that estimated its own rewards, the column of the treatments that were given.
+    observed_in: str | None = None
 
     @property
     def width(self) -> int:
@@ -99,11 +102,19 @@ class SurvivalHead(Record, frozen=True, tag_field="kind", tag="survival"):
     def outputs(self) -> list[Output]:
         if not self.has_curve:
             return [Output("hazard", 0)]
-        survivals = [
-            Output(f"survival_at_{horizon}", 2 + bisect_right(self.times, horizon))
-            for horizon in self.horizons
-        ]
-        return [Output("hazard", 0), Output("expected_time", 1), *survivals]
+        return [Output("hazard", 0), Output("expected_time", 1), *map(self.at, self.horizons)]
+
+    def require_curve(self) -> None:
+        """Raise if the leaves have no curves."""
+        if not self.has_curve:
+            raise DuckoptError(
+                "This tree has no survival curves, since it was fitted with skip_curve_fitting. "
+                "Call refit_leaves with the data to add them."
+            )
+
+    def at(self, time: float) -> Output:
+        """The probability of surviving beyond a time."""
+        return Output(f"survival_at_{time}", 2 + bisect_right(self.times, time))
 
 
 Head = ValueHead | ClassHead | TreatmentHead | SurvivalHead

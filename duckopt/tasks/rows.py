@@ -1,9 +1,9 @@
 """The training rows, as a task sees them while it sets itself up."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -39,12 +39,17 @@ class Labels(NamedTuple):
     weights: Floats
 
     def position(self, label: object, option: str) -> int:
-        """Find a label that a parameter names, by value or, as JSON keys must, by its text."""
-        texts: list[Any] = [label_text(value) for value in self.values]
-        for known in (self.keys.to_pylist(), texts):
-            if label in known:
-                return int(known.index(label))
-        raise DuckoptError(f"{option} names {label!r}, which is none of {', '.join(texts[:30])}.")
+        """Where a label that a parameter names stands among these."""
+        return label_position(self.keys.to_pylist(), label, option)
+
+
+def label_position(labels: Sequence[Any], label: object, option: str) -> int:
+    """Find a label that a parameter names, by value or, as JSON keys must, by its text."""
+    texts: list[Any] = [label_text(value) for value in labels]
+    for known, wanted in ((list(labels), label), (texts, label), (texts, str(label))):
+        if wanted in known:
+            return known.index(wanted)
+    raise DuckoptError(f"{option} names {label!r}, which is none of {', '.join(texts[:30])}.")
 
 
 class Scale(NamedTuple):
@@ -86,8 +91,28 @@ class Rows:
         """Compute some aggregates in one query."""
         return dict(self.fetch(self.table.aggregate(**metrics)).to_pylist()[0])
 
-    def labels(self, target: Target) -> Labels:
-        """The classes or treatments in a target."""
+    def where(self, condition: Expression) -> Self:
+        """The rows that meet a condition."""
+        table = self.table.filter(condition)
+        kept = replace(self, table=table)
+        return replace(
+            kept,
+            targets={
+                role: tuple(one._replace(column=self.move(one.column, table)) for one in targets)
+                for role, targets in self.targets.items()
+            },
+            weight=self.move(self.weight, table),
+            n_rows=kept.aggregate(n=table.count())["n"],
+        )
+
+    def move(self, value: Expression | None, table: Expression) -> Expression:
+        """A value of these rows, as one of another table that has the same columns."""
+        return (
+            None if value is None else value.op().replace({self.table.op(): table.op()}).to_expr()
+        )
+
+    def labels(self, target: Target, advice: str = "Use a regressor for it.") -> Labels:
+        """The classes or treatments in a target. `advice` is for one that is continuous."""
         dtype = target.column.type()
         if not (dtype.is_string() or dtype.is_boolean() or dtype.is_numeric() or dtype.is_date()):
             raise UnsupportedTypeError(f"Column {target.name!r} has type {dtype}: not a label.")
@@ -100,17 +125,13 @@ class Rows:
             places = pc.index_in(keys, shared).to_numpy()
             keys, weights = shared, np.bincount(places, weights, len(shared)).astype(np.float64)
         values = [key if isinstance(key, Level) else str(key) for key in keys.to_pylist()]
-        _check_labels(target, values)
+        _check_labels(target, values, advice)
         name = "string" if dtype.is_string() else str(dtype.copy(nullable=True))
         return Labels(name, keys, tuple(values), weights)
 
     def scale(self, target: Target) -> Scale:
         """The range, mean and spread of a numeric target."""
-        dtype = target.column.type()
-        if not (dtype.is_numeric() or dtype.is_boolean()):
-            raise UnsupportedTypeError(
-                f"Column {target.name!r} has type {dtype}, but must hold numbers."
-            )
+        require_numbers(target)
         column = number(target)
         found = self.aggregate(
             low=column.min(), high=column.max(), sum=self.total(column), weight=self.total()
@@ -125,6 +146,15 @@ class Rows:
         return Scale(round(16 * mean / unit) * unit / 16, unit, low, high, mean)
 
 
+def require_numbers(target: Target) -> None:
+    """Raise unless a target is numeric or boolean."""
+    dtype = target.column.type()
+    if not (dtype.is_numeric() or dtype.is_boolean()):
+        raise UnsupportedTypeError(
+            f"Column {target.name!r} has type {dtype}, but must hold numbers."
+        )
+
+
 def number(target: Target) -> Expression:
     """A numeric or boolean target as a double."""
     column = target.column
@@ -136,13 +166,17 @@ def power_of_two(value: float) -> float:
     return float(2.0 ** round(math.log2(value)))
 
 
-def _check_labels(target: Target, values: list[Level]) -> None:
+def steady(values: Any) -> Any:
+    """Numbers without the last digits, in which threads make the sums of a database differ."""
+    mantissas, exponents = np.frexp(values)
+    return np.ldexp(np.round(mantissas * 2.0**36) / 2.0**36, exponents)
+
+
+def _check_labels(target: Target, values: list[Level], advice: str) -> None:
     floats = [value for value in values if isinstance(value, float)]
     if not all(map(math.isfinite, floats)):
         raise DuckoptError(f"Column {target.name!r} contains infinity.")
     if len(floats) > 2 and not all(value.is_integer() for value in floats):
-        raise DuckoptError(
-            f"Unknown label type: column {target.name!r} is continuous. Use a regressor for it."
-        )
+        raise DuckoptError(f"Unknown label type: column {target.name!r} is continuous. {advice}")
     if len(values) > MAX_CLASSES:
         raise DuckoptError(f"Column {target.name!r} has more than {MAX_CLASSES:,} distinct labels.")

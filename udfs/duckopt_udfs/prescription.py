@@ -3,7 +3,10 @@
 import numpy as np
 
 from duckopt_udfs.jit import vectorised
-from duckopt_udfs.layout import TINY, Floats, Lanes
+from duckopt_udfs.layout import Floats, Lanes
+
+# Less weight than this is what subtraction leaves of none.
+_PRESENT = 1e-7
 
 
 @vectorised
@@ -13,7 +16,8 @@ def add_prescription_costs(
     """`sums` holds each treatment's weight, then its weighted outcome, then its rows.
 
     Outcomes are to be minimised. A treatment needs `least_rows` to be prescribed; where none has
-    that many, the leaf takes the mean outcome of its rows.
+    that many, the leaf takes the mean outcome of its rows. An absent treatment's outcome adds
+    nothing to the fit, which keeps its price finite.
     """
     n_treatments = len(sums) // 3
     costs, whole, least, outcomes = lanes.costs, lanes.spare[0], lanes.spare[1], lanes.spare[2]
@@ -23,10 +27,11 @@ def add_prescription_costs(
         weight, outcome = sums[treatment], sums[n_treatments + treatment]
         rows = sums[2 * n_treatments + treatment]
         for lane in range(count):
-            mean = outcome[lane] / (weight[lane] if weight[lane] > TINY else TINY)
+            mean = outcome[lane] / (weight[lane] if weight[lane] > _PRESENT else np.inf)
+            offered = mean if rows[lane] >= least_rows else np.inf
             whole[lane] += weight[lane]
             outcomes[lane] += outcome[lane]
-            least[lane] = mean if rows[lane] >= least_rows and mean < least[lane] else least[lane]
+            least[lane] = offered if offered < least[lane] else least[lane]
             costs[lane] -= scale * (1.0 - factor) * outcome[lane] * mean
     for lane in range(count):
         prescribed = whole[lane] * least[lane] if least[lane] < np.inf else outcomes[lane]

@@ -1,0 +1,253 @@
+"""The optimal survival tree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from msgspec.structs import replace
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.estimator import learner
+from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.parameters import (
+    COUNT_OR_SHARE,
+    FLAG,
+    check,
+    is_list,
+    is_number,
+    one_of,
+    parameter,
+    structure,
+    whole,
+)
+from duckopt.model.heads import Output, SurvivalHead
+from duckopt.model.model import Column, Model
+
+if TYPE_CHECKING:
+    from duckopt.explain.survival_metrics import SurvivalMetrics
+    from duckopt.pushdown.profile import Profile
+    from duckopt.scoring.dialects import Dialect
+    from duckopt.tasks.rows import Rows
+    from duckopt.tasks.task import Task
+
+_CRITERIA = one_of("localfulllikelihood", "loglikelihood", "integratedbrier")
+_TIMES = structure(
+    "a time of at least 0, or a list of them",
+    lambda value: all(is_number(t) and t >= 0 for t in (value if is_list(value) else [value])),
+)
+
+
+def _times(name: str, given: Any) -> list[int | float]:
+    """A time or several as a list, with whole ones as integers: they name output columns."""
+    check(name, given, _TIMES)
+    return [int(t) if t == int(t) else float(t) for t in (given if is_list(given) else [given])]
+
+
+@dataclass(frozen=True, eq=False)
+class SurvivalCurve:
+    """A step function: the probability of surviving beyond each of `times`, and 1 before them."""
+
+    times: Any
+    probabilities: Any
+
+    def __call__(self, t: Any) -> Any:
+        """The probability of surviving beyond a time, or each of several."""
+        import numpy as np
+
+        return np.r_[1.0, self.probabilities][np.searchsorted(self.times, t, "right")]
+
+    def __repr__(self) -> str:
+        return f"SurvivalCurve({len(self.times)} times, ending at {self(float('inf')):.3g})"
+
+
+@learner
+class OptimalTreeSurvivalLearner(OptimalTreeLearner):
+    """A tree for censored times to an event. Each leaf has a hazard ratio and a curve."""
+
+    task = "survival"
+    head_type = SurvivalHead
+    roles: ClassVar[Mapping[str, bool]] = {"deaths": False, "times": False}
+
+    criterion: str = parameter(
+        "localfulllikelihood", _CRITERIA, "The loss that the tree minimises."
+    )
+    ls_warmstart_criterion: str | None = parameter(
+        None, _CRITERIA, "The loss that greedy starts minimise. None: the criterion."
+    )
+    death_minbucket: float | None = parameter(
+        None,
+        COUNT_OR_SHARE,
+        "The fewest deaths in a leaf. None: 1 if cp is given, else chosen from their number.",
+    )
+    skip_curve_fitting: bool = parameter(
+        False, FLAG, "Predict only hazards, until refit_leaves adds the curves."
+    )
+    horizons: Any = parameter(
+        None, _TIMES, "The times that get a survival_at_ column. None: the follow-up's quartiles."
+    )
+    max_curve_points: int = parameter(
+        2000, whole(1), "With more different times of death, curves keep about this many."
+    )
+
+    def fit(  # type: ignore[override]
+        self,
+        data: Any,
+        deaths: Any = None,
+        times: Any = None,
+        sample_weight: Any = None,
+        *,
+        features: Sequence[str] | None = None,
+    ) -> Self:
+        """`deaths` is true or 1 where the event happened at `times`, else the row is censored."""
+        return self._fit(data, {"deaths": deaths, "times": times}, sample_weight, features)
+
+    def predict(self, data: Any, t: Any = None) -> Any:
+        """Each row's `SurvivalCurve`, or its probability of surviving beyond a time or several.
+
+        For an Ibis table, a curve is an array of the probabilities at `times_`.
+        """
+        from duckopt.learners.outputs import side_by_side
+
+        self._head.require_curve()
+        if t is None:
+            return self._curves(data)
+        if not (times := _times("t", t)):
+            raise DuckoptError("t must hold at least one time.")
+        found = self._look_up(data, list(map(self._head.at, times)))
+        return side_by_side(found) if is_list(t) else found[0]
+
+    def predict_hazard(self, data: Any) -> Any:
+        """Each row's hazard, as a multiple of that of all the training rows together."""
+        return self._look_up(data, self._head.outputs()[:1])[0]
+
+    def predict_expected_survival_time(self, data: Any) -> Any:
+        """The area under each row's curve, up to the longest time in the training rows."""
+        self._head.require_curve()
+        return self._look_up(data, self._head.outputs()[1:2])[0]
+
+    def with_horizons(self, horizons: Any) -> Self:
+        """The same fitted tree, with `survival_at_` columns for other times."""
+        self._head.require_curve()
+        times = list(dict.fromkeys(_times("horizons", horizons)))
+        model = replace(
+            self.model_,
+            heads=(replace(self._head, horizons=tuple(times)),),
+            parameters=self.model_.parameters | {"horizons": times},
+        )
+        return self.with_params(horizons=times)._adopt(model)
+
+    @property
+    def times_(self) -> Any:
+        """The times at which the curves step."""
+        import numpy as np
+
+        self._head.require_curve()
+        return np.array(self._head.times)
+
+    def score(  # type: ignore[override]
+        self,
+        data: Any,
+        deaths: Any = None,
+        times: Any = None,
+        sample_weight: Any = None,
+        *,
+        criterion: str | None = None,
+    ) -> float:
+        """Harrell's C, or the share of a single curve's loss that the tree saves by a criterion."""
+        return self._score(data, {"deaths": deaths, "times": times}, sample_weight, criterion)
+
+    def evaluate(  # type: ignore[override]
+        self, data: Any, deaths: Any = None, times: Any = None, sample_weight: Any = None
+    ) -> Any:
+        """An Arrow table of `metric` and `value`, with Harrell's C and Brier scores."""
+        return self._evaluate(data, {"deaths": deaths, "times": times}, sample_weight)
+
+    def integrated_brier_score(
+        self,
+        data: Any,
+        deaths: Any = None,
+        times: Any = None,
+        sample_weight: Any = None,
+        *,
+        t: Any = None,
+    ) -> float:
+        """The mean Brier score over the times `t`, or at one time. Lower is better."""
+        import numpy as np
+
+        from duckopt.explain.survival_metrics import SurvivalMetrics
+
+        grid = None if t is None else np.unique(np.array(_times("t", t), float))
+        if grid is not None and not len(grid):
+            raise DuckoptError("t must hold at least one time.")
+        with self._measuring(data, {"deaths": deaths, "times": times}, sample_weight) as metrics:
+            assert isinstance(metrics, SurvivalMetrics)
+            return metrics.integrated_brier(grid)
+
+    @property
+    def _head(self) -> SurvivalHead:
+        head = self.model_.heads[0]
+        assert isinstance(head, SurvivalHead)
+        return head
+
+    def _look_up(self, data: Any, wanted: list[Output]) -> list[Any]:
+        """Some scores by leaf. Scoring them all would take memory for every point of the curves."""
+        import numpy as np
+
+        from duckopt.learners.outputs import compute
+
+        leaves, nodes = self.apply(data), self.model_.trees[0].nodes
+        if not isinstance(leaves, np.ndarray):
+            return compute(self.model_, data, [Column(name, 0, score) for name, score in wanted])
+        return [
+            np.array([node.scores[score or 0] for node in nodes])[leaves] for _, score in wanted
+        ]
+
+    def _curves(self, data: Any) -> Any:
+        import numpy as np
+
+        leaves, tree, times = self.apply(data), self.model_.trees[0], self.times_
+        if isinstance(leaves, np.ndarray):
+            curves = [SurvivalCurve(times, np.array(node.scores[3:])) for node in tree.nodes]
+            return np.array(curves, object)[leaves]
+
+        import ibis
+
+        from duckopt.tasks.timeline import array_text, parse_array
+
+        texts = {
+            leaf: ibis.literal(array_text(tree.nodes[leaf].scores[3:])) for leaf in tree.leaves()
+        }
+        arrays = [(leaf, parse_array(text)) for leaf, text in texts.items()]
+        return leaves.cases(*arrays).name("survival_curve")
+
+    def _task(self, rows: "Rows") -> "Task":
+        from duckopt.tasks.survival import Survival
+        from duckopt.tasks.timeline import Timeline
+
+        timeline = Timeline(rows)
+        if not timeline.n_deaths:
+            name = rows.targets["deaths"][0].name
+            raise DuckoptError(f"Column {name!r} shows no deaths: every row is censored.")
+        least = self._leaf_minimum(self.death_minbucket, timeline.n_deaths)
+        if least > timeline.n_deaths:
+            raise DuckoptError(
+                f"death_minbucket is {least:,}, but all rows have {timeline.n_deaths:,} deaths."
+            )
+        criteria = (self.criterion, self.ls_warmstart_criterion or self.criterion)
+        return Survival(timeline, criteria, least)
+
+    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
+        from duckopt.tasks.survival import Survival
+        from duckopt.training.lifetimes import with_curves
+
+        if self.skip_curve_fitting:
+            return model
+        assert isinstance(task, Survival)
+        given = self.horizons
+        horizons = None if given is None else list(dict.fromkeys(_times("horizons", given)))
+        return with_curves(model, found, task.timeline, self.max_curve_points, horizons)
+
+    def _metrics(self, rows: "Rows", dialect: "Dialect") -> "SurvivalMetrics":
+        from duckopt.explain.survival_metrics import SurvivalMetrics
+
+        return SurvivalMetrics(self.model_, rows, dialect)

@@ -1,0 +1,101 @@
+"""The rows of a policy: with the rewards that were given, or with estimates of them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.rewards import RewardEstimator, observe
+from duckopt.literals import double
+from duckopt.model.heads import TreatmentHead, label_text
+from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.profile import Profile
+from duckopt.pushdown.sources import open_source
+from duckopt.tasks.policy import PolicyRows, rewards_of
+from duckopt.tasks.rows import Rows, Target
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# Keeps the draw apart from the one that samples cells.
+_HOLDOUT_SALT = 6
+
+
+def _policy_rows(rows: Rows, head: TreatmentHead, names: tuple[str, ...]) -> PolicyRows:
+    own = {field.name: getattr(rows, field.name) for field in fields(Rows)}
+    return PolicyRows(**own, head=head, names=names)
+
+
+def with_given_rewards(found: Profile, maximize: bool) -> Profile:
+    """Treatments are the columns' names, which count as numbers if all are, or their positions."""
+    targets = found.rows.targets["rewards"]
+    if len(targets) < 2:
+        raise DuckoptError(
+            f"A policy needs a column of rewards for each of two or more treatments. If "
+            f"{targets[0].name!r} is the observed outcome, also pass `treatments`."
+        )
+    names = tuple(target.name for target in targets)
+    head = TreatmentHead("string", names, maximize)
+    if not targets[0].is_named:
+        head = TreatmentHead("int64", tuple(range(len(names))), maximize)
+    elif all(map(_WHOLE.fullmatch, names)):
+        head = TreatmentHead("int64", tuple(map(int, names)), maximize)
+    return replace(found, rows=_policy_rows(found.rows, head, names))
+
+
+@contextmanager
+def with_estimated_rewards(
+    found: Profile, head: TreatmentHead, estimator: RewardEstimator
+) -> Iterator[Profile]:
+    """A copy in memory of rows that have `treatments` and `outcomes`, with rewards for those."""
+    rows, more = found.rows, {} if found.fold is None else {"fold": found.fold}
+    observed, carried = observe(rows, found.columns, head, **more)
+    rewards, table = estimator.estimate(observed), observed.features
+    names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
+    added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
+    added |= {} if rows.weight is None else {"__duckopt_weight": observed.weights}
+    for name, values in added.items():
+        table = table.append_column(name, [values])
+    table = table.append_column("__duckopt_fold", carried["fold"]) if more else table
+    with open_source(table) as source:
+        pairs = zip(head.labels, names, strict=True)
+        copied = replace(
+            rows,
+            table=source.table,
+            fetch=source.fetch,
+            targets={"rewards": tuple(Target(label_text(t), source.table[n]) for t, n in pairs)},
+            weight=None if rows.weight is None else source.table["__duckopt_weight"],
+        )
+        yield replace(
+            found,
+            source=source,
+            rows=_policy_rows(copied, head, (rows.targets["outcomes"][0].name,)),
+            fold=source.table["__duckopt_fold"] if more else None,
+        )
+
+
+def holding_out(found: Profile, share: float, seed: int) -> Profile:
+    """Set about a share of the rows aside. Equal rows go together, whatever their order."""
+    rows = found.rows
+    assert isinstance(rows, PolicyRows)
+    values = [*map(found.columns.column, range(len(found.features))), *rewards_of(rows)]
+    is_held = chance(values, found.source.dialect, _HOLDOUT_SALT + seed) < double(share)
+    kept, held = rows.where(~is_held), rows.where(is_held)
+    if not kept.n_rows or not held.n_rows:
+        raise DuckoptError(f"There are too few different rows for an estimation_share of {share}.")
+    return replace(found, rows=replace(kept, held_out=held), fold=rows.move(found.fold, kept.table))
+
+
+def in_order_of(head: TreatmentHead, rows: Rows) -> Rows:
+    """The rows with their rewards matched to a fitted policy's treatments: by name, or in order."""
+    targets, labels = rows.targets["rewards"], [label_text(label) for label in head.labels]
+    by_name = {target.name: target for target in targets}
+    if by_name.keys() == set(labels):
+        return replace(rows, targets={"rewards": tuple(by_name[label] for label in labels)})
+    if len(targets) != len(labels) or by_name.keys() & set(labels):
+        raise DuckoptError(
+            f"The policy has the treatments {', '.join(labels)}, "
+            f"but the rewards are for {', '.join(by_name)}."
+        )
+    return rows

@@ -1,0 +1,103 @@
+"""Several tasks on one set of splits: their sums side by side, and their losses added up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import ibis
+import numpy as np
+
+from duckopt.model.tree import Node
+from duckopt.tasks.rows import Expression, steady
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term
+from duckopt_udfs import losses
+from duckopt_udfs.layout import Floats
+
+
+class MultiTask(Task):
+    """The weighted mean of the parts' losses, each over its own loss in a single leaf."""
+
+    def __init__(self, parts: Sequence[Task], weights: Sequence[float]) -> None:
+        first = parts[0]
+        self.parts, self.scales = parts, np.ones(len(parts))
+        self._weights = np.array(weights) / sum(weights)
+        self.criterion, self.warm_criterion = first.criterion, first.warm_criterion
+        self.validation_criterion = first.validation_criterion
+        self.heads = tuple(head for part in parts for head in part.heads)
+        self.statistics = tuple(one for part in parts for one in part.statistics)
+        self._starts = list(accumulate((len(part.searched) for part in parts), initial=0))
+
+    def balance(self, total: Floats) -> None:
+        """Set the scales from the sums of all rows. A target that is constant counts for nothing.
+
+        The largest is 1, so a single part keeps its own loss to the last digit.
+        """
+        baselines = np.array([part.baseline(own[0]) for part, own in self._split(total[None])])
+        shares = np.where(baselines > 1e-14 * total[WEIGHT], self._weights, 0.0)
+        scales = np.divide(shares, baselines, out=np.zeros(len(shares)), where=shares > 0)
+        self.scales = steady(scales / scales.max()) if scales.any() else scales
+
+    def _split(self, sums: Floats) -> Iterator[tuple[Task, Floats]]:
+        """Each part with its own sums."""
+        start = 0
+        for part in self.parts:
+            stop = start + part.offsets[-1] - 2
+            yield part, sums[:, [*range(start, stop), WEIGHT, COUNT]]
+            start = stop
+
+    def terms(self, criterion: str) -> list[Term]:
+        terms, first_row = [], 0
+        for part, start, scale in zip(self.parts, self._starts, self.scales, strict=False):
+            n_rows = len(part.matrix())
+            for term in part.terms(criterion):
+                own = term._replace(
+                    start=term.start + start, stop=term.stop + start, scale=term.scale * scale
+                )
+                is_priced = term.kind == losses.COST_MATRIX
+                terms.append(own._replace(parameter=first_row, floor=n_rows) if is_priced else own)
+            first_row += n_rows
+        return terms
+
+    def matrix(self) -> Floats:
+        tables = [part.matrix() for part in self.parts]
+        width = max(table.shape[1] for table in tables)
+        return np.vstack([np.pad(table, ((0, 0), (0, width - table.shape[1]))) for table in tables])
+
+    def omitted_loss(self, sums: Floats) -> Floats:
+        return np.asarray(self.scales @ [part.omitted_loss(own) for part, own in self._split(sums)])
+
+    def weight_tally(self) -> Floats | None:
+        tally = self.parts[0].weight_tally()
+        return None if tally is None else self._widen(tally, 0)
+
+    def minimums(self) -> list[Minimum]:
+        return [
+            Minimum(self._widen(tally, start), least)
+            for part, start in zip(self.parts, self._starts, strict=False)
+            for tally, least in part.minimums()
+        ]
+
+    def _widen(self, tally: Floats, start: int) -> Floats:
+        return np.pad(tally, (start, len(self.searched) - start - len(tally)))
+
+    def emphasis(self) -> Expression | None:
+        found = [one for part in self.parts if (one := part.emphasis()) is not None]
+        if len(found) < 2:
+            return found[0] if found else None
+        return ibis.greatest(*found)
+
+    def predict(self, sums: Floats) -> Node:
+        nodes = [part.predict(own[0]) for part, own in self._split(sums[None])]
+        return Node(
+            scores=tuple(score for node in nodes for score in node.scores),
+            choices=tuple(choice for node in nodes for choice in node.choices),
+        )
+
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        pairs = zip(self._split(fitted), self._split(held), strict=True)
+        found = [part.held_out_loss(own, other, criterion) for (part, own), (_, other) in pairs]
+        return np.asarray(self.scales @ found)
+
+    def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
+        pairs = zip(self._split(fitted), self._split(held), strict=True)
+        found = [part.held_out_ranking(own, other, criterion) for (part, own), (_, other) in pairs]
+        return None if None in found else float(np.array(found, float) @ self._weights)

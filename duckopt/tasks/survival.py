@@ -1,0 +1,129 @@
+"""Survival: a leaf sums its deaths and its exposure, which is the rows' baseline hazard.
+
+The criteria on a time grid add two sums per time, the dead and the living, which they cost as the
+two classes of a classification.
+"""
+
+from collections.abc import Iterator
+
+import ibis
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.literals import double
+from duckopt.model.heads import SurvivalHead
+from duckopt.model.tree import Node
+from duckopt.tasks.rows import Expression
+from duckopt.tasks.task import Minimum, Statistic, Task, Term
+from duckopt.tasks.timeline import Timeline
+from duckopt_udfs import losses
+from duckopt_udfs.layout import Floats
+
+LOCAL, LIKELIHOOD, BRIER = "localfulllikelihood", "loglikelihood", "integratedbrier"
+# Each time of the grid costs the search as much as the whole default criterion does.
+GRID_TIMES = 8
+_EXPOSURE, _DEATHS, _SATURATED = range(3)
+# Held-out deaths in a leaf that saw none must have a finite loss.
+_PRIOR = 0.5
+
+
+class Survival(Task):
+    """Its leaves predict the hazard ratio. Curves come later, from `duckopt.training.lifetimes`."""
+
+    def __init__(self, timeline: Timeline, criteria: tuple[str, str], least_deaths: int) -> None:
+        self.criterion, self.warm_criterion = criteria
+        self.validation_criterion = self.criterion
+        self.heads = (SurvivalHead(has_curve=False),)
+        self.timeline, self._least_deaths = timeline, least_deaths
+        self._baseline = baseline = timeline.baseline()
+        self._grid = baseline.table.death_quantiles(GRID_TIMES)
+        exposure, died = baseline.look_up(baseline.table.hazard()), timeline.died
+        statistics = [
+            Statistic(exposure, is_searched=LOCAL in criteria),
+            Statistic(died),
+            Statistic(ibis.ifelse(died > 0, -exposure.ln(), double(0)), is_searched=False),
+        ]
+        self._n_deaths = _DEATHS
+        if timeline.rows.weight is not None:
+            self._n_deaths = len(statistics)
+            statistics.append(Statistic(died, is_weighted=False))
+        self._starts = {LOCAL: _EXPOSURE}
+        for criterion, pairs in ((LIKELIHOOD, self._intervals), (BRIER, self._states)):
+            if criterion in criteria:
+                self._starts[criterion] = len(statistics)
+                statistics += [Statistic(value) for pair in pairs() for value in pair]
+        self.statistics = tuple(statistics)
+
+    def _intervals(self) -> Iterator[tuple[Expression, Expression]]:
+        """Per interval, whether a row died in it or outlived it. Censored in it counts half."""
+        time, died = self.timeline.time, self.timeline.died
+        for start, stop in zip([-1.0, *self._grid], self._grid, strict=False):
+            is_inside = (time > double(start)) & (time <= double(stop))
+            lived = ibis.ifelse(is_inside, (1 - died) * double(0.5), double(0))
+            yield (
+                ibis.ifelse(is_inside, died, double(0)),
+                ibis.ifelse(time > double(stop), double(1), lived),
+            )
+
+    def _states(self) -> Iterator[tuple[Expression, Expression]]:
+        """Per time, a row's weight as dead or as alive, making up for those who were censored."""
+        time, table = self.timeline.time, self._baseline.table
+        weights = table.censoring_weights()
+        dead = self.timeline.died * self._baseline.look_up(weights)
+        for moment, alive in zip(self._grid, table.step(weights, self._grid, 1), strict=True):
+            is_alive = time > double(moment)
+            yield (
+                ibis.ifelse(is_alive, double(0), dead),
+                ibis.ifelse(is_alive, double(alive), double(0)),
+            )
+
+    def _spans(self) -> Floats:
+        """The share of the follow-up that is nearest to each time of the grid."""
+        if len(self._grid) == 1:
+            return np.ones(1)
+        edges = np.r_[0.0, (self._grid[1:] + self._grid[:-1]) / 2, self._grid[-1]]
+        return np.asarray(np.diff(edges) / edges[-1])
+
+    def terms(self, criterion: str) -> list[Term]:
+        start = int(np.searchsorted(self.searched, self._starts[criterion]))
+        if criterion == LOCAL:
+            return [Term(losses.TWEEDIE, start, start + 2, parameter=1.0)]
+        is_brier = criterion == BRIER
+        kind = losses.GINI if is_brier else losses.ENTROPY
+        scales = self._spans() / 2 if is_brier else np.ones(len(self._grid))
+        return [Term(kind, start + 2 * i, start + 2 * i + 2, one) for i, one in enumerate(scales)]
+
+    def omitted_loss(self, sums: Floats) -> Floats:
+        return sums[:, _SATURATED] if self.criterion == LOCAL else np.zeros(len(sums))
+
+    def minimums(self) -> list[Minimum]:
+        return [Minimum((self.searched == self._n_deaths) * 1.0, self._least_deaths)]
+
+    def emphasis(self) -> Expression | None:
+        """Deaths carry most of the information, so rare ones get about a quarter of a sample."""
+        boost = self.timeline.rows.n_rows / self.timeline.n_deaths / 4
+        return self.timeline.died * double(boost) if boost > 1 else None
+
+    def predict(self, sums: Floats) -> Node:
+        ratio = sums[_DEATHS] / sums[_EXPOSURE] if sums[_DEATHS] > 0 else 0.0
+        details = {"n_deaths": (float(round(sums[self._n_deaths])),)}
+        return Node(scores=(float(ratio),), choices=(0,), details=dict(details))
+
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        if criterion not in self._starts:
+            raise DuckoptError(
+                f"A survival tree fitted by {self.criterion!r} cannot be validated by "
+                f"{criterion!r}. Validate by its own criterion, or by {LOCAL!r}."
+            )
+        if criterion == LOCAL:
+            ratio = (fitted[:, _DEATHS] + _PRIOR) / (fitted[:, _EXPOSURE] + _PRIOR)
+            surprise = ratio * held[:, _EXPOSURE] - held[:, _DEATHS] * (1 + np.log(ratio))
+            return np.asarray(surprise + held[:, _SATURATED])
+        start = self._starts[criterion]
+        dead, alive = (start + side + 2 * np.arange(len(self._grid)) for side in range(2))
+        chance = (fitted[:, dead] + _PRIOR) / (fitted[:, dead] + fitted[:, alive] + 2 * _PRIOR)
+        if criterion == BRIER:
+            errors = held[:, dead] * (1 - chance) ** 2 + held[:, alive] * chance**2
+            return np.asarray(errors @ self._spans())
+        logs = held[:, dead] * np.log(chance) + held[:, alive] * np.log1p(-chance)
+        return np.asarray(-logs.sum(axis=1))

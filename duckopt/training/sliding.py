@@ -1,0 +1,99 @@
+"""Moving a policy's thresholds until its treatments just fit their caps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.model.splits import Threshold
+from duckopt.model.tree import Tree
+from duckopt.pushdown.cells import CellTable
+from duckopt.scoring.arrays import find_leaves
+from duckopt.tasks.policy import Policy
+from duckopt.tasks.task import WEIGHT, Minimum
+from duckopt.training.settings import FeatureRule
+from duckopt.training.thresholds import threshold
+from duckopt_udfs.layout import Floats, Ints
+
+_MOVES = 2
+# A sample only estimates a share, so trees that aim these many standard errors lower are tried.
+_MARGINS = (0.5, 3.0)
+
+
+class Slider:
+    """Each move keeps the leaves' treatments, and is the best that keeps to all the caps."""
+
+    def __init__(
+        self, cells: CellTable, task: Policy, rules: Sequence[FeatureRule], limits: list[Minimum]
+    ) -> None:
+        self._cells, self._task, self._rules, self._limits = cells, task, rules, limits
+        self._capped = np.flatnonzero(task.caps < 1)
+
+    def slide(self, tree: Tree, choices: Ints) -> list[Tree]:
+        """Better trees than this one with these treatments, by node. There may be none."""
+        cells, caps = self._cells, self._task.caps[self._capped]
+        error = np.sqrt(caps * (1 - caps) * (cells.weights @ cells.weights))
+        found = []
+        for margin in _MARGINS if cells.is_sampled else (0.0,):
+            room = caps * cells.total[WEIGHT] * (1 + 1e-12) - margin * error
+            for _ in range(_MOVES):
+                if (moved := self._move(tree, choices, room)) is None:
+                    break
+                tree = moved
+            found.append(tree)
+        return found
+
+    def _totals(self, picks: Ints, treatments: Ints) -> Floats:
+        """(1 + cap, cell): the cost of giving cells these treatments, and the room it takes."""
+        cells = self._cells
+        taken = (treatments == self._capped[:, None]) * cells.weights[picks]
+        return np.vstack([cells.values[treatments, picks], taken])
+
+    def _move(self, tree: Tree, choices: Ints, room: Floats) -> Tree | None:
+        leaves = find_leaves(tree, self._cells.rows)
+        present = self._totals(np.arange(len(leaves)), choices[leaves])
+        total, ends, moves = present.sum(axis=1), list(range(len(tree.nodes))), []
+        bar = total[0] - 1e-9 * self._cells.total[WEIGHT] if all(total[1:] <= room) else np.inf
+        for index, split in reversed(list(tree.splits())):
+            ends[index] = ends[tree.nodes[index].upper]
+            if not isinstance(split, Threshold) or self._cells.features[split.feature].levels:
+                continue
+            is_inside = (index <= leaves) & (leaves <= ends[index])
+            picks = np.flatnonzero(is_inside & (self._cells.ranks[split.feature] > 0))
+            if self._rules[split.feature].cut_points is None and len(picks):
+                others = total - present[:, picks].sum(axis=1)
+                cost, moved = self._best_cut(tree, index, choices, picks, others, room)
+                moves += [(cost, index, moved)] if cost < bar else []
+        return next((moved for _, _, moved in sorted(moves) if self._is_valid(moved)), None)
+
+    def _best_cut(
+        self, tree: Tree, index: int, choices: Ints, picks: Ints, others: Floats, room: Floats
+    ) -> tuple[float, Tree]:
+        """The cheapest threshold at a node, given its cells and the totals of all other cells."""
+        cells, node = self._cells, tree.nodes[index]
+        assert isinstance(node.split, Threshold)
+        feature, rows = node.split.feature, cells.rows.take(picks)
+        lower, upper = (
+            self._totals(picks, choices[top + find_leaves(_subtree(tree, top), rows)])
+            for top in tree.children(index)
+        )
+        ranks = cells.ranks[feature, picks].astype(np.int64)
+        seen = np.flatnonzero(np.bincount(ranks))
+        changes = np.array([np.bincount(ranks, one)[seen[:-1]] for one in lower - upper])
+        totals = (others + upper.sum(axis=1))[:, None] + np.cumsum(changes, axis=1)
+        costs = np.where((totals[1:] <= room[:, None]).all(axis=0), totals[0], np.inf)
+        if not len(costs):
+            return np.inf, tree
+        best = int(costs.argmin())
+        low, high = cells.distinct[feature][seen[best : best + 2] - 1].tolist()
+        split = replace(node.split, value=threshold(cells.features[feature], low, high))
+        nodes = (*tree.nodes[:index], replace(node, split=split), *tree.nodes[index + 1 :])
+        return float(costs[best]), Tree(nodes)
+
+    def _is_valid(self, tree: Tree) -> bool:
+        sums = self._cells.sum_by(find_leaves(tree, self._cells.rows), len(tree.nodes))
+        return all((sums[tree.leaves()] @ tally >= least).all() for tally, least in self._limits)
+
+
+def _subtree(tree: Tree, top: int) -> Tree:
+    return tree.edit(lambda index: tree.nodes[index] if index else top)
