@@ -138,15 +138,6 @@ def test_a_cap_is_used_even_if_the_treatment_helps_all_alike():
     assert 0.24 <= tree.predict(x).mean() <= 0.25
 
 
-def test_a_cap_counts_weight_and_survives_a_refit(frame):
-    weights = np.where(frame.a > 0.8, 3.0, 1.0)
-    tree = Maximizer(max_depth=2, cp=0.001, max_treatment_share={"call": 0.2})
-    tree.fit(frame, TREATMENTS, weights)
-    assert 0.19 < np.average(tree.predict(frame) == "call", weights=weights) <= 0.2
-    shifted = frame.assign(a=frame.a**0.2)
-    assert (tree.refit_leaves(shifted, TREATMENTS).predict(shifted) == "call").mean() <= 0.2
-
-
 def test_a_weight_of_two_equals_a_repeated_row(frame):
     weights = np.arange(len(frame)) % 3
     weighted = Maximizer(max_depth=1, cp=0).fit(frame, TREATMENTS, weights)

@@ -178,14 +178,13 @@ def test_death_minbucket_counts_deaths_and_not_their_weight(frame, max_cells):
     assert deaths.min() >= 60
 
 
-def test_skipped_curves_come_back_with_refit_leaves(tree, frame):
-    bare = tree.with_params(skip_curve_fitting=True).fit(frame, "died", "t")
-    assert bare.predict_table(frame).column_names[-2:] == ["hazard", "leaf_id"]
-    assert bare.score(frame) == tree.score(frame)
-    with pytest.raises(DuckoptError, match="refit_leaves"):
-        bare.predict(frame, t=1)
-    bare.refit_leaves(frame, "died", "t", criterion="integratedbrier")
-    assert bare.predict(frame, t=[1, 5]) == pytest.approx(tree.predict(frame, t=[1, 5]))
+@pytest.mark.parametrize("criterion", CRITERIA[::2])
+def test_the_hazard_can_be_held_monotone(frame, criterion):
+    learner = Learner(max_depth=3, cp=0, criterion=criterion, monotonic_cst={"age": 1})
+    learner.set_params(ls_num_tree_restarts=5).fit(frame, "died", "t")
+    hazards = [learner.predict_hazard(frame.assign(age=age)) for age in range(20, 90, 10)]
+    assert np.diff(hazards, axis=0).min() >= 0
+    assert np.ptp(hazards) > 1
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

@@ -71,7 +71,7 @@ class PolicyMetrics(_TreatmentMetrics):
         shares = [(self._chosen == index).cast("int32") for index in range(size)]
         centres = [root.scores[root.choices[0]], 0.0, *root.scores, *[0.0] * size]
         _, means, errors = estimate(self.rows, [taken, gain, *rewards, *shares], centres)[0]
-        figures = {}
+        figures: dict[str, float] = {}
         for name, mean, error in zip(("value", "gain"), means, errors, strict=False):
             figures |= {
                 name: float(mean),

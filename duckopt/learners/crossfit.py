@@ -117,4 +117,4 @@ def _encode(column: pa.ChunkedArray) -> Floats:
     is_present = np.isfinite(values)
     present = np.sort(values[is_present]) if is_present.any() else np.zeros(1)
     scaled = np.where(is_present, (values - present.mean()) / (present.std() or 1), 0)
-    return np.c_[scaled] if is_present.all() else np.c_[scaled, ~is_present]
+    return np.column_stack([scaled] if is_present.all() else [scaled, ~is_present])

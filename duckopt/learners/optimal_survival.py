@@ -221,7 +221,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         return leaves.cases(*arrays).name("survival_curve")
 
     def _task(self, rows: "Rows") -> "Task":
-        from duckopt.tasks.survival import Survival
+        from duckopt.tasks.survival import LOCAL, Survival
         from duckopt.tasks.timeline import Timeline
 
         timeline = Timeline(rows)
@@ -233,8 +233,8 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
             raise DuckoptError(
                 f"death_minbucket is {least:,}, but all rows have {timeline.n_deaths:,} deaths."
             )
-        criteria = (self.criterion, self.ls_warmstart_criterion or self.criterion)
-        return Survival(timeline, criteria, least)
+        criteria = [self.criterion, self.ls_warmstart_criterion or self.criterion]
+        return Survival(timeline, [*criteria, LOCAL] if self.monotonic_cst else criteria, least)
 
     def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
         from duckopt.tasks.survival import Survival

@@ -22,6 +22,7 @@ class MultiTask(Task):
         self._weights = np.array(weights) / sum(weights)
         self.criterion, self.warm_criterion = first.criterion, first.warm_criterion
         self.validation_criterion = first.validation_criterion
+        self.ordered_score = first.ordered_score
         self.heads = tuple(head for part in parts for head in part.heads)
         self.statistics = tuple(one for part in parts for one in part.statistics)
         self._starts = list(accumulate((len(part.searched) for part in parts), initial=0))
@@ -68,6 +69,9 @@ class MultiTask(Task):
     def weight_tally(self) -> Floats | None:
         tally = self.parts[0].weight_tally()
         return None if tally is None else self._widen(tally, 0)
+
+    def ratio_tallies(self) -> Floats | None:
+        return self.parts[0].ratio_tallies() if len(self.parts) == 1 else None
 
     def minimums(self) -> list[Minimum]:
         return [

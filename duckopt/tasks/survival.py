@@ -4,7 +4,7 @@ The criteria on a time grid add two sums per time, the dead and the living, whic
 two classes of a classification.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import ibis
 import numpy as np
@@ -30,8 +30,9 @@ _PRIOR = 0.5
 class Survival(Task):
     """Its leaves predict the hazard ratio. Curves come later, from `duckopt.training.lifetimes`."""
 
-    def __init__(self, timeline: Timeline, criteria: tuple[str, str], least_deaths: int) -> None:
-        self.criterion, self.warm_criterion = criteria
+    def __init__(self, timeline: Timeline, criteria: Sequence[str], least_deaths: int) -> None:
+        """`criteria` are the tree's own, the warm start's, and any whose sums the search needs."""
+        self.criterion, self.warm_criterion = criteria[:2]
         self.validation_criterion = self.criterion
         self.heads = (SurvivalHead(has_curve=False),)
         self.timeline, self._least_deaths = timeline, least_deaths
@@ -95,6 +96,9 @@ class Survival(Task):
 
     def omitted_loss(self, sums: Floats) -> Floats:
         return sums[:, _SATURATED] if self.criterion == LOCAL else np.zeros(len(sums))
+
+    def ratio_tallies(self) -> Floats:
+        return np.array([self.searched == _DEATHS, self.searched == _EXPOSURE], float)
 
     def minimums(self) -> list[Minimum]:
         return [Minimum((self.searched == self._n_deaths) * 1.0, self._least_deaths)]

@@ -36,7 +36,7 @@ class LifeTable(NamedTuple):
 
     def survival(self) -> Floats:
         """Kaplan and Meier's chance to outlive each time."""
-        return np.cumprod(1 - self.deaths / self.at_risk)
+        return np.asarray(np.cumprod(1 - self.deaths / self.at_risk))
 
     def censoring_weights(self) -> Floats:
         """One over the chance of staying under observation past each time, or 0 if there is none.

@@ -113,7 +113,7 @@ def fit_capped(
     ]
     values = [objective(tree, settings.cp) for tree in finished]
     best = next(index for index, value in enumerate(values) if value <= min(values) + TOLERANCE)
-    return Fitted(finished[best], _status(settings, crew), values[best], (), settings.cp)
+    return Fitted(finished[best], _status(settings, crew), values[best], settings.cp, ())
 
 
 def _status(settings: Settings, crew: Crew) -> Status:
