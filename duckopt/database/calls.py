@@ -70,11 +70,16 @@ def forms_of(parameters: Mapping[str, list[Parameter]]) -> dict[str, Form]:
 
 
 def _decode(name: str, value: Any, form: Form) -> Any:
-    """SQL's own lists, structs and maps arrive decoded. Text may hold JSON too."""
+    """SQL's own lists, structs and maps arrive decoded. Text may hold JSON too.
+
+    NULL leaves a parameter at its default, so Python's None is written 'null'.
+    """
+    if value == "null":
+        return None
     if form == "text" or not isinstance(value, str):
         return value
     is_structure = value.lstrip().startswith(("{", "["))
-    if form == "json" and not is_structure and value != "null":
+    if form == "json" and not is_structure:
         return value
     try:
         return json.loads(value)

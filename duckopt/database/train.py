@@ -1,13 +1,13 @@
 """`duckopt_train`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from duckopt.database.calls import Call, forms_of
-from duckopt.database.functions import TableFunction
+from duckopt.database.functions import Options, TableFunction
 from duckopt.database.groups import Group, for_each, split
 from duckopt.database.handover import handover_sql
 from duckopt.database.models import GROUP_BY, MODEL
@@ -16,13 +16,16 @@ from duckopt.database.sources import SOURCE_OPTIONS, source_sql
 from duckopt.errors import DuckoptError
 from duckopt.learners.base import Learner
 from duckopt.learners.choosing import COLUMNS, Recipe, all_parameters, as_names, choose
-from duckopt.learners.parameters import check
+from duckopt.learners.parameters import FLAG, check
 from duckopt.pushdown.inputs import Several, column_named, open_inputs
 from duckopt.pushdown.profile import usable_rows
 from duckopt.pushdown.sources import Source
 from duckopt.scoring.names import quoted
 
+Row = dict[str, Any]
+
 _OPTIONS = forms_of(all_parameters())
+_OWN_OPTIONS: Options = {GROUP_BY: "json", "metrics": "boolean"}
 _KEYS = "__duckopt_keys"
 _COLUMNS = {
     _KEYS: "VARCHAR[]",
@@ -37,13 +40,14 @@ _COLUMNS = {
     "features_used": "VARCHAR[]",
     "identifiers": "VARCHAR[]",
     "n_rows_without_target": "BIGINT",
+    "metrics": "MAP(VARCHAR, DOUBLE)",
     "summary": "VARCHAR",
     GROUP_BY: "VARCHAR[]",
 }
 
 
 def _group_columns(call: Call) -> list[str]:
-    given = call.options({GROUP_BY: "json"}).get(GROUP_BY)
+    given = call.options(_OWN_OPTIONS).get(GROUP_BY)
     if given is not None:
         check(GROUP_BY, given, COLUMNS)
     names = [name.lower() for name in as_names(given)]
@@ -69,11 +73,31 @@ def _plan(call: Call) -> str:
 def _run(call: Call, source: Source) -> str:
     recipe = choose(source, call.arguments.get("target"), call.options(_OPTIONS))
     names = [column_named(source, name) for name in _group_columns(call)]
-    rows = _fit_groups(recipe, source, names) if names else [_describe(recipe.fit(source))]
-    return encode_rows(rows, _COLUMNS)
+    is_measured = call.options(_OWN_OPTIONS).get("metrics") or False
+    check("metrics", is_measured, FLAG)
+
+    def fit(rows: Source, **parameters: Any) -> Row:
+        fitted = recipe.fit(rows, **parameters)
+        return _describe(fitted) | {
+            "metrics": _metrics(recipe, fitted, rows) if is_measured else None
+        }
+
+    return encode_rows(
+        _fit_groups(fit, recipe, source, names) if names else [fit(source)], _COLUMNS
+    )
 
 
-def _fit_groups(recipe: Recipe, source: Source, names: Sequence[str]) -> list[dict[str, Any]]:
+def _metrics(recipe: Recipe, fitted: Learner, rows: Source) -> dict[str, float | None]:
+    """Weights by label steer the fit, and say nothing of how much a row matters."""
+    weight = recipe.keywords["sample_weight"]
+    column = weight if isinstance(weight, str) and weight != "autobalance" else None
+    figures = fitted.evaluate(rows, sample_weight=column).to_pydict()
+    return dict(zip(figures["metric"], figures["value"], strict=True))
+
+
+def _fit_groups(
+    fit: Callable[..., Row], recipe: Recipe, source: Source, names: Sequence[str]
+) -> list[Row]:
     """With several groups, each fit takes one thread and several fits run at once."""
     labels, learner = _shared_labels(recipe, source), recipe.learner
     features = recipe.keywords["features"] or source.table.columns
@@ -82,15 +106,15 @@ def _fit_groups(recipe: Recipe, source: Source, names: Sequence[str]) -> list[di
     groups = split(source, names)
     n_jobs = learner.n_jobs if len(groups) == 1 else 1
 
-    def fit(group: Group, rows: Source) -> dict[str, Any]:
-        fitted = recipe.fit(replace(rows, shared_labels=labels), n_jobs=n_jobs, show_progress=False)
-        return _describe(fitted) | {_KEYS: group.values, GROUP_BY: names}
+    def fit_group(group: Group, rows: Source) -> Row:
+        row = fit(replace(rows, shared_labels=labels), n_jobs=n_jobs, show_progress=False)
+        return row | {_KEYS: group.values, GROUP_BY: names}
 
     def describe(group: Group) -> str:
         pairs = zip(names, group.values, strict=True)
         return ", ".join(f"{name} = {'NULL' if text is None else text}" for name, text in pairs)
 
-    return for_each(groups, fit, describe, learner.n_jobs, learner.show_progress)
+    return for_each(groups, fit_group, describe, learner.n_jobs, learner.show_progress)
 
 
 def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:
@@ -105,7 +129,7 @@ def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:
         return {target.name: rows.labels(target).keys for target in rows.targets["labels"]}
 
 
-def _describe(fitted: Learner) -> dict[str, Any]:
+def _describe(fitted: Learner) -> Row:
     model = fitted.model_
     return {
         MODEL: fitted.to_json(),
@@ -127,7 +151,7 @@ FUNCTIONS = [
     TableFunction(
         "duckopt_train",
         ("source", "target"),
-        {**_OPTIONS, GROUP_BY: "json", **SOURCE_OPTIONS},
+        {**_OPTIONS, **_OWN_OPTIONS, **SOURCE_OPTIONS},
         _plan,
         _run,
     )

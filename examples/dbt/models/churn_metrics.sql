@@ -1,0 +1,1 @@
+{{ duckopt.evaluate(ref('churn_tree'), ref('holdout')) }}

@@ -1,0 +1,1 @@
+{{ duckopt.rules(ref('churn_tree')) }}

@@ -1,0 +1,6 @@
+{{ config(materialized='duckopt_model', meta={'target': 'churned', 'max_depth': 3}) }}
+
+select * exclude (customer_id)
+from {{ ref('customers') }}
+anti join {{ ref('holdout') }} using (customer_id)
+where churned is not null

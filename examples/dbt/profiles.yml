@@ -1,0 +1,9 @@
+churn:
+  target: dev
+  outputs:
+    dev:
+      type: duckdb
+      path: churn.duckdb
+      threads: 4
+      plugins:
+        - module: duckopt.dbt
