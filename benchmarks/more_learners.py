@@ -2,9 +2,9 @@
 
 import duckdb
 import numpy as np
-from harness import header, isolated, load_frame, main, planted_parquet, row, timed
 
 import duckopt
+from harness import header, isolated, load_frame, main, planted_parquet, row, timed
 
 PEER_SECONDS = 60
 
@@ -14,7 +14,10 @@ def _deviance(risks, died, times):
     from sksurv.nonparametric import nelson_aalen_estimator
 
     steps, hazard = nelson_aalen_estimator(died, times)
-    exposure, groups = hazard[np.searchsorted(steps, times)], np.unique(risks, return_inverse=True)[1]
+    exposure, groups = (
+        hazard[np.searchsorted(steps, times)],
+        np.unique(risks, return_inverse=True)[1],
+    )
     ratios = (np.bincount(groups, died) / np.maximum(np.bincount(groups, exposure), 1e-300))[groups]
     return float(np.log((ratios * exposure)[died]).sum() / np.log(exposure[died]).sum())
 
@@ -85,7 +88,7 @@ def policy_depth_4(options):
 
 
 def many_treatments(options):
-    """a policy of depth 2 on 100,000 rows, 30 features and 20 treatments, against the planted rule"""
+    """depth 2 on 100,000 rows, 30 features and 20 treatments, against the planted rule"""
     random = np.random.default_rng(0)
     x, rewards = random.normal(size=(100_000, 30)), random.normal(size=(100_000, 20))
     rule = np.where(x[:, 7] < 0.3, np.where(x[:, 19] < -0.4, 3, 11), np.where(x[:, 2] < 0.6, 17, 5))

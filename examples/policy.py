@@ -12,4 +12,4 @@ policy = duckopt.OptimalTreePolicyMaximizer(
 )
 policy.fit(patients, "lived_5_years", treatments="treatment", features=features)
 print(policy)
-print(policy.treatment_ranking().to_pandas())
+print(policy.treatment_ranking().to_pandas().to_string())

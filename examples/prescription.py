@@ -10,4 +10,4 @@ features = ["sex", "age", "obstruction", "nodes", "grade", "extent"]
 tree = duckopt.OptimalTreePrescriptionMaximizer(max_depth=2, cp=0.01, treatment_minbucket=30)
 tree.fit(patients, "treatment", "lived_5_years", features=features)
 print(tree)
-print(tree.rules().to_pandas())
+print(tree.rules().to_pandas().to_string())

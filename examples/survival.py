@@ -10,5 +10,5 @@ features = ["treatment", "sex", "age", "obstruction", "nodes", "grade", "extent"
 tree = duckopt.OptimalTreeSurvivalLearner(horizons=[365, 1826])
 tree.fit(patients, "died", "days", features=features)
 print(tree)
-print(tree.rules().to_pandas())
+print(tree.rules().to_pandas().to_string())
 print(f"Harrell's C on the training rows: {tree.score(patients):.3f}")

@@ -1,16 +1,15 @@
 """The learners beyond classification and regression, from SQL, the command line and Ibis."""
 
-import json
 import runpy
 from pathlib import Path
 
 import ibis
 import pytest
 from click.testing import CliRunner
-from paths import splits_of
 
 import duckopt
 from duckopt.cli import main
+from paths import splits_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 COLON = str(EXAMPLES / "colon.csv")
@@ -69,9 +68,9 @@ def test_every_front_end_gives_pythons_model(case, database, tmp_path):
     for key, value in (options | {"target": target}).items():
         key = key.replace("_", "-")
         if isinstance(value, bool):
-            flags.append(f"--{key}" if value else f"--no-{key}")
+            flags.append(f"--{key}" if value else "--minimize")
         else:
-            flags += [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
+            flags += [f"--{key}", ",".join(value) if isinstance(value, list) else str(value)]
     result = CliRunner().invoke(main, ["train", COLON, *flags, "-o", str(path)])
     assert result.exit_code == 0, result.output
 
