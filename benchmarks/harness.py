@@ -35,6 +35,7 @@ def main(benchmarks):
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(by_name))
     parser.add_argument("--data", type=Path, help="the folder of public tables, as Parquet")
     parser.add_argument("--scratch", type=Path, default=Path("build"), help="for generated tables")
+    parser.add_argument("--tables", nargs="+", help="use only these public tables")
     options = parser.parse_args()
     options.scratch.mkdir(exist_ok=True)
     for name in options.names or by_name:

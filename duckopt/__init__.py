@@ -42,6 +42,7 @@ _MODULES = {
     "compare": "learners.comparison",
     "GridSearch": "learners.grid",
     "resume_from_checkpoint": "learners.resuming",
+    "CsvFile": "pushdown.csv_options",
     "connect": "database.connection",
     "register": "database.connection",
     "from_json": "learners.storage",

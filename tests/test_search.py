@@ -1,16 +1,16 @@
 """The search against brute force, and what must not change its result."""
 
-import naive
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paths import splits_of
 
+import naive
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt_udfs import losses
 from duckopt_udfs.layout import TERM, Loss, new_lanes
+from paths import splits_of
 
 CRITERIA = ["gini", "misclassification", "entropy", "mse"]
 VALUES = {

@@ -1,5 +1,6 @@
 """What all learners share: the steps of a fit, its facts, and saving."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from duckopt.errors import DuckoptError
+from duckopt.errors import DuckoptError, unknown
 from duckopt.files import PathLike, write_text
 from duckopt.learners.estimator import learner
 from duckopt.learners.evaluator import Evaluator
@@ -30,6 +31,9 @@ from duckopt.model.serial import FORMAT_VERSION, encode
 
 if TYPE_CHECKING:
     from duckopt.pushdown.profile import Profile
+    from duckopt.pushdown.sources import Types
+    from duckopt.scoring.dialects import Dialect
+    from duckopt.tasks.rows import Rows
     from duckopt.training.runner import Runner
 
 
@@ -98,6 +102,7 @@ class Learner(Explainer, Evaluator, ABC):
         sample_weight: Any,
         features: Sequence[str] | None,
         validation: Any = None,
+        types: "Types | None" = None,
     ) -> Iterator[tuple["Profile", "Runner"]]:
         """Check the parameters, start the clock, and open and profile the data."""
         from duckopt.pushdown.inputs import open_inputs
@@ -108,17 +113,39 @@ class Learner(Explainer, Evaluator, ABC):
         names = [features] if isinstance(features, str) else features
         if names is not None and not (is_list(names) and all(isinstance(n, str) for n in names)):
             raise DuckoptError(f"features must be a list of column names, but is {features!r}.")
-        by_label = isinstance(sample_weight, Mapping) or (
-            isinstance(sample_weight, str) and sample_weight == "autobalance"
-        )
+        by_label = self._is_by_label(sample_weight)
         weight = None if by_label else sample_weight
         roles = self._arguments(targets) | {WEIGHT_ROLE: weight, FOLD_ROLE: validation}
         with (
             Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
-            open_inputs(data, roles) as inputs,
+            open_inputs(data, roles, types) as inputs,
         ):
             found = profile(inputs, None if names is None else list(names))
             yield (self._weigh_labels(found, sample_weight) if by_label else found), runner
+
+    def _bind(
+        self, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Any, Any]:
+        """What `fit` takes after the data, as the targets by role, the weight and the features."""
+        try:
+            given = inspect.signature(self.fit).bind(None, *positional, **named).arguments
+        except TypeError as error:
+            raise DuckoptError(
+                f"These are no arguments for {type(self).__name__}: {error}."
+            ) from None
+        del given["data"]
+        weight, features = given.pop("sample_weight", None), given.pop("features", None)
+        return dict.fromkeys(self.roles) | given, weight, features
+
+    @staticmethod
+    def _is_by_label(weight: Any) -> bool:
+        return isinstance(weight, Mapping) or (isinstance(weight, str) and weight == "autobalance")
+
+    def _score_rows(self, rows: "Rows", dialect: "Dialect", criterion: str | None) -> float:
+        scores = self._metrics(rows, dialect).scores()
+        if criterion is not None and criterion not in scores:
+            raise unknown("validation_criterion", criterion, scores)
+        return scores[criterion or next(iter(scores))]()
 
     def _weigh_labels(self, found: "Profile", weights: Any) -> "Profile":
         """Apply a weight per class: those given, or those that make the classes equal."""

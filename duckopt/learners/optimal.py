@@ -1,9 +1,11 @@
 """What the optimal learners share. Each adds only its task."""
 
+import json
 import math
+import os
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.estimator import learner
@@ -13,10 +15,16 @@ from duckopt.learners.parameters import (
     COUNT_OR_SHARE,
     FLAG,
     POSITIVE,
+    Kind,
+    check,
     count_of,
+    declared,
+    is_flag,
+    is_number,
     is_whole,
     number,
     parameter,
+    structure,
     whole,
 )
 from duckopt.model.limits import MAX_OPTIMAL_DEPTH
@@ -34,6 +42,17 @@ if TYPE_CHECKING:
     from duckopt.training.optimal import Fitted
     from duckopt.training.runner import Runner
     from duckopt.training.settings import Settings
+
+
+PATH = Kind("text", "a path", lambda value: isinstance(value, str | os.PathLike))
+
+
+def _is_model(value: Any) -> bool:
+    return (
+        is_flag(value)
+        or isinstance(value, str | os.PathLike | Mapping)
+        or hasattr(value, "to_json")
+    )
 
 
 @learner
@@ -83,6 +102,87 @@ class OptimalTreeLearner(SplittingLearner):
         "Search a sample of about this many distinct rows if there are more. None: 32 MB of them.",
     )
 
+    ls_ignore_errors: bool = parameter(
+        False, FLAG, "Skip and report a restart that fails, and do not stop the fit."
+    )
+    checkpoint_dir: Any = parameter(
+        None,
+        PATH,
+        "A folder to save progress in. The same fit goes on from there.",
+        is_stored=False,
+    )
+    checkpoint_interval: int = parameter(
+        10, whole(1), "Save a checkpoint after every so many trees.", is_stored=False
+    )
+    warm_start: Any = parameter(
+        None,
+        structure("a fitted learner, a model's JSON or file, or true for the last fit", _is_model),
+        "An earlier tree to stay close to. It also supplies an unset max_depth or cp.",
+        is_stored=False,
+    )
+    warm_start_penalty: float | None = parameter(
+        None,
+        number(0),
+        "What changing one split must save of the objective. None: 10 / rows, or at least 0.002.",
+    )
+
+    def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
+        """Keep the splits, and fit the leaves to new rows. Targets default to the same columns.
+
+        Takes the arguments of `fit`, and parameters to change, such as `criterion`. A leaf that no
+        row reaches predicts as its parent does.
+        """
+        from duckopt.learners.upkeep import refit_leaves
+
+        own = {one.name: arguments.pop(one.name) for one in declared(self) if one.name in arguments}
+        given, weight, _ = self._bind(targets, arguments)
+        for role, names in self.model_.summary.targets.items():
+            if given[role] is None:
+                given[role] = list(names) if self.roles[role] else names[0]
+        model = refit_leaves(self.with_params(**own), self.model_, data, given, weight)
+        return self.set_params(**own)._adopt(model)
+
+    def prune(
+        self,
+        data: Any = None,
+        *targets: Any,
+        cp: float | None = None,
+        max_depth: int | None = None,
+        **arguments: Any,
+    ) -> Self:
+        """Drop the splits that do not pay at `cp`, or lie below `max_depth`.
+
+        With validation data and the other arguments of `score`, prune as far as scores best.
+        """
+        from duckopt.learners.upkeep import pruned, pruned_by_score
+
+        if is_number(data):
+            data, cp = None, data
+        if data is None and (targets or arguments or (cp is None and max_depth is None)):
+            raise DuckoptError("prune takes cp, max_depth, or validation data with its targets.")
+        check("cp", cp or 0, number(0))
+        check("max_depth", max_depth or 0, whole(0))
+        cut = self.with_params()._adopt(pruned(self, cp, max_depth))
+        return self._adopt(
+            cut.model_ if data is None else pruned_by_score(cut, data, targets, arguments)
+        )
+
+    def _earlier_model(self) -> Model | None:
+        """The model that `warm_start` stands for."""
+        from duckopt.learners.storage import from_json, read_json
+
+        given = self.warm_start
+        if given is None or is_flag(given):
+            return self.model_ if given and self.__sklearn_is_fitted__() else None
+        if isinstance(given, Mapping):
+            given = json.dumps(given)
+        if isinstance(given, str | os.PathLike):
+            given = from_json(given) if str(given).lstrip().startswith("{") else read_json(given)
+        model: Model = given.model_
+        if model.is_ensemble:
+            raise DuckoptError("warm_start needs a single tree, and this model has many.")
+        return model
+
     @abstractmethod
     def _task(self, rows: "Rows") -> "Task":
         """Set up the task on the training rows."""
@@ -110,8 +210,12 @@ class OptimalTreeLearner(SplittingLearner):
     ) -> "Fitted":
         """The final search, on all rows."""
         from duckopt.training.optimal import fit_tree
+        from duckopt.training.warm_start import WarmStart
 
-        return fit_tree(found, encoding, settings, crew, starts)
+        earlier, penalty = self._earlier_model(), self.warm_start_penalty
+        penalty = max(10 / found.rows.n_rows, 0.002) if penalty is None else penalty
+        warm = None if earlier is None else WarmStart(earlier, penalty)
+        return fit_tree(found, encoding, settings, crew, starts, warm)
 
     def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
         """Add what the sums alone do not give, whenever the leaves have been fitted."""
@@ -128,12 +232,16 @@ class OptimalTreeLearner(SplittingLearner):
         root = (
             None if self.root_feature is None else select(self.root_feature, names, "root_feature")
         )
+        depth, cp = self.max_depth, self.cp
+        if earlier := self._earlier_model():
+            depth = earlier.summary.max_depth if depth is None else depth
+            cp = earlier.summary.cp if cp is None else cp
         directions = self._directions(found.features)
         rules = enumerate(self._feature_rules(found))
         return Settings(
             rules=tuple(rule._replace(direction=directions.get(i, 0)) for i, rule in rules),
-            max_depth=None if self.max_depth is None else int(self.max_depth),
-            cp=None if self.cp is None else float(self.cp),
+            max_depth=None if depth is None else min(int(depth), MAX_OPTIMAL_DEPTH),
+            cp=None if cp is None else float(cp),
             minbucket=self._leaf_minimum(self.minbucket, rows.n_rows),
             min_weight=least / rows.weight_unit,
             restarts=int(self.ls_num_tree_restarts),

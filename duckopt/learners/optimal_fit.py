@@ -1,21 +1,27 @@
 """Fitting the best of several optimal learners. A plain fit is the case of one."""
 
+import warnings
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.resuming import RESUMING
 from duckopt.model.model import Model
+from duckopt.model.serial import encode
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.holdouts import with_numbered_folds
 from duckopt.pushdown.profile import Profile
 from duckopt.tasks.task import Task
+from duckopt.training.checkpoints import Journal
 from duckopt.training.encoding import Encoding, minimums
 from duckopt.training.folds import Validation
 from duckopt.training.jobs import Crew
 from duckopt.training.runner import Runner
 from duckopt.training.settings import Settings
-from duckopt.training.tuning import Trial, Tuner, best_trial
+from duckopt.training.tuning import Trial, Tuner, best_trial, tuning_curves
 
 # Under a time limit, tuning leaves the rest to the final search.
 _TUNING_SHARE = 0.6
@@ -35,13 +41,16 @@ class _Aggregates:
     def __init__(self, found: Profile, crew: Crew) -> None:
         self._found, self._crew = found, crew
         self._cells: dict[Hashable, CellTable] = {}
+        self.encode = cache(self._encode)
 
-    def encode(self, candidate: OptimalTreeLearner) -> tuple[Encoding, Settings]:
+    def _encode(self, candidate: OptimalTreeLearner) -> tuple[Encoding, Settings]:
         task, settings = candidate._task(self._found.rows), candidate._settings(self._found)
         key = (candidate.max_cells, _statistics_key(task))
         if key not in self._cells:
             self._cells[key] = aggregate(self._found, task, candidate.max_cells)
         cells = self._cells[key]
+        if self._crew.journal:
+            self._crew.journal.open(cells)
         if not cells.is_sampled and any(t @ cells.total < n for t, n in minimums(task, settings)):
             raise DuckoptError(
                 "Even a single leaf with all the rows is smaller than minbucket, "
@@ -62,25 +71,30 @@ def fit_candidates(
     found: Profile,
     runner: Runner,
     plan: Validation | None = None,
+    search: dict[str, Any] | None = None,
 ) -> Outcome:
     """Validate the candidates, tuning what they leave open, and fit the best on all rows.
 
-    With no `plan`, a lone candidate that leaves nothing open is not validated.
+    With no `plan`, a lone candidate that leaves nothing open is not validated. `search` is what a
+    checkpoint needs to know of a grid.
     """
-    crew, winner = Crew(runner), candidates[0]
+    winner, found = candidates[0], with_numbered_folds(found)
+    crew = Crew(runner, _journal(winner, found, search), winner.ls_ignore_errors)
     aggregates = _Aggregates(found, crew)
+    encoding, settings = aggregates.encode(winner)
     trials: list[tuple[OptimalTreeLearner, Trial]] = []
-    if plan is None and winner.max_depth is not None and winner.cp is not None:
-        encoding, settings = aggregates.encode(winner)
-        starts = []
-    else:
+    starts, curves = [], None
+    if plan is not None or settings.max_depth is None or settings.cp is None:
         with runner.sparing(_TUNING_SHARE):
             trials = _validate(candidates, aggregates, crew, plan or Validation())
         best = best_trial([trial for _, trial in trials])
         winner = next(candidate for candidate, trial in trials if trial is best)
         encoding, settings, starts = best.encoding, best.settings, best.drafts
+        curves = tuning_curves(best, [trial for _, trial in trials])
     winner._warn_of_levels(encoding.features, settings.rules)
     fitted = winner._fit_tree(found, encoding, settings, crew, starts)
+    if crew.journal:
+        crew.journal.finish()
     facts = {
         "status": fitted.status,
         "objective": fitted.objective,
@@ -88,6 +102,8 @@ def fit_candidates(
         "max_depth": settings.max_depth,
         "minbucket": settings.minbucket,
         "sampled": encoding.table.is_sampled,
+        "notes": _report(crew.failures),
+        "curves": curves,
     }
     model = winner._assemble(
         found,
@@ -98,6 +114,27 @@ def fit_candidates(
         alternatives=fitted.alternatives,
     )
     return Outcome(winner._finish(model, found, encoding.task), winner, trials)
+
+
+def _journal(learner: OptimalTreeLearner, found: Profile, search: Any) -> Journal | None:
+    if learner.checkpoint_dir is None:
+        return None
+    earlier = learner._earlier_model()
+    call = {
+        "learner": type(learner).__name__,
+        "parameters": learner.stored_params() | {"warm_start": earlier and encode(earlier)},
+        "targets": {role: [one.name for one in ones] for role, ones in found.rows.targets.items()},
+        "search": search,
+    }
+    return Journal(learner.checkpoint_dir, learner.checkpoint_interval, call, RESUMING.get())
+
+
+def _report(failures: Sequence[str]) -> tuple[str, ...]:
+    if not failures:
+        return ()
+    note = f"Skipped {len(failures)} of the search's restarts, which failed with {min(failures)}"
+    warnings.warn(note, stacklevel=2)
+    return (note,)
 
 
 def _validate(
@@ -118,6 +155,7 @@ def _validate(
             se_tolerance=head.cp_tuning_se_tolerance, seed=candidates[0].random_state
         )
         depths = [depth for depth in family if depth is not None]
+        depths = depths or ([] if settings.max_depth is None else [settings.max_depth])
         for trial in Tuner(encoding, own, crew).trials(settings, depths or None):
             trials.append((family.get(trial.settings.max_depth, head), trial))
         if crew.runner.is_out_of_time():

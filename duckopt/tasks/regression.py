@@ -1,7 +1,10 @@
 """Regression: a leaf sums the weight and the target, and predicts the mean."""
 
+import ibis
 import numpy as np
 
+from duckopt.errors import DuckoptError
+from duckopt.literals import double
 from duckopt.model.heads import ValueHead
 from duckopt.model.tree import Node
 from duckopt.tasks.rows import Expression, Rows, Target, number
@@ -9,7 +12,9 @@ from duckopt.tasks.task import Statistic, Task, Term
 from duckopt_udfs import losses
 from duckopt_udfs.layout import Floats
 
-_WEIGHT, _SCALED, _SQUARE, _RAW = range(4)
+_WEIGHT, _SCALED, _SQUARE, _RAW, _SATURATED = range(5)
+# Keeps the deviance of a leaf that saw only zeros finite, as a share of the mean.
+_LEAST_MEAN = 1e-3
 
 
 class Regression(Task):
@@ -17,8 +22,9 @@ class Regression(Task):
 
     criterion = warm_criterion = validation_criterion = "mse"
 
-    def __init__(self, rows: Rows, target: Target) -> None:
-        self.scale = rows.scale(target)
+    def __init__(self, rows: Rows, target: Target, is_centred: bool = True) -> None:
+        scale = rows.scale(target)
+        self.scale = scale if is_centred else scale._replace(centre=0.0)
         self._scaled = self.scale.apply(number(target))
         self.heads = (ValueHead(target.name),)
         self.statistics = (
@@ -29,26 +35,81 @@ class Regression(Task):
         )
 
     def terms(self, criterion: str) -> list[Term]:
+        if criterion != "mse":
+            raise DuckoptError(f"The criterion {criterion!r} cannot serve {self.criterion!r}.")
         return [Term(losses.SQUARED, _WEIGHT, _SCALED + 1)]
 
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(sums[:, _SQUARE])
 
     def weight_tally(self) -> Floats:
-        return np.eye(len(self.searched))[_WEIGHT]
+        return np.eye(1, len(self.searched), _WEIGHT).ravel()
 
-    def ratio_tallies(self) -> Floats:
-        return np.eye(len(self.searched))[[_SCALED, _WEIGHT]]
+    def ratio_tallies(self) -> Floats | None:
+        return np.eye(2, len(self.searched))[[_SCALED, _WEIGHT]]
 
     def emphasis(self) -> Expression:
-        return self._scaled.abs()
+        return (self._scaled - double(self._scaled_mean)).abs()
+
+    @property
+    def _scaled_mean(self) -> float:
+        return round(16 * (self.scale.mean - self.scale.centre) / self.scale.unit) / 16
 
     def predict(self, sums: Floats) -> Node:
         mean = min(max(sums[_RAW] / sums[_WEIGHT], self.scale.low), self.scale.high)
         return Node(scores=(float(mean),), choices=(0,))
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
-        mean = fitted[:, _SCALED] / fitted[:, _WEIGHT]
+        if criterion != "mse":
+            raise DuckoptError(f"A tree fitted by {self.criterion} cannot validate by {criterion}.")
+        value = self._values(fitted)
         return np.asarray(
-            held[:, _SQUARE] - mean * (2 * held[:, _SCALED] - mean * held[:, _WEIGHT])
+            held[:, _SQUARE] - value * (2 * held[:, _SCALED] - value * held[:, _WEIGHT])
         )
+
+    def _values(self, sums: Floats) -> Floats:
+        """What leaves predict, on the scale of the search."""
+        return np.asarray(sums[:, _SCALED] / sums[:, _WEIGHT])
+
+
+class Tweedie(Regression):
+    """Half the Tweedie deviance, for a variance power from 1 (Poisson) to 2 (gamma)."""
+
+    criterion = warm_criterion = validation_criterion = "tweedie"
+
+    def __init__(self, rows: Rows, target: Target, power: float) -> None:
+        super().__init__(rows, target, is_centred=False)
+        if self.scale.low < 0 or (self.scale.low == 0 and power == 2):
+            raise DuckoptError(
+                f"The Tweedie deviance needs {'positive' if power == 2 else 'no negative'} "
+                f"targets, but column {target.name!r} holds {self.scale.low:g}."
+            )
+        self._power, value = power, self._scaled
+        log = ibis.greatest(value, double(1e-300)).ln()
+        if power in (1, 2):
+            saturated = value * log if power == 1 else -log
+        else:
+            saturated = value ** double(2 - power) / double((1 - power) * (2 - power))
+        self.statistics += (Statistic(saturated, is_searched=False),)
+
+    def terms(self, criterion: str) -> list[Term]:
+        if criterion != "tweedie":
+            return super().terms(criterion)
+        return [Term(losses.TWEEDIE, _WEIGHT, _SCALED + 1, parameter=self._power)]
+
+    def omitted_loss(self, sums: Floats) -> Floats:
+        return np.asarray(sums[:, _SATURATED])
+
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        if criterion != "tweedie":
+            return super().held_out_loss(fitted, held, criterion)
+        least = max(_LEAST_MEAN * self.scale.mean / self.scale.unit, 1e-300)
+        mean, power = np.maximum(self._values(fitted), least), self._power
+        weight, target = held[:, _WEIGHT], held[:, _SCALED]
+        if power == 1:
+            own = weight * mean - target * (np.log(mean) + 1)
+        elif power == 2:
+            own = weight * (np.log(mean) - 1) + target / mean
+        else:
+            own = mean ** (1 - power) * (weight * mean / (2 - power) + target / (power - 1))
+        return np.asarray(own + held[:, _SATURATED])

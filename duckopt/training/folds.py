@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt.errors import DuckoptError
 from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.holdouts import HOLDOUT
 from duckopt_udfs.layout import Floats, Ints
 
 # Below this many rows one holdout is too noisy to choose by, and folds are cheap.
 _SMALL_TABLE = 20_000
-_FOLDS, _HOLDOUT = 5, 0.3
+_FOLDS = 5
 _GOLDEN = 0.6180339887498949
 
 
@@ -31,35 +31,36 @@ class Fold(NamedTuple):
     parts: list[Floats]
 
 
+def default_plan(plan: Validation, n_rows: int) -> Validation:
+    """The plan, with folds for a small table if it names neither folds nor a holdout."""
+    is_open = plan.n_folds is None and plan.holdout is None
+    return plan._replace(n_folds=_FOLDS) if is_open and n_rows < _SMALL_TABLE else plan
+
+
 def make_folds(cells: CellTable, plan: Validation) -> list[Fold]:
     """The folds of a plan, or of the cells' validation column if they have one."""
     if cells.folds is not None:
         return _folds_by_column(cells, plan.seed)
-    is_small = cells.n_rows.sum() < _SMALL_TABLE
-    if plan.n_folds or (plan.holdout is None and is_small):
-        parts = _deal(cells, np.full(plan.n_folds or _FOLDS, 1.0), plan.seed)
+    plan = default_plan(plan, int(cells.n_rows.sum()))
+    if plan.n_folds:
+        parts = _deal(cells, np.full(plan.n_folds, 1.0), plan.seed)
         folds = [Fold(1 - part, [part]) for part in parts]
     else:
-        held = plan.holdout or _HOLDOUT
+        held = plan.holdout or HOLDOUT
         *parts, fit = _deal(cells, np.r_[np.full(_FOLDS, held / _FOLDS), 1 - held], plan.seed)
         folds = [Fold(fit, [part for part in parts if part.any()])]
     return [fold for fold in folds if fold.fit.any() and fold.parts and fold.parts[0].any()]
 
 
 def _folds_by_column(cells: CellTable, seed: int) -> list[Fold]:
-    """A boolean column marks the validation rows. Any other gives a fold per value."""
+    """The cells' fold is the number of the fold that they validate, or -1 for none."""
     assert cells.folds is not None
     ranks, values = cells.folds
-    if not ranks.all() or not 2 <= len(values) <= 100:
-        raise DuckoptError(
-            "The validation column needs a value in every row, and 2 to 100 different values."
-        )
-    if values.dtype == bool:
-        parts = [part * (ranks == 2) for part in _deal(cells, np.ones(_FOLDS), seed)]
-        return [Fold((ranks == 1) * 1.0, [part for part in parts if part.any()])]
-    return [
-        Fold((ranks != rank) * 1.0, [(ranks == rank) * 1.0]) for rank in range(1, len(values) + 1)
-    ]
+    held = [(ranks == rank) * 1.0 for rank, fold in enumerate(values, 1) if fold >= 0]
+    if len(held) > 1:
+        return [Fold(1 - part, [part]) for part in held]
+    parts = _deal(cells, np.ones(_FOLDS), seed)
+    return [Fold(1 - one, [part * one for part in parts if (part * one).any()]) for one in held]
 
 
 def _deal(cells: CellTable, sizes: Floats, seed: int) -> list[Floats]:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from duckopt.training.checkpoints import Journal
 from duckopt.training.drafts import Draft
 from duckopt.training.runner import Runner
-from duckopt_udfs.layout import NO_FEATURE, Problem
+from duckopt_udfs.layout import NO_FEATURE, Ints, Problem
 from duckopt_udfs.lookahead import Grid
 from duckopt_udfs.search import improve
 from duckopt_udfs.workspace import GREEDY_CUT, Effort, Job, Work, new_workspace
@@ -27,35 +30,55 @@ class Order(NamedTuple):
 
 
 class Crew:
-    """Runs orders on a runner's threads."""
+    """Runs orders on a runner's threads, or takes their results from a journal."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(
+        self, runner: Runner, journal: Journal | None = None, ignores_errors: bool = False
+    ) -> None:
+        self.runner, self.journal, self._ignores_errors = runner, journal, ignores_errors
+        # Why each skipped job failed.
+        self.failures: list[str] = []
+        self._n_jobs = 0
 
     def run(self, problems: Problems, orders: Sequence[Order]) -> list[Draft]:
         """The results of the orders that there was time for, in the same order."""
-        runner = self.runner
-        if not improve.signatures:  # type: ignore[attr-defined]
+        if orders and not improve.signatures:  # type: ignore[attr-defined]
             # Compiling on this thread lets Ctrl-C interrupt it.
-            self._execute(problems, orders[0]._replace(is_essential=False), is_dry=True)
+            self._execute(problems, orders[0], np.ones(1, np.int64))
+        numbered = list(enumerate(orders, self._n_jobs))
+        self._n_jobs += len(orders)
+        drafts = self.runner.map(lambda job: self._attempt(problems, *job), numbered)
+        return [draft for draft in drafts if draft is not None]
 
-        def execute(order: Order) -> Draft | None:
-            is_skipped = runner.halt[0] and not order.is_essential
-            return None if is_skipped else self._execute(problems, order)
+    def _attempt(self, problems: Problems, number: int, order: Order) -> Draft | None:
+        halt = self.runner.abort if order.is_essential else self.runner.halt
+        # Once the clock has cut a fit short, its jobs are no longer those of any other run.
+        journal = None if self.runner.was_cut_short else self.journal
+        if journal and (known := journal.get(number)):
+            return known
+        if halt[0]:
+            return None
+        try:
+            draft = self._execute(problems, order, halt)
+        except Exception as error:
+            if order.is_essential or not self._ignores_errors:
+                raise
+            self.failures.append(f"{type(error).__name__}: {error}")
+            return None
+        if journal and not halt[0] and not self.failures:
+            journal.put(number, draft)
+        return draft
 
-        return [draft for draft in runner.map(execute, orders) if draft is not None]
-
-    def _execute(self, problems: Problems, order: Order, is_dry: bool = False) -> Draft:
+    def _execute(self, problems: Problems, order: Order, halt: Ints) -> Draft:
         work, grid = self._workspace(problems[0])
         order.draft.write(work.tree)
-        halt = self.runner.abort if order.is_essential else self.runner.halt
         job = Job(
             order.seed,
             order.feature,
             order.quantile,
             problems[1],
             order.effort,
-            halt + 1 if is_dry else halt,
+            halt,
         )
         count = improve(problems[0], work, grid, job)
         return Draft.read(work.tree, work.scratch.nodes[:count])

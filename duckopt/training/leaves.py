@@ -1,12 +1,11 @@
 """The last pass: exact sums for every leaf, and the repairs that they call for."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.model.splits import complexity_of
 from duckopt.model.tree import Node, Tree
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
@@ -14,7 +13,10 @@ from duckopt.pushdown.sums import sum_by
 from duckopt.scoring.arrays import find_leaves
 from duckopt.scoring.compiler import leaf_expression
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
-from duckopt.training.encoding import TOLERANCE
+from duckopt.training.encoding import minimums
+from duckopt.training.monotonic import merge_disorder
+from duckopt.training.pruning import prune
+from duckopt.training.settings import Settings
 from duckopt_udfs.layout import Floats
 
 
@@ -57,11 +59,11 @@ class Ledger:
             np.add.at(target, leaves, sums)
         return [Summed(tree, add_up(tree, sums)) for tree, sums in zip(trees, by_leaf, strict=True)]
 
-    def repair(self, summed: Summed, minimums: Sequence[Minimum]) -> Summed:
+    def repair(self, summed: Summed, limits: Sequence[Minimum]) -> Summed:
         """Remove each split that has a child too small for a leaf. Its other child moves up."""
         while True:
             is_valid = summed.sums[:, COUNT] > 0
-            for tally, least in minimums:
+            for tally, least in limits:
                 is_valid &= summed.sums @ tally >= least
             targets: dict[int, int | None] = {}
             for index, _ in summed.tree.splits():
@@ -77,19 +79,23 @@ class Ledger:
                 [summed] = self.sum([summed.tree])
 
     def annotate(self, summed: Summed) -> Tree:
-        """The tree with each node's counts, loss and prediction."""
+        """The tree with each node's counts, loss and prediction. An empty node has its parent's."""
+        read = summed.sums.copy()
+        for index, _ in summed.tree.splits():
+            for child in summed.tree.children(index):
+                read[child] = read[child if read[child, COUNT] else index]
         task, unit = self.task, self.found.rows.weight_unit
         nodes = [
             replace(
-                task.predict(sums),
+                task.predict(predicting),
                 split=node.split,
                 upper=node.upper,
                 n_rows=round(sums[COUNT]),
                 weight=float(sums[WEIGHT] * unit),
                 loss=loss,
             )
-            for node, sums, loss in zip(
-                summed.tree.nodes, summed.sums, self.losses(summed).tolist(), strict=True
+            for node, sums, predicting, loss in zip(
+                summed.tree.nodes, summed.sums, read, self.losses(summed).tolist(), strict=True
             )
         ]
         return Tree(tuple(nodes))
@@ -121,25 +127,12 @@ def add_up(tree: Tree, sums: Floats) -> Floats:
     return sums
 
 
-def objective(tree: Tree, cp: float) -> float:
-    """The scaled loss of an annotated tree, plus cp times its complexity."""
-    loss = sum(tree.nodes[leaf].loss for leaf in tree.leaves())
-    return loss + cp * sum(complexity_of(split) for _, split in tree.splits())
-
-
-def prune(tree: Tree, cp: float, keeps_root: bool = False) -> Tree:
-    """The best subtree of an annotated tree for this cp."""
-    costs, dropped = [node.loss for node in tree.nodes], set()
-    for index, split in reversed(list(tree.splits())):
-        cost = sum(costs[child] for child in tree.children(index)) + cp * complexity_of(split)
-        if cost < costs[index] - TOLERANCE or (keeps_root and not index):
-            costs[index] = cost
-        else:
-            dropped.add(index)
-    return collapse(tree, dropped)
-
-
-def collapse(tree: Tree, dropped: Container[int]) -> Tree:
-    """The tree with some splits made leaves."""
-    nodes = tree.nodes
-    return tree.edit(lambda i: replace(nodes[i], split=None) if i in dropped else nodes[i])
+def finish(ledger: Ledger, summed: Summed, settings: Settings) -> Tree:
+    """Give a tree its predictions, and make it meet every constraint on these sums."""
+    tree = ledger.annotate(ledger.repair(summed, minimums(ledger.task, settings)))
+    if settings.cp is not None:
+        tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
+    directions = {
+        index: rule.direction for index, rule in enumerate(settings.rules) if rule.direction
+    }
+    return merge_disorder(tree, ledger.found.features, directions, ledger.task.ordered_score)

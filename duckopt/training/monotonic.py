@@ -11,7 +11,7 @@ from duckopt.model.schema import Feature
 from duckopt.model.splits import Hyperplane
 from duckopt.model.tree import Tree
 from duckopt.scoring.rules import Region, merge, steps_to
-from duckopt.training.leaves import collapse
+from duckopt.training.pruning import collapse
 
 _ROUNDING = 1e-11
 

@@ -12,11 +12,12 @@ from duckopt.pushdown.profile import Profile
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import TOLERANCE, Encoding, minimums
 from duckopt.training.jobs import Crew
-from duckopt.training.leaves import Ledger, Summed, objective, prune, sum_cells
-from duckopt.training.monotonic import merge_disorder
+from duckopt.training.leaves import Ledger, finish, sum_cells
+from duckopt.training.pruning import objective
 from duckopt.training.refinement import refine
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
+from duckopt.training.warm_start import Anchor, WarmStart
 from duckopt_udfs.cuts import MAX_LEVELS_ENUMERATED
 
 _ALTERNATIVES = 9
@@ -35,7 +36,12 @@ class Fitted(NamedTuple):
 
 
 def fit_tree(
-    found: Profile, encoding: Encoding, settings: Settings, crew: Crew, starts: Sequence[Draft] = ()
+    found: Profile,
+    encoding: Encoding,
+    settings: Settings,
+    crew: Crew,
+    starts: Sequence[Draft] = (),
+    warm: WarmStart | None = None,
 ) -> Fitted:
     """The best tree for settings whose depth and cp are known."""
     assert settings.cp is not None
@@ -44,33 +50,27 @@ def fit_tree(
     crew.runner.stage("Searching")
     with crew.runner.sparing(1.0 if cells.is_exact else 0.7):
         field = Race(encoding, settings, crew).run(starts)
-    trees = [encoding.tree(field[0])]
+    trees, ledger = [encoding.tree(field[0])], Ledger(found, task, cells)
     if cells.is_sampled:
         crew.runner.stage("Refining")
         trees += [encoding.tree(draft) for draft in field[1:2]]
         if not crew.runner.is_out_of_time() and not encoding.is_monotone:
-            trees.insert(0, refine(found, task, cells, trees[0], settings.rules))
-    ledger = Ledger(found, task, cells)
+            limits = minimums(task, settings)
+            trees.insert(0, refine(found, task, cells, trees[0], settings.rules, limits))
+    anchor = None if warm is None else Anchor(warm, ledger, encoding, settings)
+    if anchor is not None:
+        trees = anchor.candidates(trees[0], crew)
     finished = [
-        finish(ledger, summed, settings) for summed in ledger.sum(list(dict.fromkeys(trees)))
+        finish(ledger, summed, anchor.settings if anchor else settings)
+        for summed in ledger.sum(list(dict.fromkeys(trees)))
     ]
-    values = [objective(tree, settings.cp) for tree in finished]
-    best = next(index for index, value in enumerate(values) if value <= min(values) + TOLERANCE)
-    status = _status(encoding, settings, crew, finished[best], values[best])
-    return Fitted(
-        finished[best], status, values[best], settings.cp, _alternatives(ledger, encoding, field)
-    )
-
-
-def finish(ledger: Ledger, summed: Summed, settings: Settings) -> Tree:
-    """Give a tree its predictions, and make it meet every constraint on these sums."""
-    tree = ledger.annotate(ledger.repair(summed, minimums(ledger.task, settings)))
-    if settings.cp is not None:
-        tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
-    directions = {
-        index: rule.direction for index, rule in enumerate(settings.rules) if rule.direction
-    }
-    return merge_disorder(tree, ledger.found.features, directions, ledger.task.ordered_score)
+    values = [objective(t, settings.cp) + (anchor.charge(t) if anchor else 0) for t in finished]
+    best = next(t for t, v in zip(finished, values, strict=True) if v <= min(values) + TOLERANCE)
+    value = objective(best, settings.cp)
+    status = _status(encoding, settings, crew, best, value)
+    if anchor and status == "optimal":
+        status = "local_optimum"
+    return Fitted(best, status, value, settings.cp, _alternatives(ledger, encoding, field))
 
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from duckopt.training.curves import Choice, Curve, average, choose_cp, evaluate, validation_curve
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import Encoding
@@ -16,6 +18,7 @@ from duckopt.training.settings import Settings
 MAX_TUNED_DEPTH = 10
 # With no depths given, deepening stops after this many levels that bring nothing.
 _PATIENCE = 2
+_CURVE_POINTS = 60
 
 
 class Trial(NamedTuple):
@@ -92,3 +95,21 @@ def best_trial(trials: Sequence[Trial]) -> Trial:
     least = min(trial.choice.loss for trial in trials)
     equals = [trial for trial in trials if trial.choice.loss <= least + 1e-9 * abs(least)]
     return min(equals, key=lambda trial: trial.settings.max_depth or 0)
+
+
+def tuning_curves(best: Trial, trials: Sequence[Trial]) -> dict[str, tuple[float, ...]] | None:
+    """The winner's validation loss from each cp on, and the least loss at each depth."""
+    if best.curve is None:
+        return None
+    cps = np.r_[0.0, best.curve.steps]
+    # Every step would make the model file long, and add nothing to a picture.
+    cps = cps[np.unique(np.linspace(0, len(cps) - 1, _CURVE_POINTS).round().astype(int))]
+    by_depth: dict[float, float] = {}
+    for trial in sorted(trials, key=lambda trial: -trial.choice.loss):
+        by_depth[trial.settings.max_depth or 0] = trial.choice.loss
+    return {
+        "cp": tuple(cps.tolist()),
+        "validation_loss": tuple(best.curve.at(cps).mean(axis=1).tolist()),
+        "depth": tuple(map(float, sorted(by_depth))),
+        "depth_validation_loss": tuple(by_depth[depth] for depth in sorted(by_depth)),
+    }

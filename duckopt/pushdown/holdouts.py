@@ -1,0 +1,160 @@
+"""Holding rows out in the database, and joining a validation table to the training one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import ibis
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError
+from duckopt.literals import double, literal
+from duckopt.model.schema import FeatureType
+from duckopt.pushdown.engine import private_cursor
+from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.inputs import Inputs, open_inputs
+from duckopt.pushdown.profile import Profile
+from duckopt.pushdown.sources import Source, is_lazy, open_source
+from duckopt.scoring.columns import Table, feature_type
+from duckopt.tasks.rows import Expression
+
+FLAG_COLUMN = "duckopt_validates"
+MAX_FOLDS = 100
+# The share of rows that validate by default, and under a date column the latest.
+HOLDOUT = 0.3
+
+
+def validation_tests(
+    found: Profile, n_folds: int | None, holdout: float | None, seed: int
+) -> list[Expression]:
+    """Per fold, whether a row validates: by the validation column, or else by a hash of the row."""
+    if found.fold is not None:
+        return column_tests(found)
+    targets = [target.column for ones in found.rows.targets.values() for target in ones]
+    values = [*map(found.columns.column, range(len(found.features))), *targets]
+    draw = chance(values, found.source.dialect, salt=seed % 2**31 + 1)
+    if n_folds is None:
+        return [draw < double(holdout or HOLDOUT)]
+    return [(draw * n_folds).floor() == fold for fold in range(n_folds)]
+
+
+def column_tests(found: Profile) -> list[Expression]:
+    """What a validation column means.
+
+    True or 1 marks the validation rows. Of dates or times, the latest validate. Any other column
+    gives a fold per value.
+    """
+    column, rows = found.fold, found.rows
+    assert column is not None
+    is_time = column.type().is_temporal()
+    key = column.epoch_seconds() if is_time else column
+    counts = rows.table.aggregate(by=[key.name("value")], n=rows.table.count())
+    if is_time:
+        later = counts.mutate(later=counts.n.cumsum(order_by=counts.value.desc()) - counts.n)
+        is_held = (later.later < HOLDOUT * rows.n_rows) & (later.later + later.n < rows.n_rows)
+        counts = later.aggregate(value=later.value.min(where=is_held))
+    values = rows.fetch(counts.limit(MAX_FOLDS + 1))["value"].sort().to_pylist()
+    has_gaps = rows.aggregate(n=column.count())["n"] < rows.n_rows
+    if has_gaps or None in values or not 2 - is_time <= len(values) <= MAX_FOLDS:
+        raise DuckoptError(
+            f"The validation column needs a value in every row, and at least 2 different ones. "
+            f"Unless they are dates, it can have at most {MAX_FOLDS}."
+        )
+    if is_time:
+        return [key >= values[0]]
+    return [column == literal(value) for value in (values[1:] if values == [0, 1] else values)]
+
+
+def with_numbered_folds(found: Profile) -> Profile:
+    """The profile with its validation column, if any, as each row's fold, or -1 for none."""
+    if found.fold is None:
+        return found
+    folds = [(test, fold) for fold, test in enumerate(column_tests(found))]
+    return replace(found, fold=ibis.cases(*folds, else_=-1))
+
+
+def narrow(found: Profile, condition: Expression) -> Profile:
+    """The rows that meet a condition. Their classes stay those of all rows."""
+    rows, table = found.rows, found.rows.table.filter(condition)
+
+    def moved(value: Expression) -> Expression:
+        return value.op().replace({rows.table.op(): table.op()}).to_expr()
+
+    n_rows = rows.fetch(table.aggregate(n=table.count()))["n"][0].as_py()
+    if not n_rows:
+        raise DuckoptError("A fold has no rows. Use fewer folds, or more rows.")
+    targets = {
+        role: tuple(target._replace(column=moved(target.column)) for target in ones)
+        for role, ones in rows.targets.items()
+    }
+    weight = None if rows.weight is None else moved(rows.weight)
+    part = replace(rows, table=table, targets=targets, weight=weight, n_rows=n_rows)
+    return replace(found, rows=part, fold=None)
+
+
+@contextmanager
+def stacked(
+    tables: Sequence[Any], roles: Sequence[Mapping[str, Any]]
+) -> Iterator[tuple[Any, dict[str, list[str]]]]:
+    """A training and a validation table as one, with `FLAG_COLUMN`, and each role's columns.
+
+    Two Ibis tables stay in their engine. Others are copied to a private database, which can spill.
+    """
+    with ExitStack() as stack:
+        if all(map(is_lazy, tables)):
+            with open_inputs(tables[0], roles[0]) as first:
+                names = _role_names(first)
+            yield ibis.union(*_aligned(*tables)), names
+            return
+        first = stack.enter_context(open_inputs(tables[0], roles[0]))
+        kinds = {name: feature_type(kind) for name, kind in first.source.table.schema().items()}
+        types: dict[str, FeatureType] = {name: kind for name, kind in kinds.items() if kind}
+        second = stack.enter_context(open_inputs(tables[1], roles[1], types))
+        names, cursor = _role_names(first), stack.enter_context(private_cursor())
+        parts = _aligned(_named(first, names), _named(second, names))
+        for index, (inputs, part) in enumerate(zip((first, second), parts, strict=True)):
+            batches = inputs.source.batches(part, 0)
+            cursor.register(
+                "part",
+                pa.RecordBatchReader.from_batches(
+                    inputs.source.fetch(part.limit(0)).schema, batches
+                ),
+            )
+            cursor.execute(
+                f"{'INSERT INTO stacked' if index else 'CREATE TEMP TABLE stacked AS'} FROM part"
+            )
+        source: Source = stack.enter_context(open_source(cursor.table("stacked")))
+        yield replace(source, categories=first.source.categories), names
+
+
+def _role_names(inputs: Inputs) -> dict[str, list[str]]:
+    return {role: [argument.name for argument in ones] for role, ones in inputs.roles.items()}
+
+
+def _named(inputs: Inputs, names: Mapping[str, list[str]]) -> Table:
+    """The table with each role's columns under the given names. A missing weight is 1."""
+    table = inputs.source.table
+    columns = {name: table[name] for name in inputs.other_columns()}
+    for role, wanted in names.items():
+        given = [table[argument.column] for argument in inputs.roles.get(role, ())]
+        columns |= zip(wanted, given or [ibis.literal(1)], strict=False)
+    return table.select(**columns)
+
+
+def _aligned(first: Table, second: Table) -> list[Table]:
+    """Both tables with the first one's columns, in types that hold either's values."""
+    if lacking := [name for name in first.columns if name not in second.columns]:
+        raise DuckoptError(f"The validation table has no column {lacking[0]!r}.")
+    types = dict(first.schema())
+    for name, kind in types.items():
+        if kind.is_numeric() and second[name].type().is_numeric() and second[name].type() != kind:
+            is_whole = kind.is_integer() and second[name].type().is_integer()
+            types[name] = ibis.dtype("int64" if is_whole else "float64")
+    return [
+        table.select(
+            *(table[name].cast(kind).name(name) for name, kind in types.items()),
+            ibis.literal(table is second).name(FLAG_COLUMN),
+        )
+        for table in (first, second)
+    ]

@@ -1,0 +1,101 @@
+"""Regression by the hinge loss, max(0, |y - f| - epsilon), which no few sums determine.
+
+The search chooses each leaf's f among some quantiles of the target. The loss of any of those is
+linear between the points f - epsilon and f + epsilon, so the weight and the target summed in bins
+with those edges give it exactly. `best_constant` then frees the finished leaves from that grid.
+"""
+
+import ibis
+import numpy as np
+import pyarrow as pa
+
+from duckopt.literals import double
+from duckopt.model.tree import Node
+from duckopt.tasks.regression import Regression
+from duckopt.tasks.rows import Expression, Rows, Target
+from duckopt.tasks.task import Statistic, Term
+from duckopt_udfs import losses
+from duckopt_udfs.layout import Floats, Ints
+
+_CANDIDATES = 24
+# The target's quantiles are read from this many steps per unit of its spread.
+_STEPS = 64
+
+
+class Hinge(Regression):
+    """With an epsilon of 0 this is the absolute error, and a leaf predicts the median."""
+
+    criterion = validation_criterion = "hinge"
+    # Scans see only the candidates, so they prove nothing.
+    is_concave = False
+
+    def __init__(self, rows: Rows, target: Target, epsilon: float) -> None:
+        super().__init__(rows, target)
+        self._margin = epsilon / self.scale.unit
+        self._candidates = self._quantiles(rows)
+        edges = np.unique(np.r_[self._candidates - self._margin, self._candidates + self._margin])
+        steps = [(self._scaled <= double(edge), index) for index, edge in enumerate(edges)]
+        key, bins = ibis.cases(*steps, else_=len(edges)), pa.array(range(len(edges) + 1))
+        self.statistics += (Statistic(None, key, bins), Statistic(self._scaled, key, bins))
+        candidates = self._candidates[:, None]
+        is_above = np.r_[-np.inf, edges] >= candidates + self._margin
+        signs = is_above * 1.0 - (np.r_[edges, np.inf] <= candidates - self._margin)
+        by_weight = -signs * candidates - np.abs(signs) * self._margin
+        self._matrix = np.hstack([by_weight, signs])
+
+    def _quantiles(self, rows: Rows) -> Floats:
+        step = (self._scaled * _STEPS).clip(-(_STEPS**2), _STEPS**2).floor().name("step")
+        found = rows.fetch(
+            rows.table.aggregate(by=[step], low=self._scaled.min(), weight=rows.total())
+        ).sort_by("step")
+        values, weights = (found[name].to_numpy().astype(np.float64) for name in ("low", "weight"))
+        if len(values) <= _CANDIDATES:
+            return np.asarray(values)
+        # The ends of the range, where few rows lie far apart, get more than their share.
+        shares = (1 - np.cos(np.pi * (np.arange(_CANDIDATES) + 0.5) / _CANDIDATES)) / 2
+        return np.unique(values[np.searchsorted(np.cumsum(weights), shares * weights.sum())])
+
+    def terms(self, criterion: str) -> list[Term]:
+        if criterion != "hinge":
+            return super().terms(criterion)
+        return [Term(losses.COST_MATRIX, 2, len(self.searched))]
+
+    def matrix(self) -> Floats:
+        return self._matrix
+
+    def omitted_loss(self, sums: Floats) -> Floats:
+        return np.zeros(len(sums))
+
+    def floors(self, searched: Floats) -> Floats:
+        return np.zeros(len(searched))
+
+    def emphasis(self) -> Expression | None:
+        return None
+
+    def predict(self, sums: Floats) -> Node:
+        value = self.scale.centre + self.scale.unit * self._values(sums[None])[0]
+        return Node(scores=(float(value),), choices=(0,))
+
+    def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
+        if criterion != "hinge":
+            return super().held_out_loss(fitted, held, criterion)
+        return np.asarray((self._matrix[self._choose(fitted)] * self._binned(held)).sum(axis=1))
+
+    def _binned(self, sums: Floats) -> Floats:
+        return np.asarray(sums[:, self.searched[2:]])
+
+    def _choose(self, sums: Floats) -> Ints:
+        return np.asarray((self._binned(sums) @ self._matrix.T).argmin(axis=1))
+
+    def _values(self, sums: Floats) -> Floats:
+        return np.asarray(self._candidates[self._choose(sums)])
+
+
+def best_constant(values: Floats, weights: Floats, epsilon: float) -> tuple[float, float]:
+    """The middle of the best f for some targets, and its loss: a median of them moved both ways."""
+    ends = np.r_[values - epsilon, values + epsilon]
+    order = np.argsort(ends)
+    passed = np.cumsum(np.r_[weights, weights][order]) / (2 * weights.sum())
+    first, last = np.searchsorted(passed, [0.5 - 1e-12, 0.5 + 1e-12])
+    best = float(ends[order[first]] + ends[order[last]]) / 2
+    return best, float(weights @ np.maximum(np.abs(values - best) - epsilon, 0))
