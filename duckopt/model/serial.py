@@ -11,7 +11,7 @@ from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.limits import MAX_MODEL_BYTES, MAX_TREE_DEPTH
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, TIMES, Feature, Input, Level
-from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of
+from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of, surrogates_of
 from duckopt.model.tree import Node, Tree
 
 FORMAT_VERSION = 1
@@ -138,6 +138,10 @@ def _split_faults(features: tuple[Feature, ...], split: Split) -> Iterator[str]:
         for term in split.inputs:
             yield from _input_faults(features, term)
         return
+    for surrogate in surrogates_of(split):
+        if surrogate.split.surrogates:
+            yield "a surrogate has surrogates of its own"
+        yield from _split_faults(features, surrogate.split)
     feature = features[split.feature]
     if isinstance(split, Subset):
         if not split.levels or not set(split.levels) <= set(feature.levels):

@@ -10,6 +10,7 @@ class Threshold(Record, frozen=True, tag_field="kind", tag="threshold"):
     value: int | float
     missing_upper: bool
     exceptions: tuple[int | float, ...] = ()
+    surrogates: tuple["Surrogate", ...] = ()
 
 
 class Subset(Record, frozen=True, tag_field="kind", tag="subset"):
@@ -18,6 +19,19 @@ class Subset(Record, frozen=True, tag_field="kind", tag="subset"):
     feature: int
     levels: tuple[Level, ...]
     missing_upper: bool
+    surrogates: tuple["Surrogate", ...] = ()
+
+
+class Surrogate(Record, frozen=True):
+    """Where a split's feature is missing, its first surrogate whose feature is present decides.
+
+    The row takes the side that it would at `split`, or the other if `is_reversed`.
+    """
+
+    split: Threshold | Subset
+    is_reversed: bool
+    # The share of the training rows with both features that it sent the same way.
+    agreement: float
 
 
 class MissingOnly(Record, frozen=True, tag_field="kind", tag="missing"):
@@ -47,7 +61,12 @@ def features_of(split: Split) -> tuple[int, ...]:
     """The features that a split reads."""
     if isinstance(split, Hyperplane):
         return tuple(dict.fromkeys(term.feature for term in split.inputs))
-    return (split.feature,)
+    return (split.feature, *(one.split.feature for one in surrogates_of(split)))
+
+
+def surrogates_of(split: Split) -> tuple[Surrogate, ...]:
+    """A split's surrogates, best first."""
+    return split.surrogates if isinstance(split, Threshold | Subset) else ()
 
 
 def complexity_of(split: Split) -> float:

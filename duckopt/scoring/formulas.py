@@ -5,12 +5,13 @@ Both run the same operations in the same order, so they agree on every compariso
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import add
 from typing import Any
 
 from duckopt.model.heads import ClassHead, Head, TreatmentHead, ValueHead
 from duckopt.model.model import Model
 from duckopt.model.schema import Input, Level
-from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset
+from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, surrogates_of
 from duckopt.model.tree import Node
 
 # A column of an Ibis table, or a NumPy array with a value per row.
@@ -62,11 +63,10 @@ class Algebra(ABC):
 
 
 def total(terms: Sequence[Vector]) -> Vector:
-    """A sum in balanced groups: databases limit how deep an expression may nest."""
-    if len(terms) == 1:
-        return terms[0]
-    half = (len(terms) + 1) // 2
-    return total(terms[:half]) + total(terms[half:])
+    """A sum of neighbours in pairs, again and again: databases limit how deep a sum may nest."""
+    while len(terms) > 1:
+        terms = [*map(add, terms[::2], terms[1::2]), *terms[len(terms) & ~1 :]]
+    return terms[0]
 
 
 def input_value(rows: Algebra, term: Input) -> Vector:
@@ -84,6 +84,21 @@ def projection(rows: Algebra, plane: Hyperplane) -> Vector:
 
 def departs(rows: Algebra, split: Split) -> Vector:
     """Whether a row takes the side that missing values do not."""
+    own = _departs_alone(rows, split)
+    if not surrogates_of(split):
+        return own
+    assert isinstance(split, Threshold | Subset)
+    undecided = rows.is_missing(split.feature)
+    for surrogate in split.surrogates:
+        other, is_missing = surrogate.split, rows.is_missing(surrogate.split.feature)
+        passes = _departs_alone(rows, other)
+        if (other.missing_upper != split.missing_upper) != surrogate.is_reversed:
+            passes = ~is_missing & ~passes
+        own, undecided = own | (undecided & passes), undecided & is_missing
+    return own
+
+
+def _departs_alone(rows: Algebra, split: Split) -> Vector:
     upper = not split.missing_upper
     if isinstance(split, Subset):
         return rows.is_in(split.feature, split.levels)

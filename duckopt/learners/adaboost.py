@@ -1,0 +1,55 @@
+"""AdaBoost."""
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from duckopt.learners.base import Classifier
+from duckopt.learners.cart import CartLearner
+from duckopt.learners.estimator import learner
+from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS
+from duckopt.learners.parameters import POSITIVE, parameter
+from duckopt.model.model import Model
+
+if TYPE_CHECKING:
+    from duckopt.pushdown.profile import Profile
+    from duckopt.training.runner import Runner
+
+
+@learner
+class AdaBoostClassifier(Classifier, CartLearner):
+    """A weighted vote of small trees, each of which attends to the errors before it (SAMME)."""
+
+    family = "adaboost"
+
+    n_estimators: int = parameter(50, N_ESTIMATORS, "The most trees.")
+    learning_rate: float = parameter(1.0, POSITIVE, "Scales what each tree adds.")
+    max_depth: int | None = parameter(1, DEPTH, DEPTH_DOC)
+
+    def _train(self, found: "Profile", runner: "Runner") -> Model:
+        import numpy as np
+
+        from duckopt.training.adaboost import boost_by_weights
+
+        task, grower = self._grower(found, runner)
+        rows, n_classes = grower.rows, task.heads[0].width
+        trees, divisor, errors = boost_by_weights(
+            grower,
+            n_classes,
+            int(self.n_estimators),
+            float(self.learning_rate),
+            int(self.random_state),
+            found.rows.weight_unit,
+        )
+        sums = np.bincount(rows.targets.astype(np.int64), rows.weights)
+        baseline = float(1 - sums.max() / sums.sum())
+        return self._finish(
+            found,
+            rows,
+            runner,
+            {"objective": errors[-1] / (baseline or 1.0), "curves": {"train_loss": errors}},
+            heads=(replace(task.heads[0], link="logistic" if n_classes == 2 else "softmax"),),
+            trees=trees,
+            is_ensemble=True,
+            divisor=divisor,
+        )

@@ -1,0 +1,109 @@
+"""Gradient boosting."""
+
+from typing import TYPE_CHECKING, Any
+
+from duckopt.learners.base import Classifier
+from duckopt.learners.estimator import learner
+from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, SHARE, GreedyLearner
+from duckopt.learners.parameters import POSITIVE, Kind, is_number, number, one_of, parameter, whole
+from duckopt.model.model import Model
+
+if TYPE_CHECKING:
+    from duckopt.pushdown.profile import Profile
+    from duckopt.training.runner import Runner
+
+_LOSS_DOC = "The loss that the trees lower."
+
+
+@learner
+class BoostingLearner(GreedyLearner):
+    """Adds up small trees, each fitted to what those before it got wrong."""
+
+    family = "boosting"
+
+    loss: str = parameter("log_loss", one_of("log_loss"), _LOSS_DOC)
+    n_estimators: int = parameter(
+        100, N_ESTIMATORS, "The most rounds. With over two classes, a round has a tree for each."
+    )
+    learning_rate: float = parameter(0.1, POSITIVE, "Scales what each tree adds.")
+    max_depth: int | None = parameter(3, DEPTH, DEPTH_DOC)
+    subsample: float = parameter(1.0, SHARE, "The share of the rows that each round draws.")
+    l2_regularization: float = parameter(
+        0.0, number(0), "Added to each leaf's sum of hessians, which shrinks small leaves."
+    )
+    early_stopping_rounds: int | None = parameter(
+        None, whole(1), "Stop after this many rounds with no gain on held-out rows. Keep the best."
+    )
+    validation_fraction: float = parameter(
+        0.1,
+        Kind("number", "a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1),
+        "The share of the rows that early stopping holds out.",
+    )
+
+    def _train(self, found: "Profile", runner: "Runner") -> Model:
+        from duckopt.training.boosting import Booster, BoostingSettings, hold_out
+        from duckopt.training.objectives import objective_for
+
+        task, rows = self._read(found, runner)
+        objective, n_fitted, seed = (
+            objective_for(task, self.loss),
+            len(rows),
+            int(self.random_state),
+        )
+        if self.early_stopping_rounds is not None:
+            by_class = self.estimator_type == "classifier"
+            rows, n_fitted = hold_out(rows, float(self.validation_fraction), by_class, seed)
+        settings = BoostingSettings(
+            growth=self._growth(rows),
+            min_rows=self._min_rows(rows),
+            n_rounds=int(self.n_estimators),
+            rate=float(self.learning_rate),
+            l2=float(self.l2_regularization),
+            subsample=float(self.subsample),
+            patience=self.early_stopping_rounds,
+            seed=seed,
+            weight_unit=found.rows.weight_unit,
+        )
+        boosted = Booster(rows, n_fitted, objective, settings, runner).fit()
+        return self._finish(
+            found,
+            rows,
+            runner,
+            {"objective": boosted.objective, "curves": boosted.curves},
+            heads=(objective.head,),
+            trees=boosted.trees,
+            is_ensemble=True,
+            base=boosted.base,
+        )
+
+    @property
+    def n_estimators_(self) -> int:
+        """The number of rounds that were kept."""
+        return len(self.model_.trees) // self.model_.heads[0].width
+
+    @property
+    def train_score_(self) -> Any:
+        """The mean loss of the fitted rows after each round."""
+        return self._curve("train_loss", "a learning curve")
+
+    @property
+    def validation_score_(self) -> Any:
+        """The mean loss of the held-out rows after each round, those not kept included."""
+        return self._curve("validation_loss", "early_stopping_rounds")
+
+
+@learner
+class GradientBoostingClassifier(Classifier, BoostingLearner):
+    """Boosting on the logistic loss, or on the multinomial for more than two classes."""
+
+
+@learner
+class GradientBoostingRegressor(BoostingLearner):
+    """Boosting towards the mean, the median, or with the Poisson loss a positive rate."""
+
+    estimator_type = "regressor"
+    task = "regression"
+
+    loss: str = parameter(
+        "squared_error", one_of("squared_error", "absolute_error", "poisson"), _LOSS_DOC
+    )

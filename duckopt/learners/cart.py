@@ -1,0 +1,131 @@
+"""CART: one greedy tree, pruned by cost and complexity."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.base import Classifier
+from duckopt.learners.estimator import learner
+from duckopt.learners.greedy import BINS, BINS_DOC, GreedyLearner
+from duckopt.learners.parameters import number, one_of, parameter, whole
+from duckopt.model.model import Model
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from duckopt.pushdown.profile import Profile
+    from duckopt.tasks.task import Task
+    from duckopt.training.cart import CartSettings, Grower, Grown, PruningPath
+    from duckopt.training.coded_rows import CodedRows
+    from duckopt.training.runner import Runner
+
+CLASS_CRITERIA = one_of("gini", "entropy", "log_loss")
+VALUE_CRITERIA = one_of("squared_error", "friedman_mse", "absolute_error", "poisson")
+CRITERION_DOC = "The impurity that each split lowers."
+
+
+@learner
+class CartLearner(GreedyLearner):
+    """A learner made of CART trees."""
+
+    criterion: str = parameter("gini", CLASS_CRITERIA, CRITERION_DOC)
+    splitter: str = parameter(
+        "best", one_of("best", "random"), "Try every split of a feature, or one drawn at random."
+    )
+    min_weight_fraction_leaf: float = parameter(
+        0.0, number(0, 0.5), "The least share of all weight in a leaf."
+    )
+    min_impurity_decrease: float = parameter(
+        0.0, number(0), "The least fall in the whole tree's impurity that a split must bring."
+    )
+    ccp_alpha: float = parameter(
+        0.0, number(0), "Prune the splits that lower the tree's impurity by no more than this each."
+    )
+
+    def _settings(self, rows: "CodedRows") -> "CartSettings":
+        from duckopt.training.cart import CartSettings
+
+        growth = self._growth(rows)._replace(
+            min_gain=float(self.min_impurity_decrease), is_random=self.splitter == "random"
+        )
+        share, alpha = float(self.min_weight_fraction_leaf), float(self.ccp_alpha)
+        return CartSettings(growth, self._min_rows(rows), share, alpha)
+
+    def _grower(self, found: "Profile", runner: "Runner") -> tuple["Task", "Grower"]:
+        from duckopt.training.cart import Grower
+        from duckopt.training.impurities import impurity_for
+
+        task, rows = self._read(found, runner)
+        impurity = impurity_for(rows, task, self.criterion)
+        return task, Grower(rows, impurity, self._settings(rows), runner)
+
+
+@learner
+class DecisionTreeLearner(CartLearner):
+    """What the classification and the regression tree share."""
+
+    family = "cart"
+
+    max_bins: int | None = parameter(
+        None, BINS, f"{BINS_DOC} None: every value within the cell budget, and 4,095 beyond."
+    )
+    max_surrogates: int = parameter(
+        0, whole(0, 20), "How many other features may stand in where a split's own is missing."
+    )
+
+    def cost_complexity_pruning_path(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        features: "Sequence[str] | None" = None,
+    ) -> "PruningPath":
+        """The `ccp_alphas` at which the unpruned tree shrinks, and its `impurities` from each on."""
+        from duckopt.training.cart import pruning_path
+
+        unpruned = self.with_params(ccp_alpha=0.0)
+        with unpruned._training(data, {"y": y}, sample_weight, features) as (found, runner):
+            return pruning_path(unpruned._grow(unpruned._grower(found, runner)[1]))
+
+    def _settings(self, rows: "CodedRows") -> "CartSettings":
+        if self.max_surrogates and (rows.table.forced >= 0).any():
+            raise DuckoptError(
+                "max_surrogates cannot go with a missingdatamode that fixes the side of missing "
+                "values. Leave one of them out."
+            )
+        return replace(super()._settings(rows), max_surrogates=int(self.max_surrogates))
+
+    def _grow(self, grower: "Grower") -> "Grown":
+        grower.runner.stage("Growing")
+        grow = partial(grower.grow, grower.rows.weights_or_ones())
+        return grower.runner.map(grow, [int(self.random_state) % 2**64])[0]
+
+    def _train(self, found: "Profile", runner: "Runner") -> Model:
+        from duckopt.training.cart import write
+        from duckopt.training.leaves import objective
+        from duckopt.training.saplings import Writer
+
+        task, grower = self._grower(found, runner)
+        grown, writer = self._grow(grower), Writer(grower.rows.books, cuts_at_codes=False)
+        tree = write(writer, grown, found.rows.weight_unit, is_alone=True)
+        impurity = float(grown.figures.losses[0] / grown.figures.weights[0])
+        cp = float(self.ccp_alpha) / impurity if impurity else 0.0
+        facts = {"objective": objective(tree, cp), "cp": cp}
+        return self._finish(found, grower.rows, runner, facts, heads=task.heads, trees=(tree,))
+
+
+@learner
+class DecisionTreeClassifier(Classifier, DecisionTreeLearner):
+    """A classification tree, grown one best split at a time."""
+
+
+@learner
+class DecisionTreeRegressor(DecisionTreeLearner):
+    """A regression tree, grown one best split at a time."""
+
+    estimator_type = "regressor"
+    task = "regression"
+
+    criterion: str = parameter("squared_error", VALUE_CRITERIA, CRITERION_DOC)

@@ -1,0 +1,215 @@
+"""Gradient boosting with Newton steps: each round fits a tree per score to the loss's slopes."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.model.tree import Tree
+from duckopt.tasks.task import Term
+from duckopt.training.coded_rows import CodedRows
+from duckopt.training.gradient_trees import fitter_for, n_shards, spread
+from duckopt.training.impurities import limited_loss
+from duckopt.training.objectives import Objective
+from duckopt.training.runner import Runner
+from duckopt.training.saplings import Figures, Writer, sum_nodes, weighted_median
+from duckopt_udfs import losses
+from duckopt_udfs.greedy_layout import COUNT, VALUE, WEIGHT, Growth, Sapling
+from duckopt_udfs.greedy_shards import add_steps
+from duckopt_udfs.layout import Floats, Indices
+
+# A leaf needs this much hessian, where a row of average weight has at most about 1.
+_LEAST_HESSIAN = 1e-3
+# Smaller gains are the noise of single precision.
+_LEAST_GAIN = 1e-13
+# Slopes are computed for this many scores at a time, which stay in the processor's cache.
+_BLOCK = 2**16
+
+
+@dataclass(frozen=True)
+class BoostingSettings:
+    """The parameters, resolved against the data. `weight_unit` is that of `Rows`."""
+
+    growth: Growth
+    min_rows: int
+    n_rounds: int
+    rate: float
+    l2: float
+    subsample: float
+    patience: int | None
+    seed: int
+    weight_unit: float
+
+
+class Boosted(NamedTuple):
+    """The trees and the scores that they add to. `objective` is on all rows."""
+
+    trees: tuple[Tree, ...]
+    base: tuple[float, ...]
+    objective: float
+    curves: dict[str, tuple[float, ...]]
+
+
+def hold_out(rows: CodedRows, share: float, by_class: bool, seed: int) -> tuple[CodedRows, int]:
+    """The rows with a random share of each class moved to the end, and how many come before."""
+    order = np.random.default_rng(seed).permutation(len(rows))
+    if by_class:
+        order = order[np.argsort(rows.targets[order], kind="stable")]
+    is_held = np.diff(np.floor(np.arange(len(rows) + 1) * share)) > 0
+    if by_class:
+        is_held &= np.r_[False, np.diff(rows.targets[order]) == 0]
+    if not is_held.any():
+        raise DuckoptError(
+            f"validation_fraction {share:g} holds out none of {len(rows):,} rows, "
+            "and early_stopping_rounds needs some."
+        )
+    parts = np.sort(order[~is_held]), np.sort(order[is_held])
+    return rows.take(np.concatenate(parts)), len(parts[0])
+
+
+class Booster:
+    """Fits one model to the first `n_fitted` rows. The others, if any, say when to stop."""
+
+    def __init__(
+        self,
+        rows: CodedRows,
+        n_fitted: int,
+        objective: Objective,
+        settings: BoostingSettings,
+        runner: Runner,
+    ) -> None:
+        self._rows, self._n_fitted, self._objective = rows, n_fitted, objective
+        self._settings, self._runner = settings, runner
+        self._targets, self._weights = objective.prepare(rows.targets), rows.weights_or_ones()
+        self._start = objective.start(self._targets[:n_fitted], self._weights[:n_fitted])
+        self._scores = np.repeat(self._start[:, None], len(rows), axis=1)
+        self._hessians, self._gradients = np.empty((2, *self._scores.shape), np.float32)
+        self._leaves = np.zeros(self._scores.shape, np.uint32)
+        self._l2 = settings.l2 / settings.weight_unit / objective.hessian_unit
+        term = Term(losses.SQUARED, 0, 2, parameter=self._l2)
+        loss = limited_loss(term, 1, settings.min_rows, _LEAST_HESSIAN)
+        growth = settings.growth._replace(min_gain=_LEAST_GAIN, weighs_rows=False)
+        self._fitter = fitter_for(rows, loss, growth, runner)
+        self._writer = Writer(rows.books, cuts_at_codes=True)
+        step = max(_BLOCK // len(self._start), 1024)
+        bounds = [*range(0, n_fitted, step), *range(n_fitted, len(rows), step), len(rows)]
+        self._blocks = list(map(slice, bounds, bounds[1:]))
+
+    def fit(self) -> Boosted:
+        """Boost until the rounds, the patience or the time run out."""
+        settings, random = self._settings, np.random.default_rng(self._settings.seed)
+        self._runner.stage("Boosting", settings.n_rounds)
+        first, greatest = self._sweep([])
+        baseline, n_kept = float(first.sum()), 0
+        trees: list[Tree] = []
+        history: list[Floats] = []
+        everyone = np.arange(len(self._rows), dtype=np.uint32)
+        members, others = everyone[: self._n_fitted], everyone[self._n_fitted :]
+        while len(history) < settings.n_rounds:
+            if settings.subsample < 1:
+                members, others = self._draw(random)
+            steps = []
+            for score, leaves in enumerate(self._leaves):
+                grid = self._fitter.steps(greatest[score])
+                slopes = self._hessians[score], self._gradients[score], grid
+                tree = self._fitter.fit(slopes, members, int(random.integers(2**63)), leaves)
+                self._fitter.route(tree, others, leaves)
+                steps.append(settings.rate * self._steps(tree, score, members))
+                trees.append(self._write(tree, score, steps[-1], members, baseline))
+            sums, greatest = self._sweep(steps)
+            history.append(sums)
+            if not n_kept or settings.patience is None or sums[1] < history[n_kept - 1][1]:
+                n_kept = len(history)
+            elif len(history) - n_kept >= settings.patience:
+                break
+            if len(history) < settings.n_rounds and self._runner.is_out_of_time():
+                break
+        objective = self._objective
+        return Boosted(
+            trees=tuple(trees[: n_kept * len(self._start)]),
+            base=tuple((objective.centre + objective.unit * self._start).tolist()),
+            objective=float(history[n_kept - 1].sum() / baseline) if baseline > 0 else 0.0,
+            curves=self._curves(np.array(history)),
+        )
+
+    def _draw(self, random: np.random.Generator) -> tuple[Indices, Indices]:
+        """The rows of one round, and all the others."""
+        is_drawn = np.zeros(len(self._rows), bool)
+        chances = random.random(self._n_fitted, np.float32)
+        is_drawn[: self._n_fitted] = chances < self._settings.subsample
+        is_drawn[chances.argmin()] = True
+        return np.flatnonzero(is_drawn).astype(np.uint32), np.flatnonzero(~is_drawn).astype(
+            np.uint32
+        )
+
+    def _sweep(self, steps: list[Floats]) -> tuple[Floats, Floats]:
+        """Add the last trees to the scores, and compute the slopes there.
+
+        Returns the loss of the fitted and of the held rows, and (score, 2) the largest slopes.
+        """
+        count = n_shards(self._scores.size, self._runner)
+        groups = np.array_split(np.arange(len(self._blocks)), min(count, len(self._blocks)))
+
+        def work(group: Indices) -> list[tuple[float, Floats]]:
+            return list(map(partial(self._sweep_block, steps), (self._blocks[i] for i in group)))
+
+        found = [one for part in spread(self._runner, work, groups) for one in part]
+        is_held = [block.start >= self._n_fitted for block in self._blocks]
+        sums = np.bincount(is_held, [loss for loss, _ in found], 2).astype(np.float64)
+        if not np.isfinite(sums).all():
+            raise DuckoptError("Boosting diverged. Lower learning_rate.")
+        return sums, np.max([greatest for _, greatest in found], axis=0)
+
+    def _sweep_block(self, steps: list[Floats], block: slice) -> tuple[float, Floats]:
+        scores = self._scores[:, block]
+        hessians, gradients = self._hessians[:, block], self._gradients[:, block]
+        for score, own in enumerate(steps):
+            add_steps(own, self._leaves[score, block], scores[score])
+        with np.errstate(over="ignore", invalid="ignore"):
+            row_losses = self._objective.slopes(scores, self._targets[block], hessians, gradients)
+            if self._rows.weights is not None:
+                weights = self._weights[block].astype(np.float32)
+                hessians *= weights
+                gradients *= weights
+                row_losses *= weights
+        steepest = np.maximum(gradients.max(axis=1), -gradients.min(axis=1))
+        return float(row_losses.sum()), np.array([hessians.max(axis=1), steepest], np.float64).T
+
+    def _steps(self, tree: Sapling, score: int, members: Indices) -> Floats:
+        """What each node would add to the score at a learning rate of 1."""
+        if not self._objective.takes_medians:
+            return self._objective.limit(tree.sums[:, VALUE] / (tree.sums[:, WEIGHT] + self._l2))
+        leaves, size = self._leaves[score, members], len(tree.nodes)
+        order = members[np.argsort(leaves.astype(np.min_scalar_type(size)), kind="stable")]
+        residuals, weights = self._targets[order] - self._scores[score, order], self._weights[order]
+        ends, medians = np.cumsum(np.bincount(leaves, minlength=size)), np.zeros(size)
+        for leaf in np.flatnonzero(tree.nodes["lower"] == 0):
+            span = slice(ends[leaf] - int(tree.sums[leaf, COUNT]), ends[leaf])
+            medians[leaf] = weighted_median(residuals[span], weights[span])
+        masses = tree.sums[:, WEIGHT]
+        sums = sum_nodes(tree.nodes, np.arange(size, dtype=np.uint32), medians * masses)
+        return np.asarray(sums / (masses + self._l2))
+
+    def _write(
+        self, tree: Sapling, score: int, steps: Floats, members: Indices, baseline: float
+    ) -> Tree:
+        """A node's loss is the change that Newton's method expects from its step."""
+        weights = tree.sums[:, COUNT]
+        if self._rows.weights is not None:
+            weights = sum_nodes(tree.nodes, self._leaves[score, members], self._weights[members])
+        falls = tree.sums[:, VALUE] ** 2 / (tree.sums[:, WEIGHT] + self._l2) / (baseline or 1.0)
+        scores = steps[:, None] * self._objective.unit
+        return self._writer.tree(
+            tree, Figures(scores, weights * self._settings.weight_unit, -falls), score
+        )
+
+    def _curves(self, history: Floats) -> dict[str, tuple[float, ...]]:
+        parts = {"train_loss": self._weights[: self._n_fitted]}
+        if self._n_fitted < len(self._rows):
+            parts["validation_loss"] = self._weights[self._n_fitted :]
+        return {
+            name: tuple((sums * self._objective.loss_unit / weights.sum()).tolist())
+            for (name, weights), sums in zip(parts.items(), history.T, strict=False)
+        }

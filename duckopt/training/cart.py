@@ -1,0 +1,150 @@
+"""Growing and pruning one CART tree, alone or as a part of a forest or of AdaBoost."""
+
+import heapq
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.model.splits import Surrogate
+from duckopt.model.tree import Tree
+from duckopt.training.coded_rows import CodedRows
+from duckopt.training.impurities import Impurity
+from duckopt.training.runner import Runner
+from duckopt.training.saplings import Figures, Writer, extend, plant, spanned_leaves, trimmed
+from duckopt.training.surrogates import grow_with_surrogates
+from duckopt_udfs.greedy_layout import Growth, Nursery, Sapling, new_plot
+from duckopt_udfs.layout import Floats, Indices, Records
+
+
+@dataclass(frozen=True)
+class CartSettings:
+    """A tree's parameters. Gains and `ccp_alpha` are impurities, as in scikit-learn."""
+
+    growth: Growth
+    min_rows: int = 1
+    min_weight_share: float = 0.0
+    ccp_alpha: float = 0.0
+    max_surrogates: int = 0
+
+
+class Grown(NamedTuple):
+    """A tree, the rows that it grew on, and their leaves."""
+
+    tree: Sapling
+    figures: Figures
+    rows: Indices
+    leaves: Indices
+    surrogates: dict[int, tuple[Surrogate, ...]]
+
+
+class PruningPath(NamedTuple):
+    """The values of `ccp_alpha` at which the tree shrinks, and its impurity from each on."""
+
+    ccp_alphas: Floats
+    impurities: Floats
+
+
+class Grower:
+    """Grows trees on one table under any weights. Several threads may call it at once."""
+
+    def __init__(
+        self, rows: CodedRows, impurity: Impurity, settings: CartSettings, runner: Runner
+    ) -> None:
+        self.rows, self.impurity, self.settings, self.runner = rows, impurity, settings, runner
+        self._table, self._plots = rows.table, threading.local()
+
+    def grow(self, weights: Floats, seed: int) -> Grown:
+        """A tree on the rows with a positive weight."""
+        impurity, settings, total = self.impurity, self.settings, float(weights.sum())
+        nursery = Nursery(
+            table=self._table,
+            entries=impurity.entries(weights),
+            loss=impurity.loss(settings.min_rows, settings.min_weight_share * total),
+            growth=settings.growth._replace(
+                min_gain=settings.growth.min_gain * total / impurity.unit,
+                skips_missing=settings.max_surrogates > 0,
+            ),
+            features=np.arange(len(self.rows.books)),
+            n_slots=impurity.n_slots,
+            shift=(impurity.n_slots - 1).bit_length(),
+        )
+        if not hasattr(self._plots, "plot"):
+            self._plots.plot = new_plot(nursery, len(self.rows))
+        plot, chosen = self._plots.plot, np.flatnonzero(weights > 0).astype(np.uint32)
+        tree, halt = plant(nursery, plot, chosen, seed), self.runner.halt
+        if settings.max_surrogates:
+            tree, surrogates = grow_with_surrogates(
+                self.rows, nursery, plot, tree, settings.max_surrogates, halt
+            )
+        else:
+            tree, surrogates = extend(nursery, plot, tree, halt), {}
+        tree, chosen = trimmed(tree), plot.rows[: len(chosen)].copy()
+        leaves = spanned_leaves(tree.nodes)
+        figures = impurity.figures(tree, chosen, leaves, weights)
+        if settings.ccp_alpha:
+            leaves = _prune(tree.nodes, figures.losses, settings.ccp_alpha * total)[leaves]
+        return Grown(tree, figures, chosen, leaves, surrogates)
+
+
+def write(writer: Writer, grown: Grown, weight_unit: float, is_alone: bool = False) -> Tree:
+    """A grown tree for a model, with losses as shares of the root's."""
+    scores, weights, losses, choices = grown.figures
+    figures = Figures(
+        scores, weights * weight_unit, losses / (losses[0] or 1.0), choices if is_alone else None
+    )
+    return writer.tree(grown.tree, figures, surrogates=grown.surrogates)
+
+
+def _prune(nodes: Records, losses: Floats, price: float) -> Indices:
+    """Keep the splits that are worth their price. Returns the node that now stands for each."""
+    costs, lowers = losses.tolist(), nodes["lower"].tolist()
+    forks = np.flatnonzero(nodes["lower"]).tolist()
+    for node in reversed(forks):
+        cost = costs[lowers[node]] + costs[lowers[node] + 1] + price
+        if cost < costs[node] * (1 - 1e-12):
+            costs[node] = cost
+        else:
+            nodes["lower"][node] = 0
+    heirs = np.arange(len(nodes), dtype=np.uint32)
+    for node in forks:
+        if heirs[node] != node or not nodes["lower"][node]:
+            heirs[lowers[node] : lowers[node] + 2] = heirs[node]
+            nodes["lower"][node] = 0
+    return heirs
+
+
+def pruning_path(grown: Grown) -> PruningPath:
+    """Collapse the split that saves the least per leaf, again and again (Breiman and others)."""
+    lowers = grown.tree.nodes["lower"].tolist()
+    own = (grown.figures.losses / grown.figures.weights[0]).tolist()
+    below, n_splits, parents = list(own), [0] * len(own), [-1] * len(own)
+    for node, lower in reversed(list(enumerate(lowers))):
+        if lower:
+            below[node] = below[lower] + below[lower + 1]
+            n_splits[node] = 1 + n_splits[lower] + n_splits[lower + 1]
+            parents[lower] = parents[lower + 1] = node
+
+    def link(node: int) -> tuple[float, int, int]:
+        return max(own[node] - below[node], 0.0) / n_splits[node], node, n_splits[node]
+
+    heap = sorted(link(node) for node, lower in enumerate(lowers) if lower)
+    steps = [(0.0, below[0])]
+    while n_splits[0]:
+        alpha, node, size = heapq.heappop(heap)
+        above = [node]
+        while parents[above[-1]] >= 0:
+            above.append(parents[above[-1]])
+        if not all(n_splits[one] for one in above):
+            continue
+        if size != n_splits[node]:
+            # Collapsing a weaker link below can only have strengthened this one.
+            heapq.heappush(heap, link(node))
+            continue
+        rise = own[node] - below[node]
+        for one in above:
+            below[one] += rise
+            n_splits[one] -= size
+        steps.append((max(alpha, steps[-1][0]), below[0]))
+    return PruningPath(*np.array(steps).T)

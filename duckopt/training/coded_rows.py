@@ -1,0 +1,147 @@
+"""Every training row in memory, as a code per feature with its target and weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from duckopt.errors import DuckoptError
+from duckopt.model.schema import Feature
+from duckopt.pushdown.aggregation import aggregate, cell_budget
+from duckopt.pushdown.profile import Profile
+from duckopt.pushdown.stability import check_count
+from duckopt.pushdown.sums import floats, level_keys
+from duckopt.scoring.arrays import Array
+from duckopt.tasks.rows import number
+from duckopt.tasks.task import Task
+from duckopt.training.bins import Bins
+from duckopt.training.runner import Runner
+from duckopt.training.settings import FeatureRule
+from duckopt_udfs.binning import mix_in
+from duckopt_udfs.greedy_layout import Table
+from duckopt_udfs.layout import Floats
+
+MAX_ROWS = 2**32 - 2
+# The bins of a tree that is to be exact, on a table too large for that.
+FINE_BINS = 4095
+_SAMPLE_PER_BIN, _LEAST_SAMPLE = 16, 30_000
+# On fewer values than this, handing work to threads takes longer than doing it.
+_WORTH_THREADS = 200_000
+_FORCED_SIDES = {"always_left": 0, "always_right": 1}
+
+
+@dataclass(frozen=True)
+class CodedRows:
+    """The rows, in an order that depends only on their values. `books` are the usable features."""
+
+    features: tuple[Feature, ...]
+    books: Sequence[Bins]
+    codes: Array  # (book, row)
+    # The number, or the position of the class.
+    targets: Floats
+    # None if all are 1.
+    weights: Floats | None
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @cached_property
+    def table(self) -> Table:
+        """The codes as the kernels read them."""
+        narrow, wide, exact = (
+            self.codes if self.codes.dtype == kind else np.zeros((0, 0), kind)
+            for kind in (np.uint8, np.uint16, np.uint32)
+        )
+        n_codes = np.array([book.n_codes for book in self.books], np.int64)
+        return Table(
+            narrow,
+            wide,
+            exact,
+            n_free=np.array([book.n_free for book in self.books], np.int64),
+            n_codes=n_codes,
+            forced=np.array([_FORCED_SIDES.get(b.rule.missing, -1) for b in self.books], np.int64),
+            offsets=np.r_[0, np.cumsum(n_codes)],
+            positions=np.concatenate([np.zeros(0), *(book.positions() for book in self.books)]),
+        )
+
+    def weights_or_ones(self) -> Floats:
+        """A weight per row."""
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    def take(self, order: Array) -> "CodedRows":
+        """The rows in another order."""
+        weights = None if self.weights is None else self.weights[order]
+        codes = self.codes.take(order, axis=1)
+        return replace(self, codes=codes, targets=self.targets[order], weights=weights)
+
+
+def read_rows(
+    found: Profile, task: Task, rules: Sequence[FeatureRule], max_bins: int | None, runner: Runner
+) -> CodedRows:
+    """Choose bins from the cells, then stream every row through them.
+
+    Without `max_bins`, each value has its own code if the table is within the cell budget.
+    """
+    if found.rows.n_rows > MAX_ROWS:
+        raise DuckoptError(
+            f"This learner holds every row in memory, and takes {MAX_ROWS:,} at most."
+        )
+    runner.stage("Reading")
+    budget = cell_budget(found, task)
+    wanted = budget if max_bins is None else max(_LEAST_SAMPLE, _SAMPLE_PER_BIN * max_bins)
+    cells = aggregate(found, task, min(wanted, budget))
+    max_bins = max_bins or (FINE_BINS if cells.is_sampled else len(cells))
+    books = [Bins(cells, i, rule, max_bins) for i, rule in enumerate(rules) if rule.can_split]
+    books = [book for book in books if book.n_codes > 1]
+    features = tuple(
+        msgspec.structs.replace(
+            one, levels=rule.special_codes or one.levels, refuses_missing=rule.missing == "none"
+        )
+        for one, rule in zip(cells.features, rules, strict=True)
+    )
+    rows = CodedRows(features, books, *_stream(found, task, books, runner))
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in (*rows.codes, rows.targets.view(np.uint64)):
+        mix_in(column, hashes)
+    if rows.weights is not None:
+        mix_in(rows.weights.view(np.uint64), hashes)
+    return rows.take(np.argsort(hashes))
+
+
+def _stream(
+    found: Profile, task: Task, books: Sequence[Bins], runner: Runner
+) -> tuple[Array, Floats, Floats | None]:
+    """The codes, targets and weights of all rows, in the order in which they arrive."""
+    rows, labels = found.rows, task.statistics[0].levels
+    columns = {f"x{place}": found.columns.column(book.index) for place, book in enumerate(books)}
+    columns["y"] = number(rows.targets["y"][0]) if labels is None else level_keys(task)["key0"]
+    if rows.weight is not None:
+        columns["weight"] = rows.weight
+    kind = np.min_scalar_type(max((book.n_codes for book in books), default=1) - 1)
+    codes, targets = np.empty((len(books), rows.n_rows), kind), np.empty(rows.n_rows)
+    weights = None if rows.weight is None else np.empty(rows.n_rows)
+
+    def encode(batch: pa.RecordBatch, span: slice, place: int) -> None:
+        codes[place, span] = books[place].encode(batch.column(place))
+
+    stop = 0
+    for batch in found.source.batches(rows.table.select(**columns), rows.n_rows):
+        span = slice(stop, stop := stop + len(batch))
+        if stop > rows.n_rows:
+            continue
+        each = runner.map if len(batch) * len(books) >= _WORTH_THREADS else map
+        list(each(partial(encode, batch, span), range(len(books))))
+        target = batch["y"]
+        if labels is not None:
+            target = pc.index_in(target, labels.cast(target.type))
+        # Adding zero turns -0.0 into 0.0.
+        targets[span] = floats(pa.chunked_array([target])) + 0.0
+        if weights is not None:
+            weights[span] = batch["weight"].to_numpy()
+    # A class that is new since the labels were listed also shows that the rows have changed.
+    check_count(stop - np.isnan(targets[:stop]).sum(), rows.n_rows)
+    return codes, targets, weights

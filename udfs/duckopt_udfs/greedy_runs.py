@@ -1,0 +1,126 @@
+"""A node's rows as runs of one feature: through a histogram if they are many, else by sorting."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from duckopt_udfs.greedy_layout import (
+    BINS_PER_ROW,
+    COUNT,
+    RADIX_BITS,
+    VALUE,
+    WEIGHT,
+    Entries,
+    Nursery,
+    Plot,
+    Scan,
+)
+from duckopt_udfs.jit import kernel
+from duckopt_udfs.layout import Floats, Indices
+
+_FEW_ROWS = 40
+_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
+
+
+@kernel
+def gather(entries: Entries, rows: Indices, gathered: Entries, sums: Floats) -> None:
+    """Copy the entries of some rows side by side, and write their sums."""
+    for index in range(len(sums)):
+        sums[index] = 0.0
+    if len(entries.slots):
+        for place in range(len(rows)):
+            slot, weight = entries.slots[rows[place]], entries.weights[rows[place]]
+            gathered.slots[place], gathered.weights[place] = slot, weight
+            sums[slot] += weight
+    else:
+        weight = value = 0.0
+        for place in range(len(rows)):
+            gathered.weights[place] = entries.weights[rows[place]]
+            gathered.values[place] = entries.values[rows[place]]
+            weight += gathered.weights[place]
+            value += gathered.values[place]
+        sums[WEIGHT], sums[VALUE] = weight, value
+    sums[len(sums) - 1] = len(rows)
+
+
+@kernel
+def read_histogram(histogram: Floats, scan: Scan) -> int:
+    """Make a run of each bin that holds a row. Returns their number."""
+    keys, runs, count = scan.keys, scan.runs, np.uint64(0)
+    for key in range(len(histogram)):
+        keys[count] = key
+        runs[count, WEIGHT] = histogram[key, WEIGHT]
+        runs[count, VALUE] = histogram[key, VALUE]
+        runs[count, COUNT] = histogram[key, COUNT]
+        count += np.uint64(histogram[key, COUNT] > 0)
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel
+def _sort_by_code(plot: Plot, count: int, n_codes: int) -> int:
+    """Sort `sorting[0]` by its upper halves, stably. Returns the row that holds the result."""
+    if count <= _FEW_ROWS:
+        # No two items are equal, so counting the smaller ones places each without a branch.
+        items = plot.sorting[0]
+        for place in range(count):
+            rank = np.uint64(0)
+            for other in range(count):
+                rank += np.uint64(items[other] < items[place])
+            plot.sorting[1, rank] = items[place]
+        return 1
+    buckets, done, side = plot.buckets, 0, 0
+    mask = np.uint64(len(buckets) - 1)
+    while (n_codes - 1) >> done:
+        source, target, bits = plot.sorting[side], plot.sorting[1 - side], np.uint64(32 + done)
+        for digit in range(len(buckets)):
+            buckets[digit] = 0
+        for place in range(count):
+            buckets[source[place] >> bits & mask] += 1
+        start = 0
+        for digit in range(len(buckets)):
+            buckets[digit], start = start, start + buckets[digit]
+        for place in range(count):
+            bucket = source[place] >> bits & mask
+            target[buckets[bucket]] = source[place]
+            buckets[bucket] += 1
+        done, side = done + RADIX_BITS, 1 - side
+    return side
+
+
+@kernel
+def _fill_runs(codes: NDArray[Any], n_codes: int, shift: int, rows: Indices, plot: Plot) -> int:
+    slots, weights, values = plot.gathered.slots, plot.gathered.weights, plot.gathered.values
+    bits = np.uint64(shift)
+    if n_codes << shift <= BINS_PER_ROW * len(rows):
+        histogram = plot.histogram[: n_codes << shift]
+        for place in range(len(rows)):
+            key = np.uint64(codes[rows[place]]) << bits | np.uint64(slots[place])
+            histogram[key, WEIGHT] += weights[place]
+            histogram[key, VALUE] += values[place]
+            histogram[key, COUNT] += 1.0
+        count = read_histogram(histogram, plot.scan)
+        for key in plot.scan.keys[:count]:
+            histogram[key, WEIGHT] = histogram[key, VALUE] = histogram[key, COUNT] = 0.0
+        return count
+    for place in range(len(rows)):
+        plot.sorting[0, place] = np.uint64(codes[rows[place]]) << _HALF | np.uint64(place)
+    items = plot.sorting[_sort_by_code(plot, len(rows), n_codes)]
+    keys, runs = plot.scan.keys, plot.scan.runs
+    for run in range(len(rows)):
+        origin = items[run] & _LOW_HALF
+        keys[run] = items[run] >> _HALF << bits | np.uint64(slots[origin])
+        runs[run, WEIGHT], runs[run, VALUE], runs[run, COUNT] = weights[origin], values[origin], 1.0
+    return len(rows)
+
+
+@kernel
+def fill_runs(nursery: Nursery, plot: Plot, feature: int, rows: Indices) -> int:
+    """Write the runs of the rows last gathered into `plot.scan`. Returns their number."""
+    table, shift = nursery.table, nursery.shift
+    n_codes = table.n_codes[feature]
+    if len(table.narrow):
+        return _fill_runs(table.narrow[feature], n_codes, shift, rows, plot)
+    if len(table.wide):
+        return _fill_runs(table.wide[feature], n_codes, shift, rows, plot)
+    return _fill_runs(table.exact[feature], n_codes, shift, rows, plot)
