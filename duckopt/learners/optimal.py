@@ -177,7 +177,9 @@ class OptimalTreeLearner(SplittingLearner):
         if isinstance(given, Mapping):
             given = json.dumps(given)
         if isinstance(given, str | os.PathLike):
-            given = from_json(given) if str(given).lstrip().startswith("{") else read_json(given)
+            given = (
+                from_json(str(given)) if str(given).lstrip().startswith("{") else read_json(given)
+            )
         model: Model = given.model_
         if model.is_ensemble:
             raise DuckoptError("warm_start needs a single tree, and this model has many.")

@@ -22,9 +22,8 @@ def resume_from_checkpoint(folder: PathLike, data: Any, *targets: Any, **argumen
 
     call = read_manifest(folder).call
     try:
-        fitting: Any = learner_classes()[call["learner"]](
-            **call["parameters"], checkpoint_dir=folder
-        )
+        kind: Any = learner_classes()[call["learner"]]
+        fitting = kind(**call["parameters"], checkpoint_dir=folder)
         names = [n if fitting.roles[role] else n[0] for role, n in call["targets"].items()]
         if search := call["search"]:
             fitting = GridSearch(fitting, **search["grid"])

@@ -129,7 +129,7 @@ class Anchor:
             if node in splits and not isinstance(split, Hyperplane):
                 splits |= {node: split, 2 * node: None, 2 * node + 1: None}
         blank = Draft.leaf(encoding.n_free)
-        draft = Draft(*(np.repeat(array, len(splits), axis=0) for array in blank))
+        draft = Draft._make(np.repeat(array, len(splits), axis=0) for array in blank)
         draft.ids[:] = sorted(splits)
         for place, found in enumerate(map(splits.get, draft.ids.tolist())):
             if found is not None and not isinstance(found, Hyperplane):
