@@ -23,9 +23,11 @@
 {# Through a CTE, the data can be whatever ref() or source() renders, such as an external file. #}
 {% macro over_rows(function, model, data, options) -%}
   (
-    with __duckopt_data as not materialized (select * from {{ data }})
-    select * from {{ function }}(
-      {{ duckopt.name_of(model) }}, '__duckopt_data'{{ duckopt.named_arguments(options) }}
+    select * from (
+      with __duckopt_data as not materialized (select * from {{ data }})
+      select * from {{ function }}(
+        {{ duckopt.name_of(model) }}, '__duckopt_data'{{ duckopt.named_arguments(options) }}
+      )
     )
   )
 {%- endmacro %}
