@@ -4,6 +4,7 @@ import json
 
 import click
 
+from duckopt.cli.printing import as_csv, as_table
 from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
 from duckopt.learners.storage import read_json
 
@@ -24,7 +25,6 @@ def evaluate(
     output: str | None,
 ) -> None:
     """Measure MODEL on the rows of SOURCE, which has the columns that it was trained to predict."""
-    from duckopt.cli.printing import render
     from duckopt.learners.outputs import feature_types
 
     check_output(output, model, source, database)
@@ -35,10 +35,10 @@ def evaluate(
     if kind == "json":
         emit(json.dumps(figures, indent=1), output)
     elif kind == "csv":
-        emit(render(table.column_names, list(figures.items()), "csv"), output)
+        emit(as_csv([table.column_names, *figures.items()]), output)
     else:
         rounded = [(name, None if v is None else _round(v)) for name, v in figures.items()]
-        emit(render(table.column_names, rounded, "table"), output)
+        emit(as_table([table.column_names, *rounded]), output)
 
 
 def _round(value: float) -> str:

@@ -7,16 +7,16 @@ from itertools import zip_longest
 from typing import Any
 
 
-def render(names: Sequence[str], rows: Sequence[Sequence[Any]], kind: str) -> str:
-    """CSV, or a table that shows every value whole, so that rules and trees can be read."""
-    if kind == "csv":
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([names, *rows])
-        return text.getvalue().removesuffix("\n")
-    cells = [
-        [("NULL" if value is None else str(value)).split("\n") for value in row]
-        for row in (names, *rows)
-    ]
+def as_csv(rows: Sequence[Sequence[Any]]) -> str:
+    """The rows as lines of CSV."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def as_table(rows: Sequence[Sequence[Any]]) -> str:
+    """A header and rows in columns. Every value is whole, so that rules and trees can be read."""
+    cells = [[("NULL" if one is None else str(one)).split("\n") for one in row] for row in rows]
     widths = [
         max(len(line) for cell in column for line in cell) for column in zip(*cells, strict=True)
     ]

@@ -50,9 +50,6 @@ def source_options(command: Command) -> Command:
     )(command)
 
 
-database_option = source_options
-
-
 def output_option(description: str) -> Callable[[Command], Command]:
     """The option for the file to write."""
     return click.option("-o", "--output", type=click.Path(dir_okay=False), help=description)

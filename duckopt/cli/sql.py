@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from duckopt.cli.printing import render
+from duckopt.cli.printing import as_csv, as_table
 from duckopt.errors import DuckoptError, unknown
 
 if TYPE_CHECKING:
@@ -76,14 +76,17 @@ def _run(
     if statement.type.name == "EXPLAIN":
         click.echo("\n".join(str(row[-1]) for row in result.fetchall()))
     elif kind == "csv":
-        texts = result.project("COLUMNS(*)::VARCHAR")
+        pending = [tuple(names)]
         # The header waits for the first rows, so that a query which fails prints nothing.
-        click.echo(render(names, texts.fetchmany(_BATCH_ROWS), kind))
-        while rows := texts.fetchmany(_BATCH_ROWS):
-            click.echo(render(rows[0], rows[1:], kind))
+        for batch in result.project("COLUMNS(*)::VARCHAR").to_arrow_reader(_BATCH_ROWS):
+            click.echo(
+                as_csv([*pending, *zip(*(one.to_pylist() for one in batch.columns), strict=True)])
+            )
+            pending = []
+        click.echo(as_csv(pending), nl=bool(pending))
     else:
         rows = result.project("COLUMNS(*)::VARCHAR").limit(limit + 1).fetchall()
-        click.echo(render(names, list(map(_shorten, rows[:limit])), kind))
+        click.echo(as_table([names, *map(_shorten, rows[:limit])]))
         click.echo(f"Only the first {limit:,} rows are shown.\n" if len(rows) > limit else "")
 
 

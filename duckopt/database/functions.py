@@ -1,5 +1,6 @@
 """What a table function is, and the three shapes that they come in."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,18 +10,34 @@ import pyarrow as pa
 
 from duckopt.database.calls import Call
 from duckopt.database.handover import handover_sql
-from duckopt.database.models import Models, learners_in, read_models
+from duckopt.database.models import Models, read_models
 from duckopt.database.results import Columns, encode_rows, rows_sql, table_sql
 from duckopt.database.sources import SOURCE_OPTIONS, source_sql
-from duckopt.errors import DuckoptError
 from duckopt.learners.base import Learner
-from duckopt.learners.parameters import Form
+from duckopt.learners.parameters import (
+    FLAG,
+    TEXT,
+    Form,
+    Kind,
+    check,
+    is_number,
+    is_whole,
+    structure,
+)
 from duckopt.model.schema import FeatureType
 from duckopt.pushdown.sources import Source
 from duckopt.scoring.groups import GROUP
 from duckopt.scoring.statements import checked_source, features_read, verbatim
 
 Options = Mapping[str, Form]
+
+_KINDS: dict[Form, Kind] = {
+    "integer": Kind("integer", "an integer", is_whole),
+    "number": Kind("number", "a number", is_number),
+    "boolean": FLAG,
+    "text": TEXT,
+    "json": structure("JSON", lambda value: True),
+}
 
 
 @dataclass(frozen=True)
@@ -85,8 +102,8 @@ def over_rows(
 
     # DuckDB binds a relation several times, and a nightly job has the same model for each table.
     @lru_cache(maxsize=8)
-    def compiled(models: Models, source: str, given: tuple[tuple[str, Any], ...]) -> str:
-        learners, named = learners_in(models.texts), dict(given)
+    def compiled(models: Models, source: str, given: str) -> str:
+        learners, named = models.learners, json.loads(given)
         added = [n for one in learners for n in outputs(one, **named)] if outputs else []
         features = features_read(*(one.model_ for one in learners))
         rows = checked_source(source, features, list(dict.fromkeys(added)))
@@ -100,12 +117,9 @@ def over_rows(
     def plan(call: Call) -> str:
         models, given = read_models(call), call.options(options)
         for option, value in given.items():
-            if isinstance(value, dict | list) or (options[option] == "text") > isinstance(
-                value, str
-            ):
-                raise DuckoptError(f"{option} must be {options[option]}, but is {value!r}.")
+            check(option, value, _KINDS[options[option]])
         source = source_sql(call, types_of(models.learners))
-        return models.guard(compiled(models, source, tuple(given.items())))
+        return models.guard(compiled(models, source, json.dumps(given)))
 
     return TableFunction(name, ("model", "source"), {**options, **SOURCE_OPTIONS}, plan)
 

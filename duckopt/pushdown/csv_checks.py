@@ -1,6 +1,7 @@
 """Signs that a CSV file was misread, each with the option that puts it right."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from duckopt.scoring.names import quoted, string
 _MOSTLY = 0.8
 # Fewer distinct amounts with a unit may well be levels, such as doses.
 _MANY = 20
+_MOST_COMPARED = 1000
 # DuckDB's name for a column that the header leaves blank.
 _UNNAMED = re.compile(r"column\d+|C\d+")
 
@@ -42,7 +44,7 @@ def reader_errors(path: str) -> Iterator[None]:
         yield
     except (duckdb.InvalidInputException, duckdb.ConversionException) as error:
         text = re.split(r"\n\s*(?:Possible|The search space|file ?=)", str(error))[0]
-        text = " ".join(text.partition("Error: ")[2].split())
+        text = " ".join(text.partition("Error: ")[2].split()).rstrip(".") + "."
         if re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
             fix = "It is not in the expected encoding: set the CSV option encoding, as to latin-1."
             text = "" if "Invalid unicode" in text else text
@@ -63,7 +65,7 @@ def first(rows: Relation, name: str, condition: str) -> str | None:
     return None if found is None else str(found)
 
 
-def is_not_a(kind: str) -> str:
+def _is_not_a(kind: str) -> str:
     """The condition that a text `value` is not of a type. DuckDB alone would accept too much."""
     shapes = {"BIGINT": r"-?\d+", "DOUBLE": f"{_NUMBER}|(?i:nan)", "BOOLEAN": ".*"}
     shape = shapes.get("DOUBLE" if kind == "FLOAT" else kind, r"\d{4}-\d\d-\d\d.*")
@@ -80,7 +82,7 @@ def plain_type(rows: Relation, name: str) -> str | None:
     if first(rows, name, _matches(r"0\d+|\+\d+|\d{19,}")):
         return None
     kinds = ("BIGINT", "DOUBLE", "DATE")
-    return next((kind for kind in kinds if first(rows, name, is_not_a(kind)) is None), None)
+    return next((kind for kind in kinds if first(rows, name, _is_not_a(kind)) is None), None)
 
 
 def is_filler(rows: Relation, name: str) -> bool:
@@ -152,7 +154,7 @@ def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
         "date": _matches(_DATE),
         "missing": _matches(_MISSING),
         "code": _matches(r"0\d+|\+\d+|\d{19,}"),
-        "stray": f"NOT {_matches(_NUMBER)}",
+        "stray": f"NOT {_matches(_NUMBER)} AND NOT {_matches(_GROUPED)}",
         "any": "true",
     }
     levels = rows.project(f"{quoted(name)} AS value").filter("value IS NOT NULL").distinct()
@@ -161,7 +163,7 @@ def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
     count, example = (dict(zip(shapes, found[start::2], strict=True)) for start in (0, 1))
     enough = max(_MOSTLY * (count["any"] - count["missing"]), 1)
     if count["grouped"] and count["grouped"] + count["number"] >= enough:
-        raise _misread(name, example["grouped"], "numbers", _AS_TEXT)
+        raise _misread(name, example["stray"] or example["grouped"], "numbers", _AS_TEXT)
     if count["date"] >= enough:
         raise _misread(name, example["missing"] or example["date"], "dates", _AS_TEXT)
     if count["unit"] >= max(enough, _MANY):
@@ -174,6 +176,40 @@ def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
             "If that means missing, name it in the CSV option nullstr.",
             stacklevel=2,
         )
+    warn_of_spellings(rows, name)
+
+
+def warn_of_spellings(rows: Relation, name: str) -> None:
+    """Warn of levels that differ only as a slip of typing would. They still stay apart."""
+    levels = rows.project(quoted(name)).distinct().limit(_MOST_COMPARED).fetchall()
+    seen: dict[str, str] = {}
+    for level in sorted(level for (level,) in levels if level is not None):
+        plain = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
+        if (other := seen.setdefault(plain, level)) != level:
+            message = (
+                f"Column {name!r} has both {other!r} and {level!r}, which count as two levels."
+            )
+            warnings.warn(message, stacklevel=2)
+            return
+
+
+def check_points(texts: Relation, name: str) -> None:
+    """Refuse numbers such as 3.750 between semicolons, where a point may separate thousands."""
+    thousands = _matches(r" ?-?[1-9]\d{0,2}\.\d{3}")
+    example = first(texts, name, thousands)
+    if example and not first(texts, name, f"contains(value, '.') AND NOT {thousands}"):
+        raise DuckoptError(
+            f"In column {name!r}, the point in {example!r} could separate decimals or thousands. "
+            "Set the CSV option decimal_separator, and thousands if it applies."
+        )
+
+
+def check_type(rows: Relation, name: str, kind: str, wanted: FeatureType) -> None:
+    """Refuse text that is not of a feature's type."""
+    # One stray value keeps a whole column of decimal commas from being read, so it comes first.
+    for condition in (f"{_is_not_a(kind)} AND NOT {_matches(_GROUPED)}", _is_not_a(kind)):
+        if stray := first(rows, name, condition):
+            raise wrong_type(name, stray, wanted)
 
 
 def wrong_type(name: str, value: str, wanted: FeatureType) -> DuckoptError:

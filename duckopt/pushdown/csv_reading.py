@@ -25,6 +25,7 @@ _SQL_TYPES: dict[FeatureType, str] = {
     "boolean": "BOOLEAN",
 }
 _TABLE = "__duckopt_csv"
+_HEAD_ROWS = 2000
 
 
 class CsvReader:
@@ -34,7 +35,7 @@ class CsvReader:
         self, cursor: duckdb.DuckDBPyConnection, file: CsvFile, types: Mapping[str, FeatureType]
     ) -> None:
         self._cursor, self._file, self._options = cursor, file, file.options
-        header, self._formats = self._read_header()
+        header, delimiter, self._formats = self._read_header()
         self._features = {find_column(header, name) or "": kind for name, kind in types.items()}
         self._others = [name for name in header if types and name not in self._features]
         self._verbatim = set(self._others if isinstance(file, VerbatimCsvFile) else ())
@@ -50,7 +51,12 @@ class CsvReader:
         columns = ", ".join(f"{self._column(rows, name)} AS {quoted(name)}" for name in kept)
         self.query = f"SELECT {columns} FROM ({reader})"
         self.rows = rows.project(columns)
+        if delimiter == ";" and "decimal_separator" not in self._options:
+            self._check_points(rows)
         self._warn_of_spaces(self._features)
+        for name in header:
+            if self._features.get(name) == "text":
+                csv_checks.warn_of_spellings(self.rows, name)
 
     def check_text(self, columns: list[str]) -> None:
         """Raise if one of these text columns is really numbers or dates."""
@@ -69,17 +75,18 @@ class CsvReader:
         arguments = "".join(f", {name} = {_literal(value)}" for name, value in options.items())
         return f"{function}({string(path)}{arguments})"
 
-    def _read_header(self) -> tuple[list[str], dict[str, str | None]]:
-        """The columns, and by type the format that DuckDB took dates to have."""
+    def _read_header(self) -> tuple[list[str], str, dict[str, str | None]]:
+        """The columns, the separator, and by type the format that DuckDB took dates to have."""
         path = self._file.path
         [(first,)] = self._cursor.sql(f"SELECT min(file) FROM glob({string(path)})").fetchall()
         if first is None:
             raise DuckoptError(f"Cannot read {path}: there is no such file.")
-        query = f"SELECT Columns, DateFormat, TimestampFormat FROM {self._call('sniff_csv', first)}"
+        found = self._call("sniff_csv", first)
+        query = f"SELECT Columns, Delimiter, DateFormat, TimestampFormat FROM {found}"
         with csv_checks.reader_errors(path):
-            [(columns, dates, times)] = self._cursor.sql(query).fetchall()
+            [(columns, delimiter, dates, times)] = self._cursor.sql(query).fetchall()
         formats = {"DATE": dates, "TIMESTAMP": times}
-        return [column["name"] for column in columns], formats
+        return [column["name"] for column in columns], delimiter, formats
 
     def _load(self) -> tuple[str, duckdb.DuckDBPyRelation]:
         """The query for the rows but blank ones and the footer, and those rows."""
@@ -96,6 +103,13 @@ class CsvReader:
             size = max(len(rows) - footer, 0)
             return f"{query} LIMIT {size}", rows.limit(size)
         return query, rows
+
+    def _check_points(self, rows: duckdb.DuckDBPyRelation) -> None:
+        if fractions := [name for name in rows.columns if _type_of(rows, name) == "DOUBLE"]:
+            call = self._call("read_csv", self._file.path, all_varchar=True)
+            head = self._cursor.sql(f"FROM {call} LIMIT {_HEAD_ROWS}").to_arrow_table()
+            for name in fractions:
+                csv_checks.check_points(self._cursor.from_arrow(head), name)
 
     def _is_lossy(self, rows: duckdb.DuckDBPyRelation, name: str) -> bool:
         """Whether a column that scoring only passes on would change by being given a type."""
@@ -143,8 +157,7 @@ class CsvReader:
             kind = csv_checks.plain_type(values, name)
             return column if kind is None else f"CAST({column} AS {kind})"
         kind = _SQL_TYPES[wanted]
-        if stray := csv_checks.first(values, name, csv_checks.is_not_a(kind)):
-            raise csv_checks.wrong_type(name, stray, wanted)
+        csv_checks.check_type(values, name, kind, wanted)
         return f"CAST({column} AS {kind})"
 
     def _warn_of_spaces(self, columns: Iterable[str]) -> None:

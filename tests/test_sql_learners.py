@@ -1,0 +1,93 @@
+"""Every learner is reached from SQL and the command line, alone and by group."""
+
+import pytest
+from click.testing import CliRunner
+
+import duckopt
+from duckopt.cli import main
+from duckopt.learners.storage import learner_classes
+
+ROWS = """SELECT i % 2 AS g, (i % 20)::DOUBLE AS x, ['p', 'q', 'r'][1 + i % 3] AS arm,
+    x > 9 AS flag, if(i % 2 = 1 AND x > 14, 'c', if(x > 4, 'a', 'b')) AS label, x / 2 + i % 7 AS amount,
+    9 - x / 2 AS other, 1 + i % 11 + x AS months, i % 5 > 0 AS died FROM range(240) r(i)"""
+TASKS = {
+    "classification": ("label", {}),
+    "regression": ("amount", {}),
+    "survival": ("died", {"times": "months"}),
+    "prescription": ("amount", {"treatments": "arm"}),
+    "policy": (["amount", "other"], {"task": "policy"}),
+}
+SEVERAL = {"classification": ["label", "flag"], "regression": ["amount", "other"]}
+QUICK = {"max_depth": 1, "cp": 0, "ls_num_tree_restarts": 2, "n_estimators": 3}
+CLASSES = {name: cls for name, cls in learner_classes().items() if hasattr(cls, "family")}
+
+
+@pytest.fixture(scope="module")
+def con():
+    with duckopt.connect() as connection:
+        connection.execute(f"CREATE TABLE t AS {ROWS}")
+        yield connection
+
+
+def options_for(cls):
+    """The target and the other options that should lead to a class."""
+    target, options = TASKS[cls.task]
+    if any(cls.roles.values()):
+        target = SEVERAL.get(cls.task, target)
+    options = options | {k: v for k, v in QUICK.items() if k in cls().get_params()}
+    options |= {} if cls.maximizes is None else {"maximize": cls.maximizes}
+    return target, options | {"learner": cls.family, "features": ["x"]}
+
+
+def train(con, target, options):
+    arguments = "".join(f", {name} := {value!r}" for name, value in options.items())
+    con.execute(f"CREATE OR REPLACE TABLE m AS FROM duckopt_train('t', {target!r}{arguments})")
+    return [duckopt.from_json(text) for (text,) in con.sql("SELECT model FROM m").fetchall()]
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_each_learner_trains_scores_and_is_measured_by_group(con, name):
+    target, options = options_for(CLASSES[name])
+    fits = train(con, target, options | {"group_by": "g"})
+    assert [type(one).__name__ for one in fits] == [name, name]
+    for group, fitted in enumerate(fits):
+        rows = con.sql(f"FROM t WHERE g = {group} ORDER BY ALL").to_arrow_table()
+        scored = con.sql(f"FROM duckopt_predict('m', 't') WHERE g = {group} ORDER BY ALL")
+        found = scored.to_arrow_table().to_pydict()
+        for column, values in fitted.predict_table(rows).to_pydict().items():
+            assert found[column] == pytest.approx(values), column
+        figures = con.sql(f"SELECT metric, value FROM duckopt_evaluate('m', 't') WHERE g = {group}")
+        wanted = dict(zip(*fitted.evaluate(rows).to_pydict().values(), strict=True))
+        assert dict(figures.fetchall()) == pytest.approx(wanted)
+    for function in ("rules", "importance"):
+        assert con.sql(f"SELECT count(DISTINCT g) FROM duckopt_{function}('m')").fetchall() == [
+            (2,)
+        ]
+
+
+@pytest.mark.parametrize("name", ["OptimalTreeSurvivalLearner", "OptimalTreePolicyMinimizer"])
+def test_the_command_line_gives_the_model_of_sql(con, name, tmp_path):
+    target, options = options_for(CLASSES[name])
+    con.table("t").write_parquet(rows := str(tmp_path / "t.parquet"))
+    flags = ["--minimize"] if "maximize" in options else []
+    for option, value in (options | {"target": target, "output": tmp_path / "m.json"}).items():
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        flags += [] if option == "maximize" else ["--" + option.replace("_", "-"), text]
+    assert CliRunner().invoke(main, ["train", rows, *flags], catch_exceptions=False).exit_code == 0
+    [fitted] = train(con, target, options)
+    assert duckopt.read_json(tmp_path / "m.json").to_json() == fitted.to_json()
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ("amount", {"treatments": "arm"}, "needs maximize"),
+        ("died", {"task": "survival"}, "needs times"),
+        (["died", "flag"], {"times": "months"}, "only one target"),
+        (["label", "amount"], {}, "'label' holds classes, and 'amount' amounts"),
+        ("amount", {"costs": {"a": {"b": 1}}}, "parameter of OptimalTreeRegressor: 'costs'"),
+    ],
+)
+def test_options_that_do_not_fit_together_are_refused(con, target, options, message):
+    with pytest.raises(Exception, match=message):
+        train(con, target, options)
