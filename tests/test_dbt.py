@@ -78,7 +78,7 @@ def test_the_example_retrains_only_when_it_must(project):
     assert train() == "TRAINED"
     project.edit("models/churn_tree.sql", "'max_depth': 3", "'max_depth': 2, 'group_by': 'plan'")
     assert train() == "TRAINED"
-    versions = "SELECT version, count(plan) FROM churn_tree__versions GROUP BY ALL ORDER BY max(trained_at)"
+    versions = "SELECT version, count(plan) FROM churn_tree__versions GROUP BY 1 ORDER BY 1"
     assert project.rows(versions) == [(1, 0), (2, 0), (3, 0), (4, 3)]
 
     project.edit("models/churn_tree.sql", "'churned'", "'chruned'")

@@ -245,8 +245,9 @@ def test_a_tampered_model_is_refused_or_stays_text(con, expected):
 def test_odd_names_and_levels_stay_literal(con):
     levels = ["don't", "a\\b", "", "NULL", "{{ x }}", "<b>"]
     con.execute(
-        """CREATE TEMP TABLE "o'dd" AS SELECT level AS "a""b", 1 AS "debt, %", 2 AS "order", 3 AS âge,
-        if(place % 2 = 0, 'Yes', 'yes') AS "y'" FROM unnest(?) WITH ORDINALITY l(level, place)""",
+        """CREATE TEMP TABLE "o'dd" AS SELECT level AS "a""b", 1 AS "debt, %", 2 AS "order",
+        3 AS âge, if(place % 2 = 0, 'Yes', 'yes') AS "y'"
+        FROM unnest(?) WITH ORDINALITY l(level, place)""",
         [levels],
     )
     con.execute(f"CREATE TABLE odd AS FROM duckopt_train('o''dd', 'y''', {QUICK})")

@@ -8,8 +8,9 @@ from duckopt.cli import main
 from duckopt.learners.storage import learner_classes
 
 ROWS = """SELECT i % 2 AS g, (i % 20)::DOUBLE AS x, ['p', 'q', 'r'][1 + i % 3] AS arm,
-    x > 9 AS flag, if(i % 2 = 1 AND x > 14, 'c', if(x > 4, 'a', 'b')) AS label, x / 2 + i % 7 AS amount,
-    9 - x / 2 AS other, 1 + i % 11 + x AS months, i % 5 > 0 AS died FROM range(240) r(i)"""
+    x > 9 AS flag, if(i % 2 = 1 AND x > 14, 'c', if(x > 4, 'a', 'b')) AS label,
+    x / 2 + i % 7 AS amount, 9 - x / 2 AS other,
+    1 + i % 11 + x AS months, i % 5 > 0 AS died FROM range(240) r(i)"""
 TASKS = {
     "classification": ("label", {}),
     "regression": ("amount", {}),
@@ -79,10 +80,31 @@ def test_the_command_line_gives_the_model_of_sql(con, name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "tuning",
+    [
+        {},
+        {"validation": 0.4},
+        {"validation": "died"},
+        {"n_folds": 3, "validation_criterion": "auc"},
+    ],
+)
+def test_a_grid_gives_the_winner_of_grid_search(con, tuning):
+    grid, options = {"max_depth": [0, 2], "minbucket": [1, 30]}, {"ls_num_tree_restarts": 2}
+    [fitted] = train(con, "label", {"grid": grid, "features": ["x", "g"]} | options | tuning)
+    search = duckopt.GridSearch(duckopt.OptimalTreeClassifier(**options), **grid)
+    fit = search.fit_cv if "n_folds" in tuning else search.fit
+    assert fitted.to_json() == fit(con.table("t"), "label", features=["x", "g"], **tuning).to_json()
+    assert fitted.max_depth_ == 2
+
+
+@pytest.mark.parametrize(
     ("target", "options", "message"),
     [
         ("amount", {"treatments": "arm"}, "needs maximize"),
         ("died", {"task": "survival"}, "needs times"),
+        ("flag", {"validation": 0.2, "n_folds": 3}, "either validation or n_folds"),
+        ("flag", {"grid": {"cp": [0, 1]}, "cp": 0}, "cp cannot be in the grid"),
+        ("flag", {"grid": {"depth": [1, 2]}}, "'depth'"),
         (["died", "flag"], {"times": "months"}, "only one target"),
         (["label", "amount"], {}, "'label' holds classes, and 'amount' amounts"),
         ("amount", {"costs": {"a": {"b": 1}}}, "parameter of OptimalTreeRegressor: 'costs'"),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import ibis
 import numpy as np
+from numpy.typing import NDArray
 
 from duckopt.errors import DuckoptError
 from duckopt.literals import double
@@ -107,7 +108,7 @@ class ClassMetrics(Metrics):
         is_binary = len(head.labels) == 2
         counted = np.array([False, True]) if is_binary else actual + predicted > 0
 
-        def mean(part: Floats, whole: Floats, among: Floats = counted) -> float:
+        def mean(part: Floats, whole: Floats, among: NDArray[np.bool] = counted) -> float:
             ratios = part[among] / np.maximum(whole[among], 1e-300)
             return float(ratios.mean()) if len(ratios) else math.nan
 

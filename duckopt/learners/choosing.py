@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from duckopt.errors import DuckoptError, unknown
 from duckopt.learners.base import Learner
 from duckopt.learners.estimator import learner
+from duckopt.learners.grid import GridSearch
 from duckopt.learners.parameters import (
     FLAG,
     TEXT,
@@ -20,6 +21,7 @@ from duckopt.learners.parameters import (
     one_of,
     parameter,
     structure,
+    whole,
 )
 from duckopt.learners.storage import learner_classes
 
@@ -40,6 +42,13 @@ WEIGHTS = structure(
     "a column's name, 'autobalance', or a mapping from label to weight",
     lambda value: isinstance(value, str) or is_mapping(value, is_number),
 )
+_GRID = structure(
+    "a mapping from parameters to lists of values",
+    lambda value: isinstance(value, Mapping) and all(isinstance(name, str) for name in value),
+)
+_VALIDATION = structure(
+    "a column's name or a share", lambda value: isinstance(value, str) or is_number(value)
+)
 
 
 @learner
@@ -59,6 +68,10 @@ class Setup:
     treatments: str | None = parameter(
         None, TEXT, "For prescription and policy: the column of treatments given."
     )
+    grid: Any = parameter(None, _GRID, "Parameter values to try. The best on held-out rows wins.")
+    validation: Any = parameter(None, _VALIDATION, "The rows that tuning holds out.")
+    n_folds: int | None = parameter(None, whole(2), "Tune by cross-validation on this many folds.")
+    validation_criterion: str | None = parameter(None, TEXT, "What tuning measures, such as auc.")
 
 
 def all_parameters() -> dict[str, list[Parameter]]:
@@ -77,23 +90,28 @@ def as_names(names: str | Iterable[str] | None) -> list[str]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """An unfitted learner, and what its `fit` takes after the data."""
+    """An unfitted learner, what its `fit` takes after the data, and how to tune it."""
 
     learner: Learner
     targets: Mapping[str, Any]
     keywords: Mapping[str, Any]
+    grid: Mapping[str, Any]
+    tuning: Mapping[str, Any]
 
     def fit(self, source: "Source", **parameters: Any) -> Learner:
         """Fit a copy of the learner, with some parameters changed."""
-        fit: Any = self.learner.with_params(**parameters).fit
-        fitted: Learner = fit(source, *self.targets.values(), **self.keywords)
-        return fitted
+        chosen, arguments = self.learner.with_params(**parameters), (source, *self.targets.values())
+        if not self.grid and not self.tuning:
+            return chosen.fit(*arguments, **self.keywords)
+        search = GridSearch(chosen, **self.grid)
+        fit = search.fit_cv if "n_folds" in self.tuning else search.fit
+        return fit(*arguments, **self.keywords, **self.tuning).best_estimator_
 
 
 def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     """The recipe that some of `all_parameters` describe, for a target or a list of them."""
     check("The target", target, COLUMNS)
-    setup, parameters = split_options(options)
+    setup, parameters = _split_options(options)
     names = as_names(target)
     cls = _class_for(setup, setup.task or _task_for(source, names, setup), len(names))
     columns = {name: getattr(setup, name) for name in _COLUMN_OPTIONS}
@@ -114,10 +132,21 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     keywords |= {"sample_weight": setup.sample_weight, "features": features}
     chosen = cls(**parameters)
     chosen.check_params()
-    return Recipe(chosen, targets, keywords)
+    return Recipe(chosen, targets, keywords, setup.grid or {}, _tuning(setup, parameters))
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[Setup, dict[str, Any]]:
+def _tuning(setup: Setup, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a grid search's `fit` that were given."""
+    if setup.validation is not None and setup.n_folds is not None:
+        raise DuckoptError("Give either validation or n_folds.")
+    for name in setup.grid or ():
+        if name in parameters or name == "learner":
+            raise DuckoptError(f"{name} cannot be in the grid: it is an argument too.")
+    names = ("validation", "n_folds", "validation_criterion")
+    return {name: value for name in names if (value := getattr(setup, name)) is not None}
+
+
+def _split_options(options: Mapping[str, Any]) -> tuple[Setup, dict[str, Any]]:
     """The checked setup, and the options left for the learner."""
     known = all_parameters()
     if stray := next((name for name in options if name not in known), None):

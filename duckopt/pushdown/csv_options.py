@@ -61,6 +61,6 @@ def _checked(name: str, value: Any) -> Any:
         items = list(value) if isinstance(value, list | tuple) else [value]
         if all(isinstance(item, str) for item in items):
             return items
-    elif type(value) is kind and (kind is not int or value >= 0):
+    elif type(value) is kind and not (isinstance(value, int) and value < 0):
         return value
     raise DuckoptError(f"The CSV option {name} must be {_TAKES[kind]}, but is {value!r}.")

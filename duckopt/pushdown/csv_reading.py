@@ -68,8 +68,9 @@ class CsvReader:
     def _call(self, function: str, path: str, **more: Any) -> str:
         given = {k: value for k, value in self._options.items() if CSV_OPTIONS[k].is_duckdbs}
         options = {"header": True, "comment": "", "auto_type_candidates": _DETECTED} | given | more
-        options["nullstr"] = ["", *([] if given.get("delim") == " " else [" "])]
-        options["nullstr"] += [pad + one for one in given.get("nullstr", ()) for pad in ("", " ")]
+        # A space may follow each separator.
+        pads = [""] if given.get("delim") == " " else ["", " "]
+        options["nullstr"] = [pad + one for one in ("", *given.get("nullstr", ())) for pad in pads]
         if self._options.get("footer"):
             options |= {"null_padding": True, "parallel": False}
         arguments = "".join(f", {name} = {_literal(value)}" for name, value in options.items())
