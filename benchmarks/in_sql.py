@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import duckdb
-from harness import header, isolated, main, planted_parquet, row, timed
 
 import duckopt
 from duckopt.model.splits import Threshold
+from harness import header, isolated, main, planted_parquet, row, timed
 
 N_ROWS = 10_000_000
 PARAMETERS = {"max_depth": 4, "cp": 0.001}

@@ -10,7 +10,7 @@ from duckopt.learners.storage import learner_classes
 ROWS = """SELECT i % 2 AS g, (i % 20)::DOUBLE AS x, ['p', 'q', 'r'][1 + i % 3] AS arm,
     x > 9 AS flag, if(i % 2 = 1 AND x > 14, 'c', if(x > 4, 'a', 'b')) AS label,
     x / 2 + i % 7 AS amount, 9 - x / 2 AS other,
-    1 + i % 11 + x AS months, i % 5 > 0 AS died FROM range(240) r(i)"""
+    1 + i % 11 + x AS months, i % 5 > 0 AS died, i % 3 = 0 AS held FROM range(240) r(i)"""
 TASKS = {
     "classification": ("label", {}),
     "regression": ("amount", {}),
@@ -84,7 +84,7 @@ def test_the_command_line_gives_the_model_of_sql(con, name, tmp_path):
     [
         {},
         {"validation": 0.4},
-        {"validation": "died"},
+        {"validation": "held"},
         {"n_folds": 3, "validation_criterion": "auc"},
     ],
 )
