@@ -104,7 +104,7 @@ class DecisionTreeLearner(CartLearner):
 
     def _train(self, found: "Profile", runner: "Runner") -> Model:
         from duckopt.training.cart import write
-        from duckopt.training.leaves import objective
+        from duckopt.training.pruning import objective
         from duckopt.training.saplings import Writer
 
         task, grower = self._grower(found, runner)
