@@ -40,7 +40,7 @@ class Column(NamedTuple):
     score: int | None
 
 
-class Model(Record, frozen=True):
+class Model(Record, frozen=True, dict=True):
     """A row's scores are `base` plus the sum of its leaves' scores, divided by `divisor`."""
 
     format_version: int
