@@ -26,6 +26,8 @@ def frame():
     ("single", "multi", "target", "options"),
     [
         (duckopt.OptimalTreeRegressor, OptimalTreeMultiRegressor, "big", {}),
+        (duckopt.OptimalTreeRegressor, OptimalTreeMultiRegressor, "big", {"criterion": "tweedie"}),
+        (duckopt.OptimalTreeRegressor, OptimalTreeMultiRegressor, "big", {"criterion": "hinge"}),
         (duckopt.OptimalTreeClassifier, OptimalTreeMultiClassifier, "grade", {}),
         (
             duckopt.OptimalTreeClassifier,
@@ -95,6 +97,16 @@ def test_each_target_pays_its_own_costs(frame):
         best_constant = min(prices @ (actual != label) for label in set(actual))
         shares.append(prices @ (actual != predicted[:, index]) / best_constant)
     assert tree.objective_ == pytest.approx(np.mean(shares))
+
+
+def test_under_the_hinge_loss_each_target_gets_its_median(frame):
+    tree = OptimalTreeMultiRegressor(max_depth=2, cp=0, criterion="hinge", ls_num_tree_restarts=5)
+    targets = frame[["big", "small"]]
+    medians = targets.groupby(tree.fit(frame[FEATURES], targets).apply(frame)).transform("median")
+    assert tree.predict(frame) == pytest.approx(medians.to_numpy())
+    losses = (targets - medians).abs().sum() / (targets - targets.median()).abs().sum()
+    assert tree.objective_ == pytest.approx(losses.mean())
+    assert {split.feature for split in splits_of(tree) if split} == {0, 1}
 
 
 def test_a_constant_target_changes_nothing(frame):

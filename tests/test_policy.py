@@ -176,3 +176,12 @@ def test_rewards_must_match_the_treatments(tree, frame):
         Maximizer().fit(frame, "none")
     with pytest.raises(DuckoptError, match="but the rewards are for none, mail, b"):
         tree.evaluate(frame, ["none", "mail", "b"])
+
+
+def test_a_cap_counts_weight_and_survives_a_refit(frame):
+    weights = np.where(frame.a > 0.8, 3.0, 1.0)
+    tree = Maximizer(max_depth=2, cp=0.001, max_treatment_share={"call": 0.2})
+    tree.fit(frame, TREATMENTS, weights)
+    assert 0.19 < np.average(tree.predict(frame) == "call", weights=weights) <= 0.2
+    shifted = frame.assign(a=frame.a**0.2)
+    assert (tree.refit_leaves(shifted, TREATMENTS).predict(shifted) == "call").mean() <= 0.2

@@ -106,6 +106,13 @@ def test_units_and_direction_change_nothing(frame):
     assert one.objective_ == pytest.approx(other.objective_)
 
 
+def test_without_normalize_y_the_factor_applies_in_the_outcomes_units(frame):
+    tree = Minimizer(max_depth=2, cp=0, normalize_y=False, ls_warmstart_criterion="mse")
+    leaves, deviation = tree.fit(frame, "given", "health").apply(frame), frame.health.std(ddof=0)
+    linear, square = (loss(leaves, frame.given, frame.health.to_numpy(), one, 1) for one in (1, 0))
+    assert tree.objective_ == pytest.approx((linear / deviation + square) / 2)
+
+
 def test_a_constant_outcome_gives_one_leaf(frame):
     tree = Minimizer().fit(frame.head(50).assign(health=2.5), "given", "health")
     assert tree.predict_outcomes(frame.head(1)).tolist() == [[2.5, 2.5]]

@@ -6,8 +6,10 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 
+import duckopt
 from duckopt import DuckoptError, RewardEstimator
-from test_prescription import trial
+from duckopt import OptimalTreePolicyMaximizer as Maximizer
+from test_prescription import planted, trial
 
 LINEAR = {"outcome_estimator": LinearRegression(), "propensity_estimator": LogisticRegression()}
 
@@ -85,3 +87,25 @@ def test_bad_input_is_named(frame):
     estimator = RewardEstimator(outcome_estimator=KNeighborsRegressor())
     with pytest.raises(DuckoptError, match="KNeighborsRegressor takes no sample_weight"):
         estimator.fit_predict(frame, "given", "health", "noise")
+
+
+def test_a_doubly_robust_policy_finds_a_planted_rule_despite_confounding(frame):
+    rewards = RewardEstimator(n_folds=2).fit_predict(frame, "given", "health")
+    assert rewards.mean().to_dict() == pytest.approx({"drug": -1.7, "placebo": -1.5}, abs=0.12)
+    tree = Maximizer(ls_num_tree_restarts=10).fit(frame, rewards)
+    assert tree.feature_names_in_.tolist() == ["illness", "marker", "noise"]
+    assert (tree.predict(frame) == planted(frame)).mean() > 0.98
+
+
+def test_a_policy_estimates_its_own_rewards_and_its_value_on_other_rows(frame):
+    rows = frame.assign(health=frame.health.where(frame.index > 1))
+    tree = Maximizer(max_depth=1, cp=0).fit(rows, "health", treatments="given")
+    tree, held = duckopt.from_json(tree.to_json()), trial(1000, seed=1)
+    assert tree.model_.summary.n_rows_without_target == 2
+    assert (tree.predict(held) == planted(held)).mean() > 0.98
+    found = dict(zip(*tree.evaluate(held).to_pydict().values(), strict=True))
+    assert found["value_lower_95"] < -1.1 < found["value_upper_95"]
+    with pytest.raises(DuckoptError, match="'surgery', which was never seen in training"):
+        tree.evaluate(held.replace("drug", "surgery"))
+    with pytest.raises(DuckoptError, match="'drug' was never seen in these rows"):
+        tree.evaluate(held.assign(given="placebo"))

@@ -212,3 +212,22 @@ def test_extreme_times_give_a_valid_model(times, criterion):
 def test_bad_input_is_named(frame, change, options, message):
     with pytest.raises(DuckoptError, match=message):
         Learner(**options).fit(frame.assign(**change), "died", "t")
+
+
+def test_skipped_curves_come_back_with_refit_leaves(tree, frame):
+    bare = tree.with_params(skip_curve_fitting=True).fit(frame, "died", "t")
+    assert bare.predict_table(frame).column_names[-2:] == ["hazard", "leaf_id"]
+    assert bare.score(frame) == tree.score(frame)
+    with pytest.raises(DuckoptError, match="refit_leaves"):
+        bare.predict(frame, t=1)
+    bare.refit_leaves(frame, "died", "t", criterion="integratedbrier")
+    assert bare.predict(frame, t=[1, 5]) == pytest.approx(tree.predict(frame, t=[1, 5]))
+
+
+def test_a_refit_keeps_the_columns_and_gives_an_empty_leaf_its_parents_curve(frame):
+    tree = Learner(max_depth=1, cp=0).fit(frame, "died", "t")
+    columns, young = tree.predict_table(frame).column_names, frame[frame.age < 50]
+    tree.refit_leaves(young)
+    times, survival = kaplan_meier_estimator(young.died, young.t)
+    assert tree.predict_table(frame).column_names == columns
+    assert tree.predict(frame[frame.age > 80], t=times)[0] == pytest.approx(survival)

@@ -91,7 +91,7 @@ def test_a_group_prescribes_only_the_treatments_that_it_saw(database):
     assert ("male", "Lev+5FU") not in found
 
 
-@pytest.mark.parametrize("name", ["survival", "prescription", "multi_task"])
+@pytest.mark.parametrize("name", ["survival", "prescription", "policy", "multi_task"])
 def test_the_examples_print_a_tree(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
     assert "`-- " in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace as changed
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec.structs import replace
@@ -20,9 +21,12 @@ from duckopt.learners.parameters import (
     structure,
 )
 from duckopt.model.heads import ClassHead
+from duckopt.model.model import Model
+from duckopt.model.tree import Tree
 
 if TYPE_CHECKING:
     from duckopt.explain.metrics import Metrics
+    from duckopt.pushdown.profile import Profile
     from duckopt.scoring.dialects import Dialect
     from duckopt.tasks.rows import Rows, Target
     from duckopt.tasks.task import Task
@@ -138,3 +142,22 @@ class OptimalTreeMultiRegressor(MultiTaskLearner, RegressionParameters):
 
     def _part(self, rows: "Rows", target: "Target") -> "Task":
         return self._target_task(rows, target)
+
+    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
+        """Under the hinge loss, give each target its exact best constants."""
+        from duckopt.learners.upkeep import with_tree
+        from duckopt.tasks.hinge import Hinge
+        from duckopt.tasks.multi import MultiTask
+        from duckopt.training.medians import fit_medians
+
+        assert isinstance(task, MultiTask)
+        [tree], fitted = model.trees, []
+        for index, part in enumerate(task.parts):
+            if isinstance(part, Hinge):
+                rows = changed(found.rows, targets={"y": (found.rows.targets["y"][index],)})
+                nodes = tuple(replace(node, scores=(node.scores[index],)) for node in tree.nodes)
+                own = changed(found, rows=rows)
+                fitted.append(fit_medians(Tree(nodes), own, part.scale, float(self.hinge_epsilon)))
+        if fitted:
+            model = with_tree(self, model, task.join(tree, fitted))
+        return super()._finish(model, found, task)

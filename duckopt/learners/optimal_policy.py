@@ -42,6 +42,7 @@ _CAPS = structure(
 )
 # Tuning may find that no split pays at a cap's toll. A cap can still need one to be of any use.
 _MOST_TUNED_CP = 0.01
+_HELD_OUT = "Held out to rank the treatments"
 
 
 @learner
@@ -56,6 +57,9 @@ class PolicyLearner(TreatmentLearner):
     roles: ClassVar[Mapping[str, bool]] = {"rewards": True}
 
     criterion: str = parameter("reward", one_of("reward"), "The loss that the tree minimises.")
+    ls_warmstart_criterion: str | None = parameter(
+        None, one_of("reward"), "The loss that greedy starts minimise."
+    )
     max_treatment_share: Any = parameter(
         None, _CAPS, "The greatest share of the training rows, by weight, that gets a treatment."
     )
@@ -100,6 +104,12 @@ class PolicyLearner(TreatmentLearner):
         """An Arrow table of `metric` and `value`: the policy's value, with a 95% interval."""
         return self._evaluate(data, {"rewards": rewards, "treatments": treatments}, sample_weight)
 
+    def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
+        """Keep the splits, and choose each leaf's treatment on new rows, under the same caps."""
+        rewards = targets[0] if targets else arguments.get("rewards")
+        arguments["treatments"] = self._treatments(rewards, arguments.get("treatments"))
+        return super().refit_leaves(data, *targets, **arguments)
+
     def treatment_ranking(
         self,
         data: Any = None,
@@ -131,6 +141,11 @@ class PolicyLearner(TreatmentLearner):
         assert isinstance(head, TreatmentHead)
         return head
 
+    def _treatments(self, rewards: Any, treatments: Any) -> Any:
+        """The treatments given, or those of the fit unless there is a reward for each."""
+        is_observed = treatments is None and (rewards is None or isinstance(rewards, str))
+        return self._head.observed_in if is_observed else treatments
+
     def _estimator(self) -> RewardEstimator:
         return RewardEstimator(
             method=self.reward_method, random_state=self.random_state, n_jobs=self.n_jobs
@@ -145,7 +160,7 @@ class PolicyLearner(TreatmentLearner):
             if len(rewards) > 1:
                 raise DuckoptError("With `treatments`, a policy takes one column: the outcome.")
             rewards = rewards[0]
-        return {"treatments": treatments, "outcomes": rewards}
+        return {"rewards": rewards, "treatments": treatments}
 
     @contextmanager
     def _training(
@@ -220,13 +235,16 @@ class PolicyLearner(TreatmentLearner):
 
         from duckopt.training.caps import fit_capped
 
+        if self._earlier_model() is not None:
+            raise DuckoptError("warm_start cannot be combined with max_treatment_share.")
         if self.cp is None:
             settings = dataclasses.replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CP))
         return fit_capped(found, encoding, settings, crew, starts)
 
     def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
         from duckopt.tasks.policy import PolicyRows
-        from duckopt.training.leaves import Ledger, objective
+        from duckopt.training.leaves import Ledger
+        from duckopt.training.pruning import objective
         from duckopt.training.rankings import with_rankings
 
         [tree], rows, summary = model.trees, found.rows, model.summary
@@ -239,8 +257,8 @@ class PolicyLearner(TreatmentLearner):
             summary = replace(summary, objective=objective(tree, summary.cp))
         if held := rows.held_out:
             found = dataclasses.replace(found, rows=held)
-            note = f"Held out to rank the treatments: {held.n_rows:,} rows"
-            summary = replace(summary, notes=(*summary.notes, note))
+            notes = [note for note in summary.notes if not note.startswith(_HELD_OUT)]
+            summary = replace(summary, notes=(*notes, f"{_HELD_OUT}: {held.n_rows:,} rows"))
         tree = with_rankings(tree, found.rows, found.columns, are_held_out=held is not None)
         return replace(
             model, trees=(tree,), summary=replace(summary, targets={"rewards": rows.names})
@@ -257,9 +275,8 @@ class PolicyLearner(TreatmentLearner):
         from duckopt.pushdown.inputs import open_inputs
         from duckopt.pushdown.profile import WEIGHT_ROLE, Profile, usable_rows
 
-        model, (rewards, treatments) = self.model_, map(targets.get, ("rewards", "treatments"))
-        if treatments is None and (rewards is None or isinstance(rewards, str)):
-            treatments = self._head.observed_in
+        model, rewards = self.model_, targets.get("rewards")
+        treatments = self._treatments(rewards, targets.get("treatments"))
         if treatments is None:
             with super()._measuring(data, targets, sample_weight) as metrics:
                 yield metrics

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from duckopt.errors import DuckoptError
 from duckopt.learners.estimator import learner
 from duckopt.learners.optimal import OptimalTreeLearner
-from duckopt.learners.parameters import COUNT_OR_SHARE, number, one_of, parameter
+from duckopt.learners.parameters import COUNT_OR_SHARE, FLAG, number, one_of, parameter
 from duckopt.model.heads import TreatmentHead
 
 if TYPE_CHECKING:
@@ -54,6 +54,14 @@ class PrescriptionLearner(TreatmentLearner):
     criterion: str = parameter(
         "combined_performance", one_of("combined_performance"), "The loss that the tree minimises."
     )
+    ls_warmstart_criterion: str | None = parameter(
+        None,
+        one_of("combined_performance", "mse"),
+        "The loss that greedy starts minimise. None: the criterion.",
+    )
+    normalize_y: bool = parameter(
+        True, FLAG, "Standardise the outcome, so that its units do not weigh on the loss."
+    )
     prescription_factor: float = parameter(
         0.5,
         number(0, 1),
@@ -99,7 +107,7 @@ class PrescriptionLearner(TreatmentLearner):
         return self._evaluate(data, {"treatments": treatments, "outcomes": outcomes}, sample_weight)
 
     def _task(self, rows: "Rows") -> "Task":
-        from duckopt.tasks.prescription import Prescription
+        from duckopt.tasks.prescription import Choices, Prescription
 
         labels, [target] = given_treatments(rows), rows.targets["treatments"]
         counted = rows.table.aggregate(by=[target.column.name("key")], n=rows.table.count())
@@ -112,8 +120,10 @@ class PrescriptionLearner(TreatmentLearner):
             raise DuckoptError(
                 f"treatment_minbucket is {least:,}, but no treatment has more than {most:,} rows."
             )
-        factor = float(self.prescription_factor)
-        return Prescription(rows, labels, bool(self.maximizes), factor, least)
+        factor, is_normalized = float(self.prescription_factor), bool(self.normalize_y)
+        return Prescription(
+            rows, labels, Choices(bool(self.maximizes), factor, least, is_normalized)
+        )
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
         from duckopt.explain.treatment_metrics import PrescriptionMetrics

@@ -125,6 +125,13 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         self._head.require_curve()
         return self._look_up(data, self._head.outputs()[1:2])[0]
 
+    def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
+        """Keep the splits and horizons, and fit the leaves to new rows, with their curves."""
+        kept = {"horizons": list(self._head.horizons)} if self._head.has_curve else {}
+        return super().refit_leaves(
+            data, *targets, **{"skip_curve_fitting": False} | kept | arguments
+        )
+
     def with_horizons(self, horizons: Any) -> Self:
         """The same fitted tree, with `survival_at_` columns for other times."""
         self._head.require_curve()

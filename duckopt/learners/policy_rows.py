@@ -48,9 +48,10 @@ def with_given_rewards(found: Profile, maximize: bool) -> Profile:
 def with_estimated_rewards(
     found: Profile, head: TreatmentHead, estimator: RewardEstimator
 ) -> Iterator[Profile]:
-    """A copy in memory of rows that have `treatments` and `outcomes`, with rewards for those."""
+    """A copy in memory of rows with `treatments`, whose one reward becomes one per treatment."""
     rows, more = found.rows, {} if found.fold is None else {"fold": found.fold}
-    observed, carried = observe(rows, found.columns, head, **more)
+    [outcome] = rows.targets["rewards"]
+    observed, carried = observe(rows, outcome, found.columns, head, **more)
     rewards, table = estimator.estimate(observed), observed.features
     names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
     added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
@@ -70,7 +71,7 @@ def with_estimated_rewards(
         yield replace(
             found,
             source=source,
-            rows=_policy_rows(copied, head, (rows.targets["outcomes"][0].name,)),
+            rows=_policy_rows(copied, head, (outcome.name,)),
             fold=source.table["__duckopt_fold"] if more else None,
         )
 

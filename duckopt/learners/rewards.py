@@ -11,7 +11,7 @@ from duckopt.model.heads import TreatmentHead, label_text
 
 if TYPE_CHECKING:
     from duckopt.scoring.columns import TableRows
-    from duckopt.tasks.rows import Expression, Rows
+    from duckopt.tasks.rows import Expression, Rows, Target
 
 METHODS = one_of("doubly_robust", "direct_method", "inverse_propensity_weighting")
 # The key in a frame's `attrs` for the columns that its rewards came from. They are no features.
@@ -40,13 +40,13 @@ class Observed(NamedTuple):
 
 
 def observe(
-    rows: "Rows", columns: "TableRows", head: TreatmentHead, **more: "Expression"
+    rows: "Rows", outcome: "Target", columns: "TableRows", head: TreatmentHead, **more: "Expression"
 ) -> tuple[Observed, Any]:
     """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
     from duckopt.explain.treatment_metrics import treatment_position
     from duckopt.tasks.rows import number
 
-    [treatment], [outcome] = rows.targets["treatments"], rows.targets["outcomes"]
+    [treatment] = rows.targets["treatments"]
     # This refuses text and infinity.
     rows.scale(outcome)
     features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
@@ -119,7 +119,8 @@ class RewardEstimator(Estimator):
                 )
             labels = given_treatments(rows)
             head = TreatmentHead(labels.type, labels.values, maximize=True)
-            rewards = self.estimate(observe(rows, found.columns, head)[0])
+            observed, _ = observe(rows, rows.targets["outcomes"][0], found.columns, head)
+        rewards = self.estimate(observed)
         index = data.index if isinstance(data, pd.DataFrame) else None
         frame = pd.DataFrame(rewards, index, [label_text(label) for label in head.labels])
         frame.attrs[SOURCES] = [

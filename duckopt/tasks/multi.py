@@ -5,8 +5,9 @@ from itertools import accumulate
 
 import ibis
 import numpy as np
+from msgspec.structs import replace
 
-from duckopt.model.tree import Node
+from duckopt.model.tree import Node, Tree
 from duckopt.tasks.rows import Expression, steady
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term
 from duckopt_udfs import losses
@@ -23,6 +24,7 @@ class MultiTask(Task):
         self.criterion, self.warm_criterion = first.criterion, first.warm_criterion
         self.validation_criterion = first.validation_criterion
         self.ordered_score = first.ordered_score
+        self.is_concave = all(part.is_concave for part in parts)
         self.heads = tuple(head for part in parts for head in part.heads)
         self.statistics = tuple(one for part in parts for one in part.statistics)
         self._starts = list(accumulate((len(part.searched) for part in parts), initial=0))
@@ -66,6 +68,10 @@ class MultiTask(Task):
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(self.scales @ [part.omitted_loss(own) for part, own in self._split(sums)])
 
+    def floors(self, searched: Floats) -> Floats:
+        pieces = zip(self.parts, np.split(searched, self._starts[1:-1], axis=1), strict=True)
+        return np.asarray(self.scales @ [part.floors(own) for part, own in pieces])
+
     def weight_tally(self) -> Floats | None:
         tally = self.parts[0].weight_tally()
         return None if tally is None else self._widen(tally, 0)
@@ -95,6 +101,16 @@ class MultiTask(Task):
             scores=tuple(score for node in nodes for score in node.scores),
             choices=tuple(choice for node in nodes for choice in node.choices),
         )
+
+    def join(self, tree: Tree, parts: Sequence[Tree]) -> Tree:
+        """A tree with the scores and losses that each part has fitted to its splits."""
+        weights = self._weights * [part.nodes[0].loss > 0 for part in parts]
+        weights /= weights.sum() or 1
+        nodes = []
+        for node, *own in zip(tree.nodes, *(part.nodes for part in parts), strict=True):
+            scores = tuple(score for one in own for score in one.scores)
+            nodes.append(replace(node, scores=scores, loss=float(weights @ [o.loss for o in own])))
+        return Tree(tuple(nodes))
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         pairs = zip(self._split(fitted), self._split(held), strict=True)

@@ -1,6 +1,7 @@
 """Prescription: a leaf sums the weight, the outcome and the rows of each treatment."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,23 +14,31 @@ from duckopt_udfs import losses
 from duckopt_udfs.layout import Floats, Ints
 
 
+class Choices(NamedTuple):
+    """Unless `is_normalized`, the factor applies in the outcome's units."""
+
+    maximize: bool
+    factor: float
+    least_rows: int
+    is_normalized: bool
+
+
 class Prescription(Task):
     """The search sums a standardised outcome, turned so that lower is better.
 
-    The loss is `factor` times the outcomes under the prescription, plus the rest times the squared
-    error of each treatment's mean.
+    The loss is a factor times the outcomes under the prescription, plus the rest times the squared
+    error of each treatment's mean. The criterion `mse` is that error alone.
     """
 
     criterion = warm_criterion = validation_criterion = "combined_performance"
     # One row can move a treatment's mean, and with it the outcome of a whole leaf.
     is_concave = False
 
-    def __init__(
-        self, rows: Rows, labels: Labels, maximize: bool, factor: float, least_rows: int
-    ) -> None:
+    def __init__(self, rows: Rows, labels: Labels, choices: Choices) -> None:
+        maximize, factor, least_rows, is_normalized = choices
         [treatment], [target] = rows.targets["treatments"], rows.targets["outcomes"]
         self.heads = (TreatmentHead(labels.type, labels.values, maximize),)
-        self._size, self._factor, self._least_rows = len(labels.values), factor, least_rows
+        self._size, self._least_rows = len(labels.values), least_rows
         self._scale = scale = rows.scale(target)
         offset = number(target) - double(scale.centre)
         groups = rows.table.aggregate(
@@ -40,6 +49,8 @@ class Prescription(Task):
         shift = float(found["sum"].to_numpy().sum() / weight)
         deviation = math.sqrt(max(found["square"].to_numpy().sum() / weight - shift**2, 0))
         self._unit = float(steady(deviation or 1.0)) * (-1 if maximize else 1)
+        # What the standardised outcomes and their squared errors count for.
+        self._linear, self._square = factor / (1 if is_normalized else abs(self._unit)), 1 - factor
         self._shift = round(shift / self._unit, 10)
         self._scaled = offset * double(1 / self._unit) - double(self._shift)
         # What a leaf says of a treatment that none of its rows had.
@@ -58,7 +69,9 @@ class Prescription(Task):
 
     def terms(self, criterion: str) -> list[Term]:
         least = self._least_rows * (1 - 1e-9)
-        return [Term(losses.PRESCRIPTION, 0, 3 * self._size, parameter=self._factor, floor=least)]
+        scale = self._linear + self._square
+        factor = 0.0 if criterion == "mse" else self._linear / scale
+        return [Term(losses.PRESCRIPTION, 0, 3 * self._size, scale, factor, least)]
 
     def _parts(self, sums: Floats) -> tuple[Floats, Floats, Floats]:
         """(leaf, treatment): the weights, the weighted outcomes and the rows."""
@@ -77,7 +90,7 @@ class Prescription(Task):
         return np.asarray(means.argmin(axis=1))
 
     def omitted_loss(self, sums: Floats) -> Floats:
-        return np.asarray((1 - self._factor) * sums[:, 3 * self._size])
+        return np.asarray(self._square * sums[:, 3 * self._size])
 
     def floors(self, searched: Floats) -> Floats:
         """A perfect fit, and for every row the best outcome of any."""
@@ -85,7 +98,7 @@ class Prescription(Task):
         ends = np.array([self._scale.low, self._scale.high]) - self._scale.centre
         best = (ends / self._unit).min() - self._shift
         fit = (outcomes * self._means(searched)).sum(axis=1)
-        return np.asarray(self._factor * best * weights.sum(axis=1) - (1 - self._factor) * fit)
+        return np.asarray(self._linear * best * weights.sum(axis=1) - self._square * fit)
 
     def baseline(self, sums: Floats) -> float:
         """The outcome's sum of squares about its mean."""
@@ -118,4 +131,4 @@ class Prescription(Task):
             weights[chosen] > 0, held[:, WEIGHT] * self._means(held)[chosen], outcomes.sum(axis=1)
         )
         error = held[:, 3 * self._size] - (means * (2 * outcomes - means * weights)).sum(axis=1)
-        return np.asarray(self._factor * prescribed + (1 - self._factor) * error)
+        return np.asarray(self._linear * prescribed + self._square * error)

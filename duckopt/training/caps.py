@@ -22,8 +22,9 @@ from duckopt.tasks.task import WEIGHT
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import TOLERANCE, Encoding, minimums
 from duckopt.training.jobs import Crew
-from duckopt.training.leaves import Ledger, Summed, is_negligible, objective, sum_cells
+from duckopt.training.leaves import Ledger, Summed, is_negligible, sum_cells
 from duckopt.training.optimal import Fitted
+from duckopt.training.pruning import objective
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
 from duckopt.training.sliding import Slider

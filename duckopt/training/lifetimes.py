@@ -34,10 +34,14 @@ def with_curves(
     before = np.searchsorted(died, horizons, "right")
     times = np.union1d(whole.death_quantiles(n_points), died[before[before > 0] - 1])
     nodes, ends = list(tree.nodes), list(range(len(tree.nodes)))
-    for index, node in reversed(list(enumerate(tree.nodes))):
-        if node.split is not None:
-            ends[index] = ends[node.upper]
+    for index, _ in reversed(list(tree.splits())):
+        ends[index] = ends[nodes[index].upper]
+    for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
         table = counts.table(index, ends[index])
+        if not len(table.times):
+            # In a refit, a node that no row reaches predicts as its parent does.
+            nodes[index] = replace(node, scores=nodes[path[-1][0]].scores)
+            continue
         survival = table.survival()
         expected = np.diff(np.r_[0.0, table.times, timeline.last]) @ np.r_[1.0, survival]
         curve = table.step(survival, times, 1.0).tolist()
