@@ -1,8 +1,10 @@
-"""A tree's leaves as a table of rules."""
+"""A model's leaves as a table of rules."""
 
 import ibis
 import pyarrow as pa
 
+from duckopt.explain.nodes import formulas_of, member, output_values
+from duckopt.explain.phrases import formula_text
 from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Model
 from duckopt.scoring.rules import SqlWording, steps_to
@@ -10,6 +12,17 @@ from duckopt.scoring.rules import SqlWording, steps_to
 
 def rules_table(model: Model) -> pa.Table:
     """A row per leaf. Its rule, as a WHERE clause in DuckDB, selects exactly the leaf's rows."""
+    if not model.is_ensemble:
+        return _tree_rules(model)
+    tables = [_tree_rules(member(model, index)) for index in range(len(model.trees))]
+    numbered = [
+        table.add_column(0, "tree_id", pa.array([index] * len(table), pa.int32()))
+        for index, table in enumerate(tables)
+    ]
+    return pa.concat_tables(numbered, promote_options="default")
+
+
+def _tree_rules(model: Model) -> pa.Table:
     tree, wording = model.trees[0], SqlWording(model.features)
     leaves, paths = tree.leaves(), steps_to(tree)
     nodes = [tree.nodes[leaf] for leaf in leaves]
@@ -18,15 +31,15 @@ def rules_table(model: Model) -> pa.Table:
         "rule": pa.array([wording.rule(paths[leaf]) for leaf in leaves]),
         "n_rows": pa.array([node.n_rows for node in nodes], pa.int64()),
     }
+    values = output_values(model, nodes)
     for name, index, score in model.columns():
         head = model.heads[index]
-        if score is None:
-            assert isinstance(head, LabelledHead)
-            labels = [head.labels[node.choices[index]] for node in nodes]
-            kind = ibis.dtype(head.label_type).to_pyarrow()
-            columns[name] = pa.array(labels, None if isinstance(labels[0], str) else kind).cast(
-                kind
-            )
-        else:
-            columns[name] = pa.array([node.scores[model.starts()[index] + score] for node in nodes])
+        is_label = score is None and isinstance(head, LabelledHead)
+        kind = ibis.dtype(getattr(head, "label_type", None) if is_label else "float64")
+        columns[name] = pa.array(values[name], kind.to_pyarrow())
+    if model.inputs:
+        heads = range(len(model.heads))
+        found = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]
+        texts = ["; ".join(f"{f.name} = {formula_text(f, 15)}" for f in own) for own in found]
+        columns["formula"] = pa.array([text or None for text in texts], pa.string())
     return pa.table(columns)

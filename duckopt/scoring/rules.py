@@ -82,12 +82,19 @@ class Wording:
 
     def rule(self, steps: Iterable[Step]) -> str:
         """The condition that selects the rows at the end of a path."""
+        parts = self._parts(steps)
+        return f" {self.AND} ".join(self._any(part, len(parts) > 1) for part in parts)
+
+    def conditions(self, steps: Iterable[Step]) -> list[str]:
+        """The same as a list: a condition for each feature and each hyperplane."""
+        return [self._any(part, False) for part in self._parts(steps)]
+
+    def _parts(self, steps: Iterable[Step]) -> list[list[str]]:
         parts = [
             self._region(part) if isinstance(part, Region) else self._plane(*part)
             for part in merge(self.features, steps)
         ]
-        options = [part for part in parts if part != [self.ALWAYS]] or [[self.ALWAYS]]
-        return f" {self.AND} ".join(self._any(part, len(options) > 1) for part in options)
+        return [part for part in parts if part != [self.ALWAYS]] or [[self.ALWAYS]]
 
     def _any(self, options: list[str], is_nested: bool) -> str:
         text = f" {self.OR} ".join(options) or self.NEVER

@@ -1,0 +1,61 @@
+"""`duckopt explain`."""
+
+import click
+
+from duckopt.cli.shared import (
+    check_output,
+    is_text_output,
+    opened,
+    output_option,
+    prefix_option,
+    source_options,
+    write_rows,
+)
+from duckopt.learners.storage import read_json
+from duckopt.scoring.reasons import RANKINGS, Request
+
+
+@click.command()
+@click.argument("model")
+@click.argument("source")
+@click.option("--column", help="The output column to explain. Default: the prediction.")
+@click.option("--n-reasons", type=int, help="Default: all for a tree, and 5 for an ensemble.")
+@click.option(
+    "--wording",
+    type=(str, str),
+    multiple=True,
+    metavar="FEATURE TEXT",
+    help="Your words for a feature; {condition} stands for the row's condition. Repeatable.",
+)
+@click.option(
+    "--rank",
+    type=click.Choice(list(RANKINGS)),
+    default="largest",
+    show_default=True,
+    help="Which contributions come first.",
+)
+@source_options
+@prefix_option
+@output_option("A .parquet or .csv file. Default: CSV on standard output.")
+def explain(
+    model: str,
+    source: str,
+    column: str | None,
+    n_reasons: int | None,
+    wording: tuple[tuple[str, str], ...],
+    rank: str,
+    database: str | None,
+    prefix: str,
+    output: str | None,
+) -> None:
+    """Write the rows of SOURCE with the predictions of MODEL, and the reasons for each."""
+    from duckopt.learners.outputs import feature_types
+    from duckopt.scoring.reason_tables import explain_table
+
+    check_output(output, model, source, database)
+    fitted, request = (
+        read_json(model).model_,
+        Request(column, n_reasons, dict(wording), rank, prefix),
+    )
+    with opened(source, database, feature_types(fitted), verbatim=is_text_output(output)) as found:
+        write_rows(found, explain_table(fitted, found.table, found.dialect, request), output)

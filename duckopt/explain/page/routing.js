@@ -1,0 +1,72 @@
+"use strict";
+// Sends one case down the tree by the rules of scoring/formulas.py. A missing value is null.
+
+const model = JSON.parse(document.getElementById("model").textContent, (_, value) =>
+  value?.big ? BigInt(value.big) : value,
+);
+const { nodes, features } = model;
+
+// Loose equality lets a BigInt equal a number.
+const isAmong = (value, levels = []) => value !== null && levels.some((level) => level == value);
+
+function balancedSum(terms) {
+  if (terms.length === 1) return terms[0];
+  const half = Math.ceil(terms.length / 2);
+  return balancedSum(terms.slice(0, half)) + balancedSum(terms.slice(half));
+}
+
+function projection(plane, valueOf) {
+  const inputs = plane.inputs.map(({ feature, level }) => {
+    const value = valueOf(feature);
+    if (level !== undefined) return isAmong(value, [level]) ? 1 : 0;
+    return value === null || typeof value === "symbol" ? NaN : Number(value);
+  });
+  return balancedSum(inputs.map((input, index) => plane.weights[index] * input));
+}
+
+function goesUpper(split, valueOf) {
+  const withMissing = split.missing_upper;
+  if (split.kind === "hyperplane") {
+    const sum = projection(split, valueOf);
+    return Number.isNaN(sum) ? withMissing : sum > split.value;
+  }
+  const value = valueOf(split.feature);
+  if (value === null) {
+    const standIn = split.surrogates?.find((one) => valueOf(one.split.feature) !== null);
+    return standIn ? goesUpper(standIn.split, valueOf) !== standIn.is_reversed : withMissing;
+  }
+  if (split.kind === "subset") return isAmong(value, split.levels) !== withMissing;
+  if (split.kind === "missing") return isAmong(value, split.codes) === withMissing;
+  return value > split.value !== isAmong(value, split.exceptions);
+}
+
+// How far the answers lead: the nodes passed, the features read, and whether a leaf was reached.
+function walk(answers) {
+  const path = [0];
+  const asked = new Set();
+  let isStuck = false;
+  const valueOf = (feature) => {
+    if (!isStuck) asked.add(feature);
+    isStuck ||= !answers.has(feature);
+    return answers.get(feature) ?? null;
+  };
+  for (let id = 0; nodes[id].split; ) {
+    const isUpper = goesUpper(nodes[id].split, valueOf);
+    if (isStuck) break;
+    id = isUpper ? nodes[id].upper : id + 1;
+    path.push(id);
+  }
+  return { path, asked, isDone: !isStuck };
+}
+
+// A typed answer as the model counts it, or undefined if it is not valid.
+function parseAnswer(feature, text) {
+  if (feature.type === "date" || feature.type.startsWith("timestamp")) {
+    const time = Date.parse(feature.type === "date" ? text : `${text}Z`);
+    if (Number.isNaN(time)) return undefined;
+    return feature.type === "date" ? time / 86400000 : BigInt(time) * 1000n;
+  }
+  if (!/^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*$/i.test(text)) return undefined;
+  if (feature.type === "integer" && /^\s*[-+]?\d+\s*$/.test(text)) return BigInt(text);
+  return feature.type === "float32" ? Math.fround(Number(text)) : Number(text);
+}

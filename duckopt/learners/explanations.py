@@ -1,0 +1,42 @@
+"""Reasons and paths for any kind of input."""
+
+from typing import Any
+
+import ibis
+import numpy as np
+
+from duckopt.learners import outputs
+from duckopt.model.model import Model
+from duckopt.pushdown.sources import dialect_of, is_lazy
+from duckopt.scoring.compiler import as_column
+from duckopt.scoring.reason_arrays import reason_columns
+from duckopt.scoring.reason_tables import explain_table
+from duckopt.scoring.reasons import Reasons, Request
+
+
+def explained(model: Model, data: Any, request: Request) -> Any:
+    """The data with its outputs, rule and reasons: lazy for an Ibis table, and else in Arrow."""
+    if is_lazy(data):
+        return explain_table(model, data, dialect_of(data), request)
+    reasons = Reasons(model, request)
+    # The scored rows are read again, and not the data, which may come back in another order.
+    result = outputs.table(model, data, request.prefix)
+    reasons.check_free(result.column_names)
+    added = reason_columns(reasons, outputs.array_rows(model, result))
+    for field, column in zip(added.schema, added.columns, strict=True):
+        result = result.append_column(field, column)
+    return result
+
+
+def decision_paths(model: Model, data: Any) -> Any:
+    """The nodes from the root to each row's leaf in a single tree."""
+    tree, leaves = model.trees[0], outputs.leaf_ids(model, data)
+    paths = [[*(node for node, _ in path), index] for index, path in enumerate(tree.paths())]
+    if is_lazy(data):
+        lists = [(leaf, ibis.literal(paths[leaf], "array<int32>")) for leaf in tree.leaves()]
+        return as_column(data, leaves.cases(*lists), "decision_path")
+    from scipy.sparse import csr_matrix
+
+    passed, starts = np.concatenate(paths), np.cumsum([0, *map(len, paths)])
+    by_node = csr_matrix((np.ones(len(passed), np.int64), passed, starts), (len(paths),) * 2)
+    return by_node[leaves]

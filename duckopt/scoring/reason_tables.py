@@ -1,0 +1,91 @@
+"""Each row's rule and reasons as columns of an Ibis table, and so as plain SQL."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ibis
+import ibis.expr.operations as ops
+from sqlglot import exp
+
+from duckopt.literals import double, literal
+from duckopt.model.heads import LabelledHead
+from duckopt.model.model import LEAF_ID, Model
+from duckopt.scoring.columns import Table, TableRows
+from duckopt.scoring.compiler import _extend, case_expression, integer, label_literals, score_table
+from duckopt.scoring.dialects import Dialect, builtin
+from duckopt.scoring.formulas import Vector
+from duckopt.scoring.reasons import Reasons, Request, Sheet
+from duckopt.scoring.statements import placeholder_table, widened_sql
+
+_STAGED = "__duckopt_reason_"
+
+
+class _TableSheet(Sheet):
+    """A scored table, with a projection for each `put`."""
+
+    def __init__(self, model: Model, table: Table, dialect: Dialect, prefix: str) -> None:
+        self._model, self._dialect, self._prefix = model, dialect, prefix
+        self._move_to(table)
+
+    def _move_to(self, table: Table) -> None:
+        self.table = table
+        self.rows = self._rows = TableRows(table, self._model.features, self._dialect)
+
+    def __getitem__(self, name: str) -> Vector:
+        return ops.Field(self.table.op(), _STAGED + name).to_expr()
+
+    def put(self, columns: Mapping[str, Vector]) -> None:
+        added = {_STAGED + name: value for name, value in columns.items()}
+        self._move_to(_extend(self.table, self.table.columns, added))
+
+    def by_leaf(self, tree: int, values: Sequence[float]) -> Vector:
+        return case_expression(self._rows, self._model.trees[tree], values.__getitem__, double)
+
+    def by_position(self, position: Vector, values: Mapping[int, Any]) -> Vector:
+        """Text or doubles. A position that has none, or -1, gives NULL."""
+        is_text = not any(isinstance(value, float) for value in values.values())
+        dtype = "string" if is_text else "float64"
+        present = {key: value for key, value in values.items() if value is not None}
+        if not present:
+            return ibis.null(dtype)
+        if self._dialect.name != "duckdb":
+            keys, results = tuple(map(integer, present)), tuple(map(literal, present.values()))
+            return ops.SimpleCase(position, keys, results, ibis.null(dtype)).to_expr()
+        # A list is read in one step, where a CASE would test the positions one by one.
+        items = [present.get(key) for key in range(max(present) + 1)]
+        texts = [item if is_text or item is None else repr(item) for item in items]
+        listed = ops.Array([ibis.null("string") if one is None else literal(one) for one in texts])
+        array = f"array<{dtype}>"
+        extract = builtin("list_extract", (array, "int64"), dtype)
+        return extract(listed.to_expr().cast(array), position.cast("int64") + 1)
+
+    def choice(self, head: int) -> Vector:
+        kind = self._model.heads[head]
+        assert isinstance(kind, LabelledHead)
+        name = next(column.name for column in self._model.columns() if column.head == head)
+        chosen, labels = self.table[self._prefix + name], enumerate(label_literals(kind))
+        return self.rows.cases([(chosen == label, integer(i)) for i, label in labels], integer(0))
+
+
+def explain_table(model: Model, table: Table, dialect: Dialect, request: Request) -> Table:
+    """The table with the model's output columns, and then each row's rule and reasons."""
+    reasons, prefix = Reasons(model, request), request.prefix
+    reasons.check_free(table.columns)
+    scored = score_table(model, table, dialect, prefix)
+    sheet = _TableSheet(model, scored, dialect, prefix)
+    computed, columns = reasons.compute(sheet), {}
+    for name, by_leaf in reasons.constants().items():
+        first, *rest = by_leaf.values()
+        if first is not None and all(value == first for value in rest):
+            columns[name] = literal(first)
+        else:
+            columns[name] = sheet.by_position(sheet.table[prefix + LEAF_ID], by_leaf)
+    added = {prefix + name: value for name, value in (columns | computed).items()}
+    return _extend(sheet.table, scored.columns, added)
+
+
+def explaining_sql(model: Model, source: exp.Expression, dialect: Dialect, request: Request) -> str:
+    """The SELECT that gives `explain_table` of a table that is not at hand."""
+    table = placeholder_table(model)
+    explained = explain_table(model, table, dialect, request)
+    return widened_sql(table, explained, source, dialect, pretty=not model.is_ensemble)
