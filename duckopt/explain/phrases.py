@@ -11,6 +11,7 @@ from duckopt.model.schema import Level
 from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold
 from duckopt.scoring.rules import Region, Wording, number_text
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 MISSING_MARK = "*"
 MISSING_NOTE = f"{MISSING_MARK} Missing values and unseen levels also go this way."
 # With more levels than this, a branch names those that it leaves out, if they are fewer.
@@ -72,7 +73,9 @@ def _names_missing(split: Split, after: Region) -> bool:
 
 def _plane_branch(model: Model, plane: Hyperplane, upper: bool) -> Branch:
     pairs = zip(plane.inputs, plane.weights, strict=True)
-    terms = _signed(f"{number_text(weight)} {input_name(model, term)}" for term, weight in pairs)
+    terms = _signed(
+        f"{number_text(weight)} {TIMES} {input_name(model, term)}" for term, weight in pairs
+    )
     test = f"{'>' if upper else '<='} {number_text(plane.value)}"
     return Branch(" ".join(terms), test, upper == plane.missing_upper, terms)
 
@@ -83,14 +86,14 @@ def _test(split: Split, upper: bool, before: Region, after: Region) -> str:
     if isinstance(split, Threshold):
         test = f"{'>' if upper else '<='} {Wording(()).value(feature, split.value)}"
         if joining := [code for code in after.levels if not after.spans(code)]:
-            test += f" or {_among(joining)}"
+            test += f" or {_listed(joining)}"
         if leaving := [code for code in others if after.spans(code)]:
-            test += f", {_among(leaving, negated=True)}"
+            test += f" but not {_listed(leaving)}"
         return test
     if isinstance(split, MissingOnly):
         if upper == split.missing_upper:
-            return "is missing" + (f" or {_among(after.levels)}" if kept else "")
-        return "is not missing" + (f", {_among(others, negated=True)}" if others else "")
+            return "is missing" + (f" or {_listed(after.levels)}" if kept else "")
+        return "is not missing" + (f" nor {_listed(others)}" if others else "")
     if not kept:
         return "is missing or unseen"
     if len(kept) > max(_FEW_LEVELS, len(others)) and after.missing and others:
@@ -99,10 +102,13 @@ def _test(split: Split, upper: bool, before: Region, after: Region) -> str:
 
 
 def _among(levels: Sequence[Level], negated: bool = False) -> str:
-    texts = [level_text(level) for level in levels]
-    if len(texts) == 1:
-        return f"{'<>' if negated else '='} {texts[0]}"
-    return f"{'not in' if negated else 'in'} ({', '.join(texts)})"
+    if len(levels) == 1:
+        return f"{'<>' if negated else '='} {_listed(levels)}"
+    return f"{'not in' if negated else 'in'} ({_listed(levels)})"
+
+
+def _listed(levels: Sequence[Level]) -> str:
+    return ", ".join(map(level_text, levels))
 
 
 def level_text(level: Level) -> str:
@@ -149,9 +155,9 @@ def percent(share: float) -> str:
     return "<0.1%" if share < 0.0005 else ">99.9%" if share >= 0.9995 else f"{share:.1%}"
 
 
-def formula_text(formula: Formula, digits: int = 4) -> str:
+def formula_text(formula: Formula, digits: int = 4, times: str = TIMES) -> str:
     """The right-hand side of a linear leaf's equation."""
-    terms = [f"{slope:.{digits}g} {name}" for name, slope in formula.coefficients.items()]
+    terms = [f"{slope:.{digits}g} {times} {name}" for name, slope in formula.coefficients.items()]
     return " ".join(_signed([f"{formula.intercept:.{digits}g}", *terms]))
 
 

@@ -40,6 +40,6 @@ def _tree_rules(model: Model) -> pa.Table:
     if model.inputs:
         heads = range(len(model.heads))
         found = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]
-        texts = ["; ".join(f"{f.name} = {formula_text(f, 15)}" for f in own) for own in found]
+        texts = ["; ".join(f"{f.name} = {formula_text(f, 15, '*')}" for f in own) for own in found]
         columns["formula"] = pa.array([text or None for text in texts], pa.string())
     return pa.table(columns)

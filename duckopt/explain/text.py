@@ -131,7 +131,11 @@ def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
             continue
         for name, score in head.outputs():
             title = head.target if isinstance(head, ValueHead) else name.replace("_", " ")
-            columns.append(TextColumn(title, figures([scores[score or 0] for scores, _ in own])))
+            values = [scores[score or 0] for scores, _ in own]
+            is_share = name.startswith("survival_at_")
+            columns.append(
+                TextColumn(title, list(map(percent, values)) if is_share else figures(values))
+            )
     return columns
 
 

@@ -108,6 +108,9 @@ class Wording:
             return str(feature.moment(float(value) if isinstance(value, str) else value))
         return repr(value) if isinstance(value, str) else number_text(value).lower()
 
+    def between(self, low: str, subject: str, high: str) -> str:
+        return f"{low} < {subject} <= {high}"
+
     def missing(self, subject: str, can_be_nan: bool, is_alone: bool) -> list[str]:
         return [f"{subject} is missing" if is_alone else "missing"]
 
@@ -145,11 +148,13 @@ class Wording:
     def _range(self, region: Region, can_be_nan: bool) -> list[str]:
         feature, name = region.feature, self.name(region.feature)
         tests = []
-        if region.low is not None:
-            low = self.value(feature, region.low)
-            tests.append(f"{name} > {low}" if region.high is None else f"{low} < {name}")
-        if region.high is not None:
-            tests.append(f"{name} <= {self.value(feature, region.high)}")
+        low, high = (
+            None if v is None else self.value(feature, v) for v in (region.low, region.high)
+        )
+        if low and high:
+            tests.append(self.between(low, name, high))
+        elif low or high:
+            tests.append(f"{name} > {low}" if low else f"{name} <= {high}")
         if holes := [c for c in feature.levels if region.spans(c) and c not in region.levels]:
             tests.append(self.membership(feature, holes, negated=True))
         if region.high is None and not region.missing:
@@ -210,6 +215,9 @@ class SqlWording(Wording):
     def factor(self, value: float) -> str:
         text = number_text(value)
         return text if "e" in text else f"{text}e0"
+
+    def between(self, low: str, subject: str, high: str) -> str:
+        return f"{low} < {subject} AND {subject} <= {high}"
 
     def missing(self, subject: str, can_be_nan: bool, is_alone: bool) -> list[str]:
         return [f"{subject} IS NULL", *([f"isnan({subject})"] if can_be_nan else [])]

@@ -42,6 +42,7 @@ def script_data(diagram: Diagram) -> str:
         "features": {index: _feature(model.features[index]) for index in model.used_features()},
         "lefts": [diagram.left(depth) for depth in range(len(diagram.widths) + 1)],
         "gaps": [GAP_ACROSS, GAP_DOWN],
+        "isTall": diagram.is_tall(diagram.tree.depth()),
         "openDepth": depth_for(diagram.tree, _OPEN_LEAVES),
     }
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
@@ -53,7 +54,7 @@ def _exact(value: Any) -> Any:
         return {key: _exact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_exact, value))
-    return {"big": str(value)} if isinstance(value, int) and abs(value) > 2**53 else value
+    return {"digits": str(value)} if isinstance(value, int) and abs(value) > 2**53 else value
 
 
 def _feature(feature: Feature) -> dict[str, Any]:

@@ -54,6 +54,9 @@ viewport.addEventListener(
 
 function fit() {
   view.isFitted = true;
+  // With no room beside the tree, the chosen node's panel floats over it.
+  const isAlone = byId("tree").offsetWidth === byId("explorer").offsetWidth;
+  (isAlone ? byId("tree") : document.querySelector("aside")).append(byId("node"));
   setZoom(fittingZoom());
 }
 
@@ -71,11 +74,6 @@ byId("copy")?.addEventListener("click", ({ target }) => {
 });
 
 addEventListener("resize", () => view.isFitted && fit());
-addEventListener("beforeprint", prepareSheets);
-addEventListener("afterprint", () => {
-  byId("sheets").replaceChildren();
-  layOut();
-});
 
 showDepth(model.openDepth);
 // The side panel moves below a tree that would otherwise be drawn too small to read.

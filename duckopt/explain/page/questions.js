@@ -65,11 +65,7 @@ function ask() {
 
 function resultPicture(id) {
   const [width, height] = nodes[id].result;
-  const svg = document.createElementNS(picture.namespaceURI, "svg");
-  svg.setAttribute("viewBox", `-1 -1 ${width + 2} ${height + 2}`);
-  svg.setAttribute("font-family", picture.getAttribute("font-family"));
-  svg.append(...nodes[id].resultCard.cloneNode(true).childNodes);
-  return svg;
+  return drawing([0, 0, width + 2, height + 2], copyOf(nodes[id].resultCard, 1, 1));
 }
 
 function restart() {

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from duckopt.explain.holdout import Estimate, Holdout
     from duckopt.explain.roc import Roc
 
-_SCRIPTS = ("routing.js", "tree.js", "questions.js", "page.js")
+_SCRIPTS = ("routing.js", "tree.js", "questions.js", "paper.js", "page.js")
 _KEY_WIDTH = 640
 
 
@@ -59,7 +59,8 @@ def page_html(report: Report) -> str:
         tag("header", tag("h1", title), *summary),
         _explorer(report, diagram),
         _section("Rules", *_rules(report, diagram.model)),
-        tag("div", _metrics(report), *_charts(report), class_="panels"),
+        _metrics(report),
+        tag("div", *_charts(report), class_="panels"),
         _section("Parameters", _parameters(model)),
         _section("SQL", *_sql(report.sql)),
         tag("script", Markup(script_data(diagram)), type="application/json", id="model"),
@@ -101,10 +102,10 @@ def _explorer(report: Report, diagram: Diagram) -> Markup:
     tree = tag(
         "section",
         tag("div", tag("h2", name), tag("nav", *buttons), class_="bar"),
+        tag("div", Markup(svg.document(diagram.key(_KEY_WIDTH, []), "Key")), id="key"),
         tag("noscript", "The picture needs JavaScript. The rules below say the same."),
         tag("div", tag("svg", *layers, id="picture", font_family=svg.FONT_FAMILY), id="viewport"),
         tag("div", id="sheets"),
-        tag("div", Markup(svg.document(diagram.key(_KEY_WIDTH, []), "Key")), id="key"),
         id="tree",
     )
     case = tag(
@@ -166,15 +167,18 @@ def _interval(estimate: "Estimate | None", is_share: bool) -> str:
 
 
 def _metrics(report: Report) -> Markup:
-    parts = [_figures("training", _training_figures(report.model))]
-    parts += [_figures("held-out", report.metrics)] if report.metrics else []
+    parts = [_figures("Training rows", _training_figures(report.model))]
+    parts += [_figures("Held-out rows", report.metrics)] if report.metrics else []
     return _section("Metrics", *parts)
 
 
 def _figures(title: str, figures: Sequence[tuple[str, float]]) -> Markup:
-    values = ["" if math.isnan(value) else figure(value) for _, value in figures]
-    names = TextColumn(title, [name for name, _ in figures], is_number=False)
-    return table([names, TextColumn("", values)])
+    tiles = [
+        tag("div", tag("dt", printable(name)), tag("dd", figure(value)))
+        for name, value in figures
+        if not math.isnan(value)
+    ]
+    return joined([tag("h3", title), tag("dl", *tiles)])
 
 
 def _training_figures(model: Model) -> list[tuple[str, float]]:

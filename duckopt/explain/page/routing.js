@@ -2,7 +2,7 @@
 // Sends one case down the tree by the rules of scoring/formulas.py. A missing value is null.
 
 const model = JSON.parse(document.getElementById("model").textContent, (_, value) =>
-  value?.big ? BigInt(value.big) : value,
+  value?.digits ? BigInt(value.digits) : value,
 );
 const { nodes, features } = model;
 

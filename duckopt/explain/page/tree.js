@@ -5,9 +5,6 @@ const picture = byId("picture");
 const viewport = byId("viewport");
 const [GAP_ACROSS, GAP_DOWN] = model.gaps;
 const MARGIN = 8;
-// A sheet of paper in landscape, less its margins, is about this high for its width.
-const SHEET_SHAPE = 0.56;
-const SHEET_WIDTH = 1000;
 
 const collapsed = new Set();
 const view = { width: 0, height: 0, depth: 0, zoom: 1, isFitted: true, chosen: 0 };
@@ -15,7 +12,7 @@ const childrenOf = (id) => (nodes[id].split ? [id + 1, nodes[id].upper] : []);
 const isEnd = (id) => !nodes[id].split || collapsed.has(id);
 
 function create(name, attributes = {}, ...children) {
-  const isDrawn = ["g", "path", "circle"].includes(name);
+  const isDrawn = ["svg", "g", "path", "circle"].includes(name);
   const made = isDrawn
     ? document.createElementNS(picture.namespaceURI, name)
     : document.createElement(name);
@@ -33,9 +30,18 @@ for (const card of [...byId("cards").children]) {
   card.setAttribute("tabindex", 0);
   card.setAttribute("aria-label", node.branch);
   if (!node.split) continue;
-  const place = `translate(${node.test[0]} ${node.test[1] / 2})`;
+  const place = `translate(${node.test[0] + 3} ${node.test[1] / 2})`;
   const signs = [create("path", { d: "M-3.5 0h7" }), create("path", { d: "M0 -3.5v7" })];
   card.append(create("g", { class: "toggle", transform: place }, create("circle", { r: 7 }), ...signs));
+}
+
+function drawing(box, ...parts) {
+  const font = picture.getAttribute("font-family");
+  return create("svg", { viewBox: box.join(" "), "font-family": font }, ...parts);
+}
+
+function copyOf(card, x, y) {
+  return create("g", { transform: `translate(${x} ${y})` }, ...card.cloneNode(true).childNodes);
 }
 
 function pathTo(id) {
@@ -47,10 +53,8 @@ function ribbon(id, outline) {
   return create("path", { d: outline, stroke, "stroke-width": width, "data-node": id });
 }
 
-// For paper, a split stands level with its first leaf, so that sheets can part between any leaves.
-function layOut(isForPaper = false) {
+function layOut() {
   const shown = [];
-  const ends = [];
   const measure = (id) => {
     const node = nodes[id];
     view.depth = Math.max(view.depth, node.depth);
@@ -73,13 +77,12 @@ function layOut(isForPaper = false) {
     if (isEnd(id)) {
       ribbons.push(ribbon(id, `M${start} ${middle}H${right}`));
       show(node.resultCard, right, middle, node.result[1]);
-      ends.push(top + node.span);
     } else {
       const [lower, upper] = childrenOf(id);
       const first = middle - node.needed / 2;
       const heights = [place(lower, first), place(upper, first + nodes[lower].span)];
       const slack = (node.span - node.test[1] - GAP_DOWN) / 2;
-      const wanted = isForPaper ? heights[0] : (heights[0] + heights[1]) / 2;
+      const wanted = model.isTall ? heights[0] : (heights[0] + heights[1]) / 2;
       middle = Math.min(Math.max(wanted, middle - slack), middle + slack);
       const offsets = [-nodes[upper].ribbon[1] / 2, nodes[lower].ribbon[1] / 2];
       [lower, upper].forEach((child, side) => {
@@ -95,14 +98,10 @@ function layOut(isForPaper = false) {
   place(0, 0);
   byId("ribbons").replaceChildren(...ribbons);
   byId("cards").replaceChildren(...shown);
-  frame(picture, -MARGIN, view.height + MARGIN);
+  const box = [-MARGIN, -MARGIN, view.width + 2 * MARGIN, view.height + 2 * MARGIN];
+  picture.setAttribute("viewBox", box.join(" "));
   highlight();
   setZoom(view.isFitted ? fittingZoom() : view.zoom);
-  return ends;
-}
-
-function frame(svg, top, bottom) {
-  svg.setAttribute("viewBox", `${-MARGIN} ${top} ${view.width + 2 * MARGIN} ${bottom - top}`);
 }
 
 function fittingZoom() {
@@ -116,7 +115,7 @@ function setZoom(zoom, x = viewport.clientWidth / 2, y = viewport.clientHeight /
   view.zoom *= ratio;
   picture.setAttribute("width", (view.width + 2 * MARGIN) * view.zoom);
   picture.setAttribute("height", (view.height + 2 * MARGIN) * view.zoom);
-  viewport.scrollTo(view.isFitted ? 0 : left, top);
+  viewport.scrollTo(view.isFitted ? 0 : left, viewport.scrollTop || !view.isFitted ? top : 0);
 }
 
 function zoomBy(factor, x, y) {
@@ -156,27 +155,4 @@ function reveal(id) {
   if (card.top < seen.top || card.bottom > seen.bottom) {
     viewport.scrollBy(0, card.top + card.height / 2 - seen.top - seen.height / 2);
   }
-}
-
-// A browser would cut one tall picture through its cards, so each sheet gets its own copy.
-function prepareSheets() {
-  const tallest = SHEET_SHAPE * Math.max(view.width, SHEET_WIDTH);
-  const ends = layOut(view.height > tallest);
-  const sheets = [];
-  let top = 0;
-  ends.forEach((end, index) => {
-    if (index < ends.length - 1 && ends[index + 1] - top <= tallest) return;
-    const sheet = picture.cloneNode(true);
-    for (const part of [sheet, ...sheet.children]) part.removeAttribute("id");
-    for (const card of [...sheet.lastChild.children]) {
-      const y = card.transform.baseVal[0].matrix.f;
-      if (y < top - tallest / 2 || y > end) card.remove();
-    }
-    sheet.removeAttribute("height");
-    sheet.setAttribute("width", view.width);
-    frame(sheet, top, end);
-    sheets.push(sheet);
-    top = end;
-  });
-  byId("sheets").replaceChildren(...sheets);
 }

@@ -6,6 +6,7 @@ from itertools import pairwise
 from duckopt.explain.nodes import Formula, formulas_of, readings
 from duckopt.explain.phrases import (
     MISSING_MARK,
+    TIMES,
     Branch,
     counted,
     figure,
@@ -102,13 +103,19 @@ class Cards:
         return Group(width, y + 13, [Box(0, 0, width, y + 13, PAPER, EDGE, _CORNER), *shapes])
 
     def _strip(self, node: int, head: int, track: Box) -> list[Shape]:
-        """A bar of the classes' shares, or of the node's number on the tree's range."""
+        """A bar of the classes' shares, or from the number of all rows to the node's."""
         kind, scores = self.model.heads[head], self._readings[node][head][0]
         if isinstance(kind, TreatmentHead):
             return [track._replace(fill=self.colour(node, head))]
         if not isinstance(kind, ClassHead):
-            length = max(track.width * self._place(head, scores[0]), 3)
-            return [track, track._replace(width=length, fill=self.colour(node, head))]
+            root = self._readings[0][head][0][0]
+            start, end = (
+                track.x + track.width * self._place(head, one) for one in (root, scores[0])
+            )
+            bar = track._replace(
+                x=min(start, end), width=abs(end - start), fill=self.colour(node, head)
+            )
+            return [track, bar, Box(start - 0.5, track.y - 1, 1, track.height + 2, MUTED)]
         parts, x = list[Shape]([track]), track.x
         for position, share in enumerate(scores):
             if share * track.width > 0.1:
@@ -212,7 +219,7 @@ def _subject_lines(branch: Branch, room: float) -> Sequence[str]:
 
 def _curve(head: SurvivalHead, node: Node, root: Node, colour: str) -> Group:
     """A node's Kaplan-Meier curve over that of all rows, with its main figures beside it."""
-    left, width, height = 24, 112, 48
+    left, width, height = 27, 110, 48
     last = max(head.times, default=0) or 1
 
     def steps(scores: Sequence[float]) -> list[tuple[float, float]]:
@@ -228,7 +235,7 @@ def _curve(head: SurvivalHead, node: Node, root: Node, colour: str) -> Group:
         Box(left, 0, width, height, PAPER, FAINT),
         Line(steps(root.scores), EDGE, 1.2),
         Line(steps(node.scores), colour, 2),
-        Text(left - 4, 7, "100", 9, MUTED, anchor="end"),
+        Text(left - 4, 7, "100%", 9, MUTED, anchor="end"),
         Text(left - 4, height, "0%", 9, MUTED, anchor="end"),
         Text(left, height + 11, "0", 9, MUTED),
         Text(left + width, height + 11, figure(last, 3), 9, MUTED, anchor="end"),
@@ -239,14 +246,19 @@ def _curve(head: SurvivalHead, node: Node, root: Node, colour: str) -> Group:
     for row, (name, value) in enumerate(facts):
         shapes.append(Text(left + width + 10, 9 + 14 * row, name, 10.5, MUTED))
         shapes.append(Text(_INNER, 9 + 14 * row, value, 10.5, anchor="end"))
-    return Group(_INNER, height + 8, shapes)
+    return Group(_INNER, height + 10, shapes)
 
 
 def _coefficients(formula: Formula) -> Group:
     """A line per term, with the numbers lined up."""
     terms = list(formula.coefficients.items())
-    lines = [(f"{formula.intercept:.4g}", "" if "log_" not in formula.name[:4] else "(log scale)")]
-    lines += [(f"{slope:+.4g}", f"\N{MULTIPLICATION SIGN} {name}") for name, slope in terms[:_MOST_TERMS]]
+    lines = [
+        (
+            f"{formula.intercept:.4g}",
+            formula.name if formula.name.startswith("log_") else "intercept",
+        )
+    ]
+    lines += [(f"{slope:+.4g}", f"{TIMES} {name}") for name, slope in terms[:_MOST_TERMS]]
     if len(terms) > _MOST_TERMS:
         lines.append(("+", counted(len(terms) - _MOST_TERMS, "more term")))
     shapes = list[Shape]()

@@ -21,14 +21,15 @@ from duckopt.explain.pictures.shapes import (
     tint,
 )
 from duckopt.explain.text import target_text
-from duckopt.model.heads import LabelledHead, SurvivalHead, ValueHead
+from duckopt.model.heads import LabelledHead, SurvivalHead, TreatmentHead, ValueHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 
 # The page's script lays out the same cards with these.
 GAP_ACROSS, GAP_DOWN, MARGIN = 34, 9, 20
-_THICKEST, _THINNEST = 26, 1.5
-_MOST_KEYS = 24
+_THICKEST, _THINNEST = 20, 1.5
+_MOST_KEYS, _CENTRED_LEAVES = 24, 16
+_KINDS: dict[type, str] = {SurvivalHead: "Survival tree", TreatmentHead: "Treatment tree"}
 
 
 def heading(model: Model, tree: int) -> tuple[str, str]:
@@ -36,7 +37,11 @@ def heading(model: Model, tree: int) -> tuple[str, str]:
     own, kind = model.trees[tree], model.learner
     kind = f"Tree {tree} of {len(model.trees):,} in a {kind}" if model.is_ensemble else kind
     size = counted(len(own.leaves()), "leaf", "leaves")
-    return target_text(model), f"{kind} · {size} · {counted(own.nodes[0].n_rows, 'row')}"
+    what = _KINDS.get(type(model.heads[0]), "Ensemble" if model.is_ensemble else "Decision tree")
+    return (
+        f"{what} for {target_text(model)}",
+        f"{kind} · {size} · {counted(own.nodes[0].n_rows, 'row')}",
+    )
 
 
 def depth_for(tree: Tree, n_leaves: int) -> int:
@@ -83,6 +88,10 @@ class Diagram:
         """A light form of the node's own colour."""
         return tint(self.cards.colour(node), 0.42) if len(self.model.heads) == 1 else EDGE
 
+    def is_tall(self, depth: int) -> bool:
+        """Whether a split stands level with its first leaf: centred, it would be out of sight."""
+        return depth > depth_for(self.tree, _CENTRED_LEAVES)
+
     def picture(self, title: str, subtitle: str, max_depth: int | None = None) -> Picture:
         """The tree under a heading. A split at `max_depth` shows what it would predict."""
         if max_depth is not None and (type(max_depth) is not int or max_depth < 0):
@@ -103,7 +112,7 @@ class Diagram:
 
     def _body(self, depth: int) -> Group:
         tree, right = self.tree, self.left(depth + 1)
-        ribbons, cards = list[Shape](), list[Shape]()
+        ribbons, cards, is_tall = list[Shape](), list[Shape](), self.is_tall(depth)
 
         def is_end(node: int) -> bool:
             return tree.nodes[node].split is None or self.depths[node] == depth
@@ -131,7 +140,8 @@ class Diagram:
                 first = middle - needed(node) / 2
                 ends = place(lower, first), place(upper, first + span(lower))
                 slack = (span(node) - test.height - GAP_DOWN) / 2
-                middle = min(max(sum(ends) / 2, middle - slack), middle + slack)
+                wanted = ends[0] if is_tall else sum(ends) / 2
+                middle = min(max(wanted, middle - slack), middle + slack)
                 ribbons.append(
                     self._ribbon(lower, start, middle - self.thickness(upper) / 2, ends[0])
                 )
@@ -178,7 +188,7 @@ class Diagram:
                 "Hazards are relative to all rows" + ", whose curve is grey." * head.has_curve
             )
         elif isinstance(head, ValueHead) and len(self.model.heads) == 1:
-            notes.append(f"{head.target}: bars run from the tree's lowest value to its highest.")
+            notes.append(f"Bars start at the {head.target} of all rows.")
         elif isinstance(head, LabelledHead) and len(head.labels) > _MOST_KEYS:
             notes.append(f"and {counted(len(head.labels) - _MOST_KEYS, 'more label')}")
         return notes + [MISSING_NOTE] * any(branch.takes_missing for branch in self.branches)
