@@ -10,12 +10,12 @@ from duckopt.errors import DuckoptError
 from duckopt.model.heads import ClassHead, Head, LabelledHead, ValueHead, label_text
 from duckopt.model.model import Model
 from duckopt.model.schema import TIMES, Input
-from duckopt.model.splits import Hyperplane, Split, Threshold, features_of
+from duckopt.model.splits import Hyperplane, Split, Threshold, surrogates_of
 from duckopt.model.tree import Node, Tree
 from duckopt.scoring import formulas
 from duckopt.scoring.arrays import ArrayRows, label_array
 from duckopt.scoring.attribution import main_columns, quantity_of, typical_scores
-from duckopt.scoring.rules import Region, SqlWording, steps_to
+from duckopt.scoring.rules import Region, SqlWording, steps_to, tested_features
 
 # An algebra for scores that are already known, which reads no feature.
 _NO_ROWS = ArrayRows.of_matrix(np.empty((1, 0)))
@@ -44,6 +44,8 @@ class SplitView:
     # The levels, or special codes, that go to each side.
     lower_levels: tuple[Any, ...] = ()
     upper_levels: tuple[Any, ...] = ()
+    # Tried in order where the feature is missing, each with whether its sides are swapped.
+    surrogates: tuple[tuple["SplitView", bool], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def formulas_of(model: Model, node: Node, head: int) -> list[Formula]:
 
 def split_view(model: Model, split: Split) -> SplitView:
     """A split with names in place of positions."""
-    names = tuple(model.features[index].name for index in features_of(split))
+    names = tuple(model.features[index].name for index in tested_features(split))
     common = (str(split.__struct_config__.tag), names, "upper" if split.missing_upper else "lower")
     if isinstance(split, Hyperplane):
         terms = [input_name(model, term) for term in split.inputs]
@@ -170,7 +172,8 @@ def split_view(model: Model, split: Split) -> SplitView:
     if feature.type in TIMES and threshold is not None:
         threshold = feature.moment(threshold)
     lower, upper = (Region(feature, feature.levels).narrow(split, side) for side in (False, True))
-    return SplitView(*common, threshold, None, lower.levels, upper.levels)
+    others = tuple((split_view(model, one.split), one.is_reversed) for one in surrogates_of(split))
+    return SplitView(*common, threshold, None, lower.levels, upper.levels, others)
 
 
 def node_views(model: Model) -> list[NodeView]:

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from duckopt.explain.nodes import Formula, input_name
 from duckopt.model.heads import label_text
 from duckopt.model.model import Model
 from duckopt.model.schema import Level
-from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold
+from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, surrogates_of
 from duckopt.scoring.rules import Region, Wording, number_text
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MISSING_MARK = "*"
-MISSING_NOTE = f"{MISSING_MARK} Missing values and unseen levels also go this way."
 # With more levels than this, a branch names those that it leaves out, if they are fewer.
 _FEW_LEVELS = 4
 
@@ -45,13 +45,25 @@ def branches(model: Model) -> list[Branch]:
             feature = model.features[split.feature]
             before = regions[index].get(split.feature, Region(feature, feature.levels))
             after = before.narrow(split, upper)
-            regions[child] = regions[index] | {split.feature: after}
+            # Surrogates can send missing values either way.
+            left = replace(after, missing=before.missing) if surrogates_of(split) else after
+            regions[child] = regions[index] | {split.feature: left}
             test = _test(split, upper, before, after)
             is_marked = after.missing and not feature.refuses_missing
             found[child] = Branch(
                 feature.name, test, is_marked and not _names_missing(split, after)
             )
     return found
+
+
+def missing_notes(model: Model, found: Sequence[Branch]) -> list[str]:
+    """What the mark means, if any branch has it."""
+    if not any(branch.takes_missing for branch in found):
+        return []
+    splits = [split for _, split in model.trees[0].splits()]
+    values = "Missing values" + " that no surrogate decides" * any(map(surrogates_of, splits))
+    levels = " and unseen levels" * any(isinstance(split, Subset) for split in splits)
+    return [f"{MISSING_MARK} {values}{levels} also go this way."]
 
 
 def split_text(model: Model, split: Split) -> str:

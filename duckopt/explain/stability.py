@@ -12,8 +12,9 @@ from duckopt.errors import DuckoptError
 from duckopt.explain.phrases import counted, percent, split_text
 from duckopt.explain.text import TextColumn, table_lines
 from duckopt.model.model import Model
-from duckopt.model.splits import complexity_of, features_of
+from duckopt.model.splits import Split, complexity_of
 from duckopt.model.tree import Tree
+from duckopt.scoring.rules import tested_features
 
 _SHOWN = 12
 _TEXT, _COUNT, _SHARE = pa.string(), pa.int64(), pa.float64()
@@ -90,8 +91,8 @@ def _alternative(model: Model, tree: Tree) -> Model:
     return replace(model, trees=(tree,), alternatives=(), summary=summary)
 
 
-def _names(model: Model, splits: Sequence[Any]) -> list[str]:
-    features = dict.fromkeys(index for split in splits for index in features_of(split))
+def _names(model: Model, splits: Sequence[Split]) -> list[str]:
+    features = dict.fromkeys(index for split in splits for index in tested_features(split))
     return [model.features[index].name for index in features]
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from duckopt.explain.importance import importances
 from duckopt.explain.nodes import formulas_of, readings
 from duckopt.explain.phrases import (
-    MISSING_NOTE,
     branches,
     counted,
     figures,
     formula_text,
     level_text,
+    missing_notes,
     percent,
     printable,
 )
@@ -106,7 +106,7 @@ def tree_lines(model: Model) -> list[str]:
         rows.append([line, f"{node.n_rows:,}", *by_leaf.get(index, blank)])
     heads = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
     lines = _align(heads, rows) + _formula_lines(model)
-    return lines + ["", MISSING_NOTE] * any(test.takes_missing for test in tests)
+    return [*lines, "", *missing_notes(model, tests)]
 
 
 def _formula_lines(model: Model) -> list[str]:

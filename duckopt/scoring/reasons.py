@@ -7,7 +7,6 @@ from typing import Any
 
 from duckopt.errors import DuckoptError, unknown
 from duckopt.model.model import Model
-from duckopt.model.splits import features_of
 from duckopt.scoring.attribution import (
     Quantity,
     base_value,
@@ -16,7 +15,7 @@ from duckopt.scoring.attribution import (
     quantity_of,
 )
 from duckopt.scoring.formulas import Algebra, Vector, input_value, total
-from duckopt.scoring.rules import SqlWording, Wording, steps_to
+from duckopt.scoring.rules import SqlWording, Step, Wording, steps_to, tested_features
 
 # Each gives a contribution's key. The largest key ranks first.
 RANKINGS: dict[str, Callable[[Any], Any]] = {
@@ -122,7 +121,7 @@ class Reasons:
         names = enumerate(self.names())
         return found | {name: {leaf: row[i] for leaf, row in rows.items()} for i, name in names}
 
-    def _leaf_values(self, leaf: int, steps: Sequence[Any]) -> list[Any]:
+    def _leaf_values(self, leaf: int, steps: Sequence[Step]) -> list[Any]:
         model, node = self.model, self.model.trees[0].nodes[leaf]
         own = node.choices[self._head] if len(self._quantities) > 1 else 0
         quantity, added = self._quantities[own], self._added[own][0][leaf]
@@ -134,7 +133,7 @@ class Reasons:
             # The last one takes up the rounding, so that adding in order arrives at the value.
             part = value - reached if feature == ranked[-1] else added[feature]
             reached += part
-            tests = [step for step in steps if feature in features_of(step[0])]
+            tests = [step for step in steps if feature in tested_features(step[0])]
             condition = Wording(model.features).rule(tests)
             values += [self._words(feature, condition), model.features[feature].name, part]
         values += [None, None, 0.0] * (self._count - len(ranked))

@@ -4,8 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from duckopt.model.schema import TIMES, Feature, Level
-from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset
+from duckopt.model.splits import (
+    Hyperplane,
+    MissingOnly,
+    Split,
+    Subset,
+    Threshold,
+    features_of,
+    surrogates_of,
+)
 from duckopt.model.tree import Tree
+from duckopt.scoring.formulas import total
 from duckopt.scoring.names import identifier, string
 
 Step = tuple[Split, bool]
@@ -58,11 +67,16 @@ def steps_to(tree: Tree) -> list[list[Step]]:
     return [[(splits[node], upper) for node, upper in path] for path in tree.paths()]
 
 
+def tested_features(split: Split) -> tuple[int, ...]:
+    """The features that a split is about, which those of its surrogates only stand in for."""
+    return features_of(split) if isinstance(split, Hyperplane) else (split.feature,)
+
+
 def merge(features: Sequence[Feature], steps: Iterable[Step]) -> list[Region | Step]:
-    """One region per feature, in order of first use. Hyperplanes stay as they are."""
+    """One region per feature, in order of first use. Splits that read several stay as they are."""
     merged: dict[int | Step, Region | Step] = {}
     for split, upper in steps:
-        if isinstance(split, Hyperplane):
+        if isinstance(split, Hyperplane) or surrogates_of(split):
             merged[split, upper] = (split, upper)
             continue
         feature = features[split.feature]
@@ -91,7 +105,7 @@ class Wording:
 
     def _parts(self, steps: Iterable[Step]) -> list[list[str]]:
         parts = [
-            self._region(part) if isinstance(part, Region) else self._plane(*part)
+            self._region(part) if isinstance(part, Region) else self._step(*part)
             for part in merge(self.features, steps)
         ]
         return [part for part in parts if part != [self.ALWAYS]] or [[self.ALWAYS]]
@@ -170,8 +184,26 @@ class Wording:
     def add(self, terms: Sequence[str]) -> str:
         return " + ".join(terms).replace("+ -", "- ") if terms else "0"
 
-    def _plane(self, plane: Split, upper: bool) -> list[str]:
-        assert isinstance(plane, Hyperplane)
+    def _step(self, split: Split, upper: bool) -> list[str]:
+        if isinstance(split, Hyperplane):
+            return self._plane(split, upper)
+        assert isinstance(split, Threshold | Subset)
+        others = [(one.split, upper != one.is_reversed) for one in split.surrogates]
+        options, absent = [], list[str]()
+        for test, side in [(split, upper), *others]:
+            feature = self.features[test.feature]
+            name, can_be_nan = self.name(feature), feature.type in ("float", "float32")
+            if isinstance(test, Subset):
+                passes = [self.membership(feature, test.levels, side == test.missing_upper)]
+                passes += self.present(name, can_be_nan, True)
+            else:
+                region = Region(feature, feature.levels, missing=False).narrow(test, side)
+                passes = [self._any(self._region(region), True)]
+            options.append(f" {self.AND} ".join(absent + passes))
+            absent.append(self._any(self.missing(name, can_be_nan, True), True))
+        return options + [f" {self.AND} ".join(absent)] * (upper == split.missing_upper)
+
+    def _plane(self, plane: Hyperplane, upper: bool) -> list[str]:
         terms = []
         for term, weight in zip(plane.inputs, plane.weights, strict=True):
             feature = self.features[term.feature]
@@ -192,10 +224,19 @@ class SqlWording(Wording):
 
     AND, OR, IN, NOT_IN, NEVER, ALWAYS = "AND", "OR", "IN", "NOT IN", "FALSE", "TRUE"
 
+    def __init__(self, features: Sequence[Feature]) -> None:
+        super().__init__(features)
+        self._names: dict[str, str] = {}
+
     def _any(self, options: list[str], is_nested: bool) -> str:
         return super()._any(options, True)
 
     def name(self, feature: Feature) -> str:
+        if feature.name not in self._names:
+            self._names[feature.name] = self._column(feature)
+        return self._names[feature.name]
+
+    def _column(self, feature: Feature) -> str:
         name = identifier(feature.name)
         # A column that ignores case could not tell such levels apart.
         folded = {level.casefold() for level in feature.levels if isinstance(level, str)}
@@ -232,11 +273,16 @@ class SqlWording(Wording):
 
     def add(self, terms: Sequence[str]) -> str:
         """The same grouping as `formulas.total`, and so the same rounding."""
-        if len(terms) == 1:
-            return terms[0]
-        half = (len(terms) + 1) // 2
-        right = self.add(terms[half:])
-        return f"{self.add(terms[:half])} + {f'({right})' if len(terms) - half > 1 else right}"
+        return str(total([_Term(term) for term in terms]).text)
+
+
+@dataclass(frozen=True)
+class _Term:
+    text: str
+    is_sum: bool = False
+
+    def __add__(self, other: "_Term") -> "_Term":
+        return _Term(f"{self.text} + {f'({other.text})' if other.is_sum else other.text}", True)
 
 
 def number_text(value: float) -> str:

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from duckopt.explain.nodes import formulas_of, output_values
-from duckopt.explain.phrases import figure, formula_text, level_text, percent, printable
+from duckopt.explain.phrases import figure, formula_text, level_text, percent, printable, split_text
 from duckopt.explain.pictures.diagram import GAP_ACROSS, GAP_DOWN, Diagram, depth_for
 from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
+from duckopt.model.splits import surrogates_of
 from duckopt.scoring.rules import Wording, steps_to
 
 # A larger tree opens with its deepest splits collapsed.
@@ -90,6 +91,9 @@ def _facts(model: Model) -> list[list[tuple[str, str]]]:
         for name, numbers in (node.details or {}).items():
             if len(numbers) <= _MOST_FACTS and name != "mean":
                 facts.append((name, ", ".join("none" if n is None else figure(n) for n in numbers)))
+        for one in surrogates_of(node.split) if node.split else ():
+            agreement = f"agrees on {percent(one.agreement)}"
+            facts.append(("surrogate", f"{split_text(model, one.split)}, {agreement}"))
         for position in range(len(model.heads)):
             facts += [(f"{f.name} =", formula_text(f)) for f in formulas_of(model, node, position)]
         found.append([(printable(name), printable(text)) for name, text in facts])

@@ -5,13 +5,15 @@ function choose(id) {
   view.chosen = id;
   reveal(id);
   highlight();
-  const conditions = id ? node.conditions : ["All rows. Click a card to see its rule and counts."];
+  const rule = id
+    ? node.conditions.map((condition) => create("span", { class: "condition" }, condition))
+    : ["All rows. Click a card to see its rule and counts."];
   const facts = node.facts.map(([name, value]) =>
     create("div", {}, create("dt", {}, name), create("dd", {}, value)),
   );
   byId("node").replaceChildren(
     create("h2", {}, `${node.split ? "Node" : "Leaf"} ${id}`),
-    create("ul", {}, ...conditions.map((condition) => create("li", {}, condition))),
+    create("p", {}, ...rule),
     create("dl", {}, ...facts),
   );
 }

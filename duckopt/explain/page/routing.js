@@ -9,10 +9,9 @@ const { nodes, features } = model;
 // Loose equality lets a BigInt equal a number.
 const isAmong = (value, levels = []) => value !== null && levels.some((level) => level == value);
 
-function balancedSum(terms) {
+function sumInPairs(terms) {
   if (terms.length === 1) return terms[0];
-  const half = Math.ceil(terms.length / 2);
-  return balancedSum(terms.slice(0, half)) + balancedSum(terms.slice(half));
+  return sumInPairs(terms.flatMap((term, at) => (at % 2 ? [] : term + (terms[at + 1] ?? 0))));
 }
 
 function projection(plane, valueOf) {
@@ -21,7 +20,7 @@ function projection(plane, valueOf) {
     if (level !== undefined) return isAmong(value, [level]) ? 1 : 0;
     return value === null || typeof value === "symbol" ? NaN : Number(value);
   });
-  return balancedSum(inputs.map((input, index) => plane.weights[index] * input));
+  return sumInPairs(inputs.map((input, index) => plane.weights[index] * input));
 }
 
 function goesUpper(split, valueOf) {

@@ -40,7 +40,7 @@ from duckopt.model.model import Model
 from duckopt.model.tree import Node
 
 _PAD, _LINE, _CORNER = 9, 14, 6
-_WIDEST_TEST = 168
+_WIDEST_TEST = 176
 _RESULT_WIDTH = 264
 _INNER = _RESULT_WIDTH - 2 * _PAD
 _MOST_BARS, _MOST_TERMS = 6, 8
@@ -92,6 +92,8 @@ class Cards:
             shapes.append(fitted(Text(_PAD, y, line, 11.5, MUTED), room))
         count = f"{self._nodes[node].n_rows:,}"
         tests = wrap(test_text(branch), room, 12.5, True, 4) or [count]
+        if tests[-1] == MISSING_MARK:
+            tests = wrap(test_text(branch), room - 20, 12.5, True, 4)
         for line in tests:
             y += _LINE + 1
             shapes.append(fitted(Text(_PAD, y, line, 12.5, is_bold=True), room))

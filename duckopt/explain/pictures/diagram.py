@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cache, cached_property
 
 from duckopt.errors import DuckoptError
-from duckopt.explain.phrases import MISSING_NOTE, branches, counted, level_text
+from duckopt.explain.phrases import branches, counted, level_text, missing_notes
 from duckopt.explain.pictures.cards import Cards
 from duckopt.explain.pictures.picture import Picture
 from duckopt.explain.pictures.shapes import (
@@ -27,7 +27,7 @@ from duckopt.model.tree import Tree
 
 # The page's script lays out the same cards with these.
 GAP_ACROSS, GAP_DOWN, MARGIN = 34, 9, 20
-_THICKEST, _THINNEST = 20, 1.5
+_THICKEST, _THINNEST = 20, 2
 _MOST_KEYS, _CENTRED_LEAVES = 24, 16
 _KINDS: dict[type, str] = {SurvivalHead: "Survival tree", TreatmentHead: "Treatment tree"}
 
@@ -172,7 +172,7 @@ class Diagram:
                 text = fitted(Text(0, 12, level_text(label), 11.5), 260)
                 room = text_width(text.text, 11.5) + 26
                 x, y = (x, y) if x + room <= width else (0.0, y + 18)
-                parts = [dot(4, 8, label_colour(position)), text._replace(x=12)]
+                parts: list[Shape] = [dot(4, 8, label_colour(position)), text._replace(x=12)]
                 shapes.append(Group(room, 16, parts, x, y))
                 x += room
             y += 18
@@ -191,4 +191,4 @@ class Diagram:
             notes.append(f"Bars start at the {head.target} of all rows.")
         elif isinstance(head, LabelledHead) and len(head.labels) > _MOST_KEYS:
             notes.append(f"and {counted(len(head.labels) - _MOST_KEYS, 'more label')}")
-        return notes + [MISSING_NOTE] * any(branch.takes_missing for branch in self.branches)
+        return notes + missing_notes(self.model, self.branches)

@@ -1,7 +1,7 @@
 """A tree in Graphviz's DOT language."""
 
 from duckopt.explain.nodes import formulas_of
-from duckopt.explain.phrases import MISSING_NOTE, counted, formula_text, printable
+from duckopt.explain.phrases import counted, formula_text, missing_notes, printable
 from duckopt.explain.pictures.cards import test_text
 from duckopt.explain.pictures.diagram import Diagram
 from duckopt.explain.pictures.shapes import EDGE, INK, tint, wrap
@@ -13,10 +13,10 @@ _ROOM, _MOST_LINES = 240, 12
 def dot_text(model: Model) -> str:
     """A split names its feature and its edges hold the tests. Node names are the nodes' ids."""
     diagram, tree = Diagram(model), model.trees[0]
-    is_marked = any(branch.takes_missing for branch in diagram.branches)
+    note = _label(missing_notes(model, diagram.branches))
     lines = [
         "digraph tree {",
-        f'  graph [fontname="Helvetica", fontsize=10, label={_label([MISSING_NOTE] * is_marked)}];',
+        f'  graph [fontname="Helvetica", fontsize=10, label={note}];',
         '  node [shape=box, style="rounded,filled", fillcolor="white", fontname="Helvetica", '
         f'fontsize=11, color="{EDGE}", fontcolor="{INK}"];',
         '  edge [fontname="Helvetica", fontsize=10, arrowhead=none];',
