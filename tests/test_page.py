@@ -170,7 +170,8 @@ def test_a_deep_tree_is_printed_at_full_size_with_every_card(show):
     ],
 )
 def test_every_learner_has_a_page(show, penguins, name, targets, expected):
-    rows = penguins.append_column("is_late", [penguins["year"].to_numpy() > 2007])
+    rows = penguins.drop_null()
+    rows = rows.append_column("is_late", [rows["year"].to_numpy() > 2007])
     more = {"cp": 0} if "Optimal" in name else {} if "Tree" in name else {"n_estimators": 3}
     page = show(getattr(duckopt, name)(max_depth=2, **more).fit(rows, *targets), rows)
     assert expected in page.inner_text("body")

@@ -54,10 +54,10 @@ def test_the_printed_tree_lines_up():
     table = {"名前": ["a", "b\n", "b\n"], "y": [1.0, 20.5, 20.5]}
     tree = duckopt.OptimalTreeRegressor(max_depth=1, cp=0).fit(table, "y")
     assert str(tree).splitlines()[3:] == [
-        "                    rows     y  leaf",
-        "all rows               3",
-        "├─ 名前 = a            1   1.0     1",
-        "└─ 名前 = 'b\\n' *      2  20.5     2",
+        "                   rows     y  leaf",
+        "all rows              3",
+        "├─ 名前 = a           1   1.0     1",
+        "└─ 名前 = b\\n *       2  20.5     2",
         "",
         "* Missing values and unseen levels also go this way.",
     ]

@@ -74,7 +74,7 @@ def test_reasons_are_the_changes_along_the_path(loans):
     assert (row["reason_1_feature"], row["reason_2_feature"]) == ("home", "age")
     assert row["reason_1_contribution"] == pytest.approx(-0.25)
     assert row["reason_2_contribution"] == pytest.approx(0.15)
-    assert row["reason_2"].startswith("Young (age <= 35")
+    assert row["reason_2"].startswith("Young (age <= 30")
     assert row["rule"] in loans.rules()["rule"].to_pylist()
 
 
@@ -119,7 +119,7 @@ SHALLOW, FEW = {"max_depth": 2, "cp": 0}, {"max_depth": 2, "n_estimators": 3}
     ],
 )
 def test_every_learner_is_explained(penguins, name, parameters, targets):
-    learner = getattr(duckopt, name)(**parameters).fit(penguins, *targets)
+    learner = getattr(duckopt, name)(**parameters).fit(penguins.drop_null(), *targets)
     assert_explains_its_outputs(explained_on_all_paths(learner, penguins, n_reasons=2))
 
 

@@ -1,7 +1,7 @@
 """Each row's ranked reasons. What depends on the row is written once for both Ibis and NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,8 @@ from duckopt.scoring.attribution import (
 from duckopt.scoring.formulas import Algebra, Vector, input_value, total
 from duckopt.scoring.rules import SqlWording, Step, Wording, steps_to, tested_features
 
-# Each gives a contribution's key. The largest key ranks first.
-RANKINGS: dict[str, Callable[[Any], Any]] = {
-    "largest": abs,
-    "raising": lambda value: value,
-    "lowering": lambda value: -value,
-}
+# A contribution's key is its largest product with one of these. The largest key ranks first.
+RANKINGS = {"largest": (1, -1), "raising": (1,), "lowering": (-1,)}
 _ENSEMBLE_REASONS = 5
 _MOST_REASONS = 100
 _PLACEHOLDER = "{condition}"
@@ -74,7 +70,7 @@ class Reasons:
         self.model, self.request = model, request
         _check(model, request)
         columns = columns_to_explain(model, request.output)
-        self._head, self._key = columns[0].head, RANKINGS[request.rank]
+        self._head, self._signs = columns[0].head, RANKINGS[request.rank]
         self._quantities = [quantity_of(model, column) for column in columns]
         self._added = [
             [path_contributions(model, tree, quantity) for tree in model.trees]
@@ -127,7 +123,10 @@ class Reasons:
         quantity, added = self._quantities[own], self._added[own][0][leaf]
         base = base_value(model, quantity)
         value = quantity.of(model.base) + quantity.of(node.scores) / model.divisor
-        ranked = sorted(filter(added.get, added), key=lambda one: (-self._key(added[one]), one))
+        keys = {
+            one: max(sign * part for sign in self._signs) for one, part in added.items() if part
+        }
+        ranked = sorted(keys, key=lambda one: (-keys[one], one))
         values, reached = [quantity.name, value, base], base
         for feature in ranked[: self._count]:
             # The last one takes up the rounding, so that adding in order arrives at the value.
@@ -207,7 +206,8 @@ class Reasons:
             if rank:
                 is_out, key = sheet[f"pick_{rank - 1}"] == one, sheet[f"key_{rank - 1}_{one}"]
             else:
-                is_out, key = sheet[f"added_{one}"] == 0, self._key(sheet[f"added_{one}"])
+                part = sheet[f"added_{one}"]
+                is_out, key = part == 0, rows.greatest([part * sign for sign in self._signs])
             keys[f"key_{rank}_{one}"] = rows.cases([(is_out, spent)], key)
         sheet.put(keys)
         sheet.put({f"best_{rank}": rows.greatest([sheet[name] for name in keys])})

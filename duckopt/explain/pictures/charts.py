@@ -145,11 +145,11 @@ def tuning_chart(model: Model) -> Picture | None:
 def learning_chart(model: Model) -> Picture | None:
     """A boosted model's loss after each round."""
     curves = model.summary.curves or {}
-    if not curves.get("training_loss"):
+    if not curves.get("train_loss"):
         return None
     series = [
         _finite(name, range(1, len(curves[key]) + 1), curves[key])
-        for name, key in (("training", "training_loss"), ("validation", "validation_loss"))
+        for name, key in (("training", "train_loss"), ("validation", "validation_loss"))
         if curves.get(key)
     ]
     across = Axis.around("Round", [0, *series[0].xs], 1)
