@@ -2,7 +2,6 @@
 
 import math
 import sys
-from fractions import Fraction
 
 from duckopt.model.schema import Feature
 
@@ -39,11 +38,14 @@ def shortest_decimal(low: float, high: float) -> float:
         return 0.0 if math.isinf(low) else low
     if math.isinf(low):
         return max(min(high - 1, math.nextafter(high, low)), -sys.float_info.max)
-    start, end = Fraction(low), Fraction(high)
-    middle, reach = (start + end) / 2, (end - start) / 4
+    # Exact arithmetic, in whole multiples of 1 / scale.
+    (start, below), (end, above) = low.as_integer_ratio(), high.as_integer_ratio()
+    start, end, scale = start * above, end * below, below * above
     for exponent in range(math.ceil(math.log10(high / 2 - low / 2 or 5e-324)) + 1, -330, -1):
-        step = Fraction(10) ** exponent
-        value = round(middle / step) * step
-        if abs(value - middle) <= reach:
-            return float(value) if low <= float(value) < high else low
+        times, over = 10 ** max(exponent, 0), 10 ** max(-exponent, 0)
+        step, twice_middle = times * scale, (start + end) * over
+        count = (twice_middle + step) // (2 * step)
+        if abs(4 * count * step - 2 * twice_middle) <= (end - start) * over:
+            value: float = count * times / over
+            return value if low <= value < high else low
     return low
