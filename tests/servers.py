@@ -1,0 +1,212 @@
+"""Real engines for tests and benchmarks. Postgres and Spark listen on loopback only."""
+
+import itertools
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing, contextmanager
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import ibis
+import pyarrow.parquet as pq
+import pytest
+from ibis.backends.sql.datatypes import PostgresType
+
+LOOPBACK = "127.0.0.1"
+_NAMES = (f"t{number}" for number in itertools.count())
+
+
+class Engine:
+    """`load` stores an Arrow table and names it. `rows` runs SQL text and gives dictionaries."""
+
+    def table(self, rows):
+        return self.backend.table(self.load(rows))
+
+
+class DuckDB(Engine):
+    dialect = "duckdb"
+
+    def __init__(self):
+        self.backend = ibis.duckdb.connect()
+
+    def load(self, rows):
+        self.backend.con.from_arrow(rows).create(name := next(_NAMES))
+        return name
+
+    def rows(self, sql):
+        return self.backend.con.sql(sql).to_arrow_table().to_pylist()
+
+
+class Postgres(Engine):
+    dialect = "postgres"
+
+    def __init__(self, port):
+        self._port = port
+        self.backend = self.connect()
+
+    def connect(self, user="owner"):
+        return ibis.postgres.connect(LOOPBACK, user, port=self._port, database="postgres")
+
+    def load(self, rows):
+        from psycopg.sql import Identifier
+
+        name, connection = next(_NAMES), self.backend.con
+        columns = ", ".join(
+            f"{Identifier(column).as_string()} {PostgresType.to_string(kind)}"
+            for column, kind in ibis.Schema.from_pyarrow(rows.schema).items()
+        )
+        connection.execute(f"CREATE UNLOGGED TABLE {name} ({columns})")
+        with connection.cursor().copy(f"COPY {name} FROM STDIN") as copy:
+            for batch in rows.to_batches():
+                for row in zip(*batch.to_pydict().values(), strict=True):
+                    copy.write_row(row)
+        connection.execute(f"VACUUM ANALYZE {name}")
+        return name
+
+    def rows(self, sql):
+        from psycopg.rows import dict_row
+
+        return self.backend.con.cursor(row_factory=dict_row).execute(sql).fetchall()
+
+
+class Spark(Engine):
+    dialect = "pyspark"
+
+    def __init__(self, session, folder):
+        self.session, self._folder = session, Path(folder)
+        self.backend = ibis.pyspark.connect(session)
+
+    def load(self, rows):
+        pq.write_table(rows, path := self._folder / f"{next(_NAMES)}.parquet")
+        self.session.read.parquet(str(path)).createTempView(path.stem)
+        return path.stem
+
+    def rows(self, sql):
+        return self.session.sql(sql).toArrow().to_pylist()
+
+
+class SQLite(Engine):
+    """It has no decimals, dates or NaN. They are stored as doubles, ISO text and NULL."""
+
+    dialect = "sqlite"
+
+    def __init__(self):
+        self.connection = sqlite3.connect(":memory:")
+        self.connection.row_factory = sqlite3.Row
+
+    def load(self, rows):
+        name = next(_NAMES)
+        columns = ['"' + column.replace('"', '""') + '"' for column in rows.column_names]
+        self.connection.execute(f"CREATE TABLE {name} ({', '.join(columns)})")
+        self.connection.executemany(
+            f"INSERT INTO {name} VALUES ({', '.join('?' * len(columns))})",
+            [list(map(_for_sqlite, row.values())) for row in rows.to_pylist()],
+        )
+        return name
+
+    def rows(self, sql):
+        return list(map(dict, self.connection.execute(sql)))
+
+
+def _for_sqlite(value):
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC).replace(tzinfo=None)
+    if isinstance(value, date):
+        return str(value)
+    return float(value) if isinstance(value, Decimal) else value
+
+
+@contextmanager
+def running_postgres():
+    """A new server in a temporary folder."""
+    pytest.importorskip("psycopg", reason="needs duckopt[postgres]")
+    found = shutil.which("initdb") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
+    )
+    if not found:
+        pytest.skip("needs the Postgres server: no initdb was found")
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        # Postgres refuses to run as root.
+        user = "nobody" if os.geteuid() == 0 else None
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program, *arguments):
+            command = [Path(found).resolve().with_name(program), "-D", "data", *arguments]
+            subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
+
+        run("initdb", "--username=owner", "--auth=trust", "--encoding=UTF8", "--no-locale", "-N")
+        options = f"-F -h {LOOPBACK} -p {port} -k ''"
+        run("pg_ctl", "start", "--wait", "--log=log", "-o", options)
+        try:
+            yield Postgres(port)
+        finally:
+            run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+
+@contextmanager
+def running_spark(cores=2, memory="1g", java_options=""):
+    """A local session, whose Java process ends with the block."""
+    pyspark = pytest.importorskip("pyspark", reason="needs duckopt[spark]")
+    if not shutil.which("java"):
+        pytest.skip("needs Java 17 or later")
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_LOCAL_IP", LOOPBACK)
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        settings = {
+            "spark.master": f"local[{cores}]",
+            "spark.driver.host": LOOPBACK,
+            "spark.driver.bindAddress": LOOPBACK,
+            "spark.driver.memory": memory,
+            "spark.driver.extraJavaOptions": java_options,
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.log.level": "OFF",
+            "spark.local.dir": folder,
+            "spark.sql.warehouse.dir": folder,
+            "spark.sql.shuffle.partitions": cores,
+        }
+        session = pyspark.sql.SparkSession.builder.config(map=settings).getOrCreate()
+        gateway = pyspark.SparkContext._gateway
+        try:
+            yield Spark(session, folder)
+        finally:
+            session.stop()
+            gateway.shutdown()
+            gateway.proc.communicate()
+            pyspark.SparkContext._gateway = pyspark.SparkContext._jvm = None
+
+
+@pytest.fixture(scope="session")
+def postgres_engine():
+    with running_postgres() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def spark_engine():
+    # Short queries end before Java's optimising compiler would pay.
+    with running_spark(java_options="-XX:TieredStopAtLevel=1") as engine:
+        yield engine
+
+
+@pytest.fixture
+def duckdb_engine():
+    engine = DuckDB()
+    with closing(engine.backend.con):
+        yield engine
+
+
+@pytest.fixture
+def sqlite_engine():
+    engine = SQLite()
+    with closing(engine.connection):
+        yield engine
