@@ -5,10 +5,11 @@ import ibis
 import numpy as np
 import pytest
 
+import duckopt
 from duckopt import DuckoptError, OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt.pushdown import sources
 from duckopt.pushdown.sources import Source, open_source
-from paths import splits_of
+from paths import assert_same, assert_same_values, splits_of
 
 pytest_plugins = ["servers"]
 
@@ -36,7 +37,7 @@ def mixed(n_rows):
     """A feature of every type, each of which matters to `amount` and so to `y`."""
     return generate(
         n_rows,
-        """CASE WHEN i % 13 = 0 THEN 'nan' WHEN i % 17 > 0 THEN u0 END AS "debt, %",
+        """CASE WHEN i % 13 = 0 THEN 'nan'::DOUBLE WHEN i % 17 > 0 THEN u0 END AS "debt, %",
         (u1 * 100)::DECIMAL(5, 2) AS price, u2::FLOAT AS single, (u3 < 0.5) AS flag,
         ['a', 'A', 'don''t', NULL][1 + i % 4] AS level, (u4 * 9)::SMALLINT AS "order",
         DATE '2024-01-01' + (u5 * 300)::INTEGER AS day,
@@ -73,7 +74,7 @@ def test_a_table_within_the_budget_gives_duckdbs_tree(engine, learner, target, o
     assert ibis.get_backend(predicted) is engine.backend
     found = table.select("name", predicted=predicted).to_pyarrow().sort_by("name")
     expected = here.predict(rows.sort_by("name")).tolist()
-    assert found["predicted"].to_pylist() == pytest.approx(expected, rel=1e-12)
+    assert_same_values(found["predicted"].to_pylist(), expected)
 
 
 def test_many_rows_in_few_cells_give_duckdbs_tuned_tree(engine):
@@ -232,3 +233,38 @@ def test_another_backend_is_refused_by_name():
     table = ibis.sqlite.connect().create_table("t", schema={"x": "int64", "y": "int64"})
     with pytest.raises(DuckoptError, match="not on sqlite"):
         OptimalTreeClassifier().fit(table, "y")
+
+
+@pytest.mark.parametrize("max_cells", [None, 500])
+@pytest.mark.parametrize(
+    ("name", "targets", "options"),
+    [
+        ("OptimalTreeMultiClassifier", [["arm", "died"]], {}),
+        ("OptimalTreeMultiRegressor", [["time", "gain"]], {}),
+        ("OptimalTreeSurvivalLearner", ["died", "time"], {}),
+        ("OptimalTreeSurvivalLearner", ["died", "time"], {"criterion": "integratedbrier"}),
+        ("OptimalTreePrescriptionMaximizer", ["arm", "gain"], {}),
+        ("OptimalTreePolicyMaximizer", [["time", "gain"]], {}),
+    ],
+)
+def test_every_task_trains_in_the_engine(engine, name, targets, options, max_cells):
+    rows = generate(
+        3_000,
+        """u0 AS x, 'v' || i % 3 AS level, if(u1 < 0.5, 'call', 'mail') AS arm, u2 < 0.2 + u0 AS died,
+        0.1 + u3 * if(u0 < 0.4, 1, 5) AS time, u4 + 3 * ((arm = 'call') = (u0 < 0.4))::INT AS gain""",
+    )
+    table = engine.table(rows)
+    here, there = (
+        getattr(duckopt, name)(max_depth=1, max_cells=size, cp=0, **options).fit(
+            data, *targets, features=["x", "level"]
+        )
+        for data, size in ((rows, None), (table, max_cells))
+    )
+    if max_cells:
+        assert there.objective_ == pytest.approx(here.objective_, abs=0.02)
+    else:
+        assert splits_of(there) == splits_of(here)
+        assert there.objective_ == pytest.approx(here.objective_, rel=1e-9)
+        assert there.score(table) == pytest.approx(here.score(rows), rel=1e-9)
+        lazy, local = (there.predict_table(data) for data in (table, rows))
+        assert_same(lazy.to_pyarrow().sort_by("x"), local.sort_by("x").to_pydict())

@@ -22,7 +22,11 @@ BATCH_ROWS = 2**16
 def private_cursor() -> Iterator[duckdb.DuckDBPyConnection]:
     """A connection to duckopt's own database. What it creates as TEMP ends with it."""
     with _private_database(os.getpid()).cursor() as cursor:
-        cursor.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+        # DuckDB tracks a query's progress, for duckopt's own bar to show.
+        cursor.execute(
+            "SET enable_progress_bar = true; SET enable_progress_bar_print = false;"
+            "SET python_enable_replacements = false"
+        )
         yield cursor
 
 
@@ -31,7 +35,11 @@ def _private_database(process: int) -> duckdb.DuckDBPyConnection:
     """One per process: opening one takes as long as a small fit, and none survives a fork."""
     spill = os.path.join(tempfile.gettempdir(), f"duckopt-{os.urandom(8).hex()}")
     atexit.register(shutil.rmtree, spill, ignore_errors=True)
-    return duckdb.connect(config={"temp_directory": spill, "enable_external_file_cache": False})
+    database = duckdb.connect(config={"temp_directory": spill, "enable_external_file_cache": False})
+    if not duckdb.__version__.startswith("1."):
+        # Reading ahead holds some hundred megabytes of a Parquet file, and saves no time on a disk.
+        database.execute("SET read_ahead_depth = 0")
+    return database
 
 
 @contextmanager

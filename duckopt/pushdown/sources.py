@@ -25,7 +25,7 @@ from duckopt.pushdown.engine import (
     unbound_table,
 )
 from duckopt.pushdown.frames import Categories
-from duckopt.pushdown.tables import read_file, refuse_stray_text, write_file
+from duckopt.pushdown.tables import open_file, write_file
 from duckopt.scoring.columns import IBIS_TYPES, Table
 from duckopt.scoring.dialects import DIALECTS, DUCKDB, Dialect, compile_sql
 
@@ -52,6 +52,10 @@ class Source:
     shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
     # Whether the rows come from a query of the user's, which may give other values each time.
     may_vary: bool = False
+    # How far the running query has come, in percent. Negative if the engine does not say.
+    progress: Callable[[], float] = lambda: -1.0
+    # The threads that the user allows their own DuckDB connection.
+    threads: int | None = None
 
     def fetch(self, expression: Table, edit: Callable[[Any], None] | None = None) -> pa.Table:
         """The result of a query. `edit` may change its sqlglot tree first."""
@@ -147,8 +151,7 @@ def _lazy_source(table: Table) -> Iterator[Source]:
     backend._run_pre_execute_hooks(table)
     dialect = DIALECTS[backend.name]
     if backend.name == "duckdb":
-        with snapshot(backend.con.sql):
-            yield Source.in_duckdb(table, backend.con.sql, may_vary=True)
+        yield from _guest_source(table, backend.con.sql, progress=backend.con.query_progress)
     elif backend.name == "postgres":
         from duckopt.pushdown import postgres
 
@@ -158,30 +161,33 @@ def _lazy_source(table: Table) -> Iterator[Source]:
         from duckopt.pushdown import spark
 
         with spark.snapshot(backend._session, compile_sql(table, dialect)) as cluster:
-            persisted = ibis.table(table.schema(), name=cluster.view)
-            yield Source(persisted, cluster.run, cluster.stream, dialect)
+            yield Source(cluster.table(table.schema()), cluster.run, cluster.stream, dialect)
 
 
 def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
     name = f"duckopt_{uuid.uuid4().hex}"
     table, relate = unbound_table(relation, name), cast(Relate, partial(relation.query, name))
     try:
-        with snapshot(relate):
-            yield Source.in_duckdb(table, relate, may_vary=True)
+        yield from _guest_source(table, relate)
     finally:
         # Some versions of DuckDB keep the temporary view that `query` makes.
         with suppress(duckdb.Error):
             relate(f"DROP VIEW IF EXISTS {name}")
 
 
+def _guest_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
+    """A table on the user's own DuckDB connection."""
+    with snapshot(relate):
+        [(threads,)] = relate("SELECT current_setting('threads')").fetchall()
+        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads, **more)
+
+
 def _private_source(
     cursor: duckdb.DuckDBPyConnection, data: Any, arrays: Mapping[str, pa.Array], types: Types
 ) -> Source:
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"progress": cursor.query_progress}
     if is_path(data):
-        data = read_file(cursor, data, types)
-        if data.type == "TABLE_RELATION":
-            extras["check_text"] = partial(refuse_stray_text, data)
+        data, _, extras["check_text"] = open_file(cursor, data, types)
     if isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
         cursor.register("source", data)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import ibis
 import pyarrow as pa
 from pyspark.errors import PySparkException
 from pyspark.sql.functions import lit
@@ -17,6 +18,12 @@ class Cluster(NamedTuple):
 
     session: Any
     view: str
+
+    def table(self, schema: Any) -> Any:
+        """The view in Ibis, whose own schema does not tell instants from wall-clock times."""
+        kinds = dict(self.session.table(self.view).dtypes)
+        instants = {name: "timestamp('UTC')" for name in schema if kinds[name] == "timestamp"}
+        return ibis.table(dict(schema) | instants, name=self.view)
 
     def run(self, sql: str) -> pa.Table:
         """The result of a query."""

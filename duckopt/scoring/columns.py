@@ -87,6 +87,9 @@ class TableRows(Algebra):
         found = feature_type(column.type())
         if column.type().is_null():
             return column.cast(IBIS_TYPES[feature.type])
+        if self.dialect.name == "pyspark" and (found, feature.type) == ("timestamp", "timestamptz"):
+            # Ibis shows Spark's instants as timestamps without a time zone.
+            return column
         if found != feature.type and found not in _STAND_INS.get(feature.type, ()):
             raise UnsupportedTypeError(
                 f"Column {name!r} has type {column.type()}, "
@@ -124,11 +127,18 @@ class TableRows(Algebra):
 
     def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
         column, schema = self.column(feature), self.features[feature]
-        if schema.type in TIMES:
-            bound = ibis.literal(schema.moment(threshold), type=IBIS_TYPES[schema.type])
-        else:
-            bound = literal(threshold)
+        bound = self._moment(schema, threshold) if schema.type in TIMES else literal(threshold)
         return self._above(column, bound) if upper else ops.LessEqual(column, bound).to_expr()
+
+    def _moment(self, feature: Feature, count: float) -> Vector:
+        moment, dtype = feature.moment(count), ibis.dtype(IBIS_TYPES[feature.type])
+        if self.dialect.name == "pyspark" and feature.type == "timestamp":
+            # Ibis's literal would be an instant, and so depend on the session's time zone.
+            return builtin("to_timestamp_ntz", ("string",), "timestamp")(str(moment))
+        if self.dialect.name == "trino" and feature.type != "date":
+            # Ibis's literal would keep only milliseconds.
+            return ops.Cast(str(moment), dtype.copy(scale=6)).to_expr()
+        return ibis.literal(moment, type=dtype)
 
     def exceeds(self, value: Vector, threshold: float) -> Vector:
         return self._above(value, double(threshold))

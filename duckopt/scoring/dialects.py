@@ -12,6 +12,7 @@ import sqlglot.expressions as sge
 from ibis.backends.sql import compilers
 
 from duckopt.errors import unknown
+from duckopt.scoring.hiding import hide_by_joins, hide_by_subqueries
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,11 @@ def compile_sql(
     query = query.transform(partial(_collate, dialect=dialect), copy=False)
     if edit:
         edit(query)
-    if dialect.hides_by != "except":
-        _hide_working_columns(query, dialect)
+    if dialect.hides_by == "lateral":
+        # Without a fence, Postgres copies each working column to every use of it.
+        hide_by_joins(query, is_fenced=dialect.name == "postgres")
+    elif dialect.hides_by == "subquery":
+        hide_by_subqueries(query)
     return str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
 
 
@@ -109,30 +113,9 @@ def _collate(node: Any, dialect: Dialect) -> Any:
         text, name = sge.Cast(this=node.this.this, to=sge.DataType.build("text")), "binary"
     elif isinstance(node, sge.Anonymous) and node.name.lower() == "textin":
         text, name = node.expressions[0].expressions[0], "C"
+    elif isinstance(node, sge.Anonymous) and node.name == "`collate`":
+        # Ibis quotes this keyword for BigQuery, as if it named a function of the user's.
+        return sge.Collate(this=node.expressions[0], expression=node.expressions[1])
     else:
         return node
     return sge.Collate(this=text, expression=sge.to_identifier(name, quoted=True))
-
-
-def _hide_working_columns(query: Any, dialect: Dialect) -> None:
-    """Rewrite `SELECT * EXCEPT (w), ... FROM (SELECT *, ... AS w FROM t)` in place."""
-    star, *outputs = query.expressions
-    if not (isinstance(star, sge.Star) and star.args.get("except_")):
-        return
-    staged = query.args["from_"].this
-    source, alias = staged.this.args["from_"], staged.args["alias"]
-    working = sge.Select(expressions=staged.this.expressions[1:])
-    if dialect.name == "postgres":
-        # Without this fence, the planner copies each working column to every use of it.
-        working = working.offset(0, copy=False)
-    if dialect.hides_by == "lateral":
-        lateral = sge.Lateral(this=sge.Subquery(this=working), alias=alias)
-        query.set("joins", [sge.Join(this=lateral, kind="CROSS")])
-    else:
-        inner = sge.Subquery(this=working, alias=alias)
-        outputs = [
-            sge.select(one.unalias()).from_(inner).subquery(one.args["alias"]) for one in outputs
-        ]
-    own = sge.Column(this=sge.Star(), table=source.this.args["alias"].this.copy())
-    query.set("expressions", [own, *outputs])
-    query.set("from_", source)

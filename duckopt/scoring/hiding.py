@@ -1,0 +1,85 @@
+"""Hiding a query's working columns on engines that have no `SELECT * EXCEPT`.
+
+The query is a stack of levels over a table, `SELECT * EXCEPT (w), ... FROM (SELECT *, ... AS w
+FROM t)`, of any depth. Both rewrites change it in place, to `SELECT t.*, ... FROM t`, and leave
+any other query alone.
+"""
+
+from typing import Any
+
+import sqlglot.expressions as sge
+
+
+def hide_by_joins(query: Any, is_fenced: bool) -> None:
+    """Make each level a lateral join."""
+    levels, source = _levels(query)
+    if not levels:
+        return
+    homes: dict[str, Any] = {}
+    joins = []
+    for level in levels:
+        added = _added(level.this, source, homes)
+        homes |= {one.output_name: level.args["alias"].this for one in added}
+        select = sge.Select(expressions=added)
+        inner = sge.Subquery(this=select.offset(0, copy=False) if is_fenced else select)
+        joins.append(
+            sge.Join(this=sge.Lateral(this=inner, alias=level.args["alias"]), kind="CROSS")
+        )
+    _finish(query, source, _outputs(query, source, homes))
+    query.set("joins", joins)
+
+
+def hide_by_subqueries(query: Any) -> None:
+    """Make each output a scalar subquery over the levels, which read the table from outside."""
+    levels, source = _levels(query)
+    if not levels:
+        return
+    homes: dict[str, Any] = {}
+    for level in levels:
+        added = _added(level.this, source, homes)
+        names = [*homes, *(one.output_name for one in added)]
+        homes = dict.fromkeys(names, level.args["alias"].this)
+    levels[0].set("this", sge.Select(expressions=levels[0].this.expressions[1:]))
+    outputs = [
+        sge.select(one.unalias()).from_(levels[-1].copy(), copy=False).subquery(one.args["alias"])
+        for one in _outputs(query, source, homes)
+    ]
+    _finish(query, source, outputs)
+
+
+def _levels(query: Any) -> tuple[list[Any], Any]:
+    """The subqueries under a query that hides columns, innermost first, and the table."""
+    star = query.expressions[0]
+    if not (isinstance(star, sge.Star) and star.args.get("except_")):
+        return [], None
+    levels: list[Any] = []
+    source = query.args["from_"].this
+    while isinstance(source, sge.Subquery):
+        levels.insert(0, source)
+        source = source.this.args["from_"].this
+    return levels, source
+
+
+def _added(select: Any, source: Any, homes: dict[str, Any]) -> list[Any]:
+    """The columns that a level adds, now reading each name from its home or else the table."""
+    added = list(select.expressions[1:])
+    for column in [column for one in added for column in one.find_all(sge.Column)]:
+        column.set("table", homes.get(column.name, source.args["alias"].this).copy())
+    return added
+
+
+def _outputs(query: Any, source: Any, homes: dict[str, Any]) -> list[Any]:
+    """The levels' columns that are not hidden, and then the query's own."""
+    hidden = {column.name for column in query.expressions[0].args["except_"]}
+    shown = [
+        sge.column(name, home.copy(), quoted=True).as_(name, quoted=True)
+        for name, home in homes.items()
+        if name not in hidden
+    ]
+    return [*shown, *_added(query, source, homes)]
+
+
+def _finish(query: Any, source: Any, outputs: list[Any]) -> None:
+    everything = sge.Column(this=sge.Star(), table=source.args["alias"].this.copy())
+    query.set("expressions", [everything, *outputs])
+    query.set("from_", sge.From(this=source))
