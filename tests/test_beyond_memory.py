@@ -58,7 +58,8 @@ def test_a_read_only_database_larger_than_the_memory_limit(con, tmp_path):
     limits = {"memory_limit": "30MB", "threads": 1, "temp_directory": ""}
     with duckdb.connect(tmp_path / "shop.duckdb", read_only=True, config=limits) as shop:
         lazy = ibis.duckdb.from_connection(shop).table("t")
-        state = "FROM duckdb_settings() SELECT name, value UNION ALL FROM duckdb_views() SELECT view_name, sql"
+        state = """SELECT name, value FROM duckdb_settings()
+            UNION ALL SELECT view_name, sql FROM duckdb_views()"""
         before = shop.sql(state).fetchall()
         for data in (shop.table("t"), lazy):
             tree = fit(data)

@@ -147,7 +147,10 @@ def test_many_stumps_a_long_chain_and_many_levels(engine):
         stump(Threshold(0, n / 1500, False), (size,), (-size / 3,)) for n, size in enumerate(sizes)
     ]
     boosted = with_trees(tree, stumps, is_ensemble=True)
-    assert len(set(scored(engine, boosted, [0.0, 0.5, None, 1.0], lazily=False))) == 3
+    x = np.array([0, 0.5, 1])
+    rows = engine.rows(boosted.to_sql(engine.load(pa.table({"x": x})), engine.dialect))
+    found = [row["predicted_y"] for row in sorted(rows, key=lambda row: row["x"])]
+    assert_same_values(found, boosted.predict(x[:, None]).tolist())
 
     chain = []
     for n in range(60):

@@ -250,8 +250,9 @@ def test_another_backend_is_refused_by_name():
 def test_every_task_trains_in_the_engine(engine, name, targets, options, max_cells):
     rows = generate(
         3_000,
-        """u0 AS x, 'v' || i % 3 AS level, if(u1 < 0.5, 'call', 'mail') AS arm, u2 < 0.2 + u0 AS died,
-        0.1 + u3 * if(u0 < 0.4, 1, 5) AS time, u4 + 3 * ((arm = 'call') = (u0 < 0.4))::INT AS gain""",
+        """u0 AS x, 'v' || i % 3 AS level, if(u1 < 0.5, 'call', 'mail') AS arm,
+        u2 < 0.2 + u0 AS died, 0.1 + u3 * if(u0 < 0.4, 1, 5) AS time,
+        u4 + 3 * ((arm = 'call') = (u0 < 0.4))::INT AS gain""",
     )
     table = engine.table(rows)
     here, there = (

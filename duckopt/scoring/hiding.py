@@ -15,11 +15,11 @@ def hide_by_joins(query: Any, is_fenced: bool) -> None:
     levels, source = _levels(query)
     if not levels:
         return
-    homes: dict[str, Any] = {}
+    homes: dict[str, str] = {}
     joins = []
     for level in levels:
         added = _added(level.this, source, homes)
-        homes |= {one.output_name: level.args["alias"].this for one in added}
+        homes |= {one.output_name: level.alias for one in added}
         select = sge.Select(expressions=added)
         inner = sge.Subquery(this=select.offset(0, copy=False) if is_fenced else select)
         joins.append(
@@ -34,11 +34,11 @@ def hide_by_subqueries(query: Any) -> None:
     levels, source = _levels(query)
     if not levels:
         return
-    homes: dict[str, Any] = {}
+    homes: dict[str, str] = {}
     for level in levels:
         added = _added(level.this, source, homes)
         names = [*homes, *(one.output_name for one in added)]
-        homes = dict.fromkeys(names, level.args["alias"].this)
+        homes = dict.fromkeys(names, level.alias)
     levels[0].set("this", sge.Select(expressions=levels[0].this.expressions[1:]))
     outputs = [
         sge.select(one.unalias()).from_(levels[-1].copy(), copy=False).subquery(one.args["alias"])
@@ -60,19 +60,19 @@ def _levels(query: Any) -> tuple[list[Any], Any]:
     return levels, source
 
 
-def _added(select: Any, source: Any, homes: dict[str, Any]) -> list[Any]:
+def _added(select: Any, source: Any, homes: dict[str, str]) -> list[Any]:
     """The columns that a level adds, now reading each name from its home or else the table."""
     added = list(select.expressions[1:])
     for column in [column for one in added for column in one.find_all(sge.Column)]:
-        column.set("table", homes.get(column.name, source.args["alias"].this).copy())
+        column.set("table", _name(homes.get(column.name, source.alias)))
     return added
 
 
-def _outputs(query: Any, source: Any, homes: dict[str, Any]) -> list[Any]:
+def _outputs(query: Any, source: Any, homes: dict[str, str]) -> list[Any]:
     """The levels' columns that are not hidden, and then the query's own."""
     hidden = {column.name for column in query.expressions[0].args["except_"]}
     shown = [
-        sge.column(name, home.copy(), quoted=True).as_(name, quoted=True)
+        sge.column(name, home, quoted=True).as_(name, quoted=True)
         for name, home in homes.items()
         if name not in hidden
     ]
@@ -80,6 +80,10 @@ def _outputs(query: Any, source: Any, homes: dict[str, Any]) -> list[Any]:
 
 
 def _finish(query: Any, source: Any, outputs: list[Any]) -> None:
-    everything = sge.Column(this=sge.Star(), table=source.args["alias"].this.copy())
+    everything = sge.Column(this=sge.Star(), table=_name(source.alias))
     query.set("expressions", [everything, *outputs])
     query.set("from_", sge.From(this=source))
+
+
+def _name(alias: str) -> Any:
+    return sge.to_identifier(alias, quoted=True)
