@@ -140,7 +140,8 @@ def test_a_tie_goes_to_the_first_class(engine):
     assert scored(engine, voters(), [1, 9]) == ["a", "b"]
 
 
-def test_many_stumps_a_long_chain_and_many_levels(engine):
+@pytest.mark.parametrize("engine", ["duckdb", "sqlite", "postgres"], indirect=True)
+def test_many_stumps(engine):
     tree = fit([0.0, 1.0], [0.0, 1.0], learner=OptimalTreeRegressor)
     sizes = np.geomspace(1e-9, 1e6, 1500).tolist()
     stumps = [
@@ -152,7 +153,9 @@ def test_many_stumps_a_long_chain_and_many_levels(engine):
     found = [row["predicted_y"] for row in sorted(rows, key=lambda row: row["x"])]
     assert_same_values(found, boosted.predict(x[:, None]).tolist())
 
-    chain = []
+
+def test_a_long_chain_and_many_levels(engine):
+    tree, chain = fit([0.0, 1.0], [0.0, 1.0], learner=OptimalTreeRegressor), []
     for n in range(60):
         top, low, high = stump(Threshold(0, n + 0.5, False), (n / 3,), (99.0,)).nodes
         chain += [replace(top, upper=2 * n + 2), low]
