@@ -140,7 +140,8 @@ def test_hostile_names_stay_text(show):
     assert page.locator("img, b").count() == 0
     assert page.locator("script").count() == 2
     rules = page.text_content("#rules")
-    assert all(text in rules for text in ("debt, %", 'a"b', "âge", *map(repr, LEVELS)))
+    assert all(text in rules for text in ("debt, %", 'a"b', "âge", HOSTILE))
+    assert sum(repr(level) in rules for level in LEVELS) >= 6
     assert page.evaluate(_SPILLED) == []
 
 

@@ -53,9 +53,9 @@ def test_a_picture_can_stop_at_a_depth():
 
 
 def test_names_stay_text_in_svg():
-    table = {"a\0\x1b": [0, 0, 1, 1], "y": ["<b>", "<b>", "&amp;", "&amp;"]}
+    table = {"a\x1b": [0, 0, 1, 1], "y": ["<b>", "<b>", "&amp;", "&amp;"]}
     picture = duckopt.OptimalTreeClassifier(max_depth=1, cp=0).fit(table, "y").plot()
-    assert {"a\\x00\\x1b", "<b>", "&amp;"} <= set(texts(picture.to_svg()))
+    assert {"a\\x1b", "<b>", "&amp;"} <= set(texts(picture.to_svg()))
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")

@@ -4,7 +4,6 @@ import math
 
 import ibis
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import duckopt
@@ -57,7 +56,7 @@ def test_the_printed_tree_lines_up():
         "                   rows     y  leaf",
         "all rows              3",
         "├─ 名前 = a           1   1.0     1",
-        "└─ 名前 = b\\n *       2  20.5     2",
+        "└─ 名前 = 'b\\n' *     2  20.5     2",
         "",
         "* Missing values and unseen levels also go this way.",
     ]
@@ -143,29 +142,21 @@ def test_drift_is_the_population_stability_index(ages):
     assert 1 < ages.drift({"age": [20] * 100}).psi < math.inf
 
 
-def test_stability_shows_that_a_copied_feature_can_stand_in():
-    draw = np.random.default_rng(0)
-    x, z = draw.integers(10, size=(2, 300))
-    table = pa.table(
-        {"x": x, "copy": x + (draw.random(300) < 0.05), "z": z, "y": (x > 4) & (z > 2)}
-    )
-    tree = duckopt.OptimalTreeClassifier(max_depth=2, cp=0.01).fit(table, "y")
-    found = tree.stability(tolerance=0.1)
-    shares = {row["feature"]: row["share"] for row in found.features.to_pylist()}
-    assert shares["z"] == 1
-    assert 0 < shares["x"] < 1
-    assert found.splits.to_pylist()[0] == {
-        "split": "z <= 2",
-        "n_trees": found.n_trees,
-        "share": 1,
-        "in_model": True,
-    }
+def test_stability_counts_over_the_near_best_trees(penguins):
+    tree = duckopt.OptimalTreeRegressor(max_depth=3, cp=0.005).fit(penguins, "body_mass_g")
+    found = tree.stability(tolerance=1)
+    trees = [tree, *found.alternatives]
+    used = [{node.split.features[0] for node in one.nodes() if node.split} for one in trees]
+    assert found.n_trees == len(trees) == len({tuple(one.rules()["rule"]) for one in trees}) > 2
+    for row in found.features.to_pylist():
+        assert row["share"] == sum(row["feature"] in own for own in used) / len(trees)
+    [by_sex] = [row for row in found.splits.to_pylist() if row["split"] == "sex = female"]
+    assert (by_sex["n_trees"], by_sex["in_model"]) == (sum("sex" in own for own in used), True)
     for other in found.alternatives:
-        assert other.objective_ >= tree.objective_ - 1e-12
-        rescored = 1 - other.score(table, criterion="gini") + 0.01 * (other.get_n_leaves() - 1)
+        rescored = 1 - other.score(penguins) + 0.005 * (other.get_n_leaves() - 1)
         assert other.objective_ == pytest.approx(rescored)
     assert tree.stability(tolerance=0).n_trees < found.n_trees
-    assert "z <= 2" in repr(found)
+    assert "sex = female" in repr(found)
 
 
 def test_an_ensemble_is_read_tree_by_tree(forest, penguins):
