@@ -109,21 +109,23 @@ def verbatim(query: str) -> exp.Expression:
 def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[str]) -> str:
     """DuckDB's rows of `source`, or an error if its columns would be misread or shadowed.
 
-    The conditions depend on names and types alone, so the optimizer removes them.
+    Each condition is on `typeof`, a constant, so the optimizer removes it and reads no column.
     """
-    name, taken = "alias(COLUMNS(*))", ", ".join(string(one.lower()) for one in outputs)
-    clash = string(
-        "The data already has a column '%s'. Pass `prefix` to rename the output columns."
-    )
-    faults = [(f"lower({name}) IN ({taken})", f"printf({clash}, {name})")] if outputs else []
-    for feature in features:
-        kind = f"typeof(__duckopt_row.{quoted(feature.name)})"
-        wrong = string(_MISREAD_TYPES.get(feature.type, _NO_NUMBERS))
-        before = string(f"Column {feature.name!r} has type ")
-        after = string(f", but the model was trained on {feature.type} values.")
-        faults.append((f"regexp_matches({kind}, {wrong})", f"{before} || {kind} || {after}"))
+    # COLUMNS must match something, so it also matches a column of our own, known by its type.
+    taken = "|".join(map(re.escape, ("__duckopt_own", *outputs)))
+    clashing = f"COLUMNS({string(f'(?i)^(?:{taken})$')})"
+    clash = "The data already has a column '%s'. Pass `prefix` to rename the output columns."
+    faults = [(f"typeof({clashing}) <> 'BIT[]'", f"printf({string(clash)}, alias({clashing}))")]
+    for kind in dict.fromkeys(feature.type for feature in features):
+        names = ", ".join(string(feature.name) for feature in features if feature.type == kind)
+        column, wrong = f"COLUMNS([{names}])", string(_MISREAD_TYPES.get(kind, _NO_NUMBERS))
+        text = string(f"Column '%s' has type %s, but the model was trained on {kind} values.")
+        message = f"printf({text}, alias({column}), typeof({column}))"
+        faults.append((f"regexp_matches(typeof({column}), {wrong})", message))
     checks = [f"CASE WHEN {fault} THEN error({text}) ELSE true END" for fault, text in faults]
-    return f"SELECT * FROM {source} AS __duckopt_row WHERE {' AND '.join(checks) or 'true'}"
+    return f"""SELECT * EXCLUDE (__duckopt_own)
+FROM (SELECT *, NULL::BIT[] AS __duckopt_own FROM {source}) AS __duckopt_row
+WHERE {" AND ".join(checks)}"""
 
 
 def macro_sql(model: Model, name: str, prefix: str = "") -> str:
