@@ -1,9 +1,9 @@
 """The search against the best open solvers of optimal trees, at cp 0 and with default settings."""
 
 import numpy as np
-from harness import CLASSIFICATION, REGRESSION, header, load, main, row, timed
 
 import duckopt
+from harness import CLASSIFICATION, REGRESSION, header, load, main, row, timed
 
 
 def fit_classifier(depth, x, y):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pandas as pd
-from harness import CLASSIFICATION, header, load, load_frame, main, row, timed
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
 import duckopt
+from harness import CLASSIFICATION, header, load, load_frame, main, row, timed
 
 TARGETS = {"credit": "Status", "churn": "churn"}
 SPLITS = 3

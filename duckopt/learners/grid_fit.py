@@ -92,7 +92,7 @@ def _stack(
         for named, weights in given
     ]
     source, names = stack.enter_context(stacked([data, second], roles))
-    named = {role: names[role] if learner.roles[role] else names[role][0] for role in targets}
+    named = {role: names[role] if learner.roles.get(role) else names[role][0] for role in targets}
     return source, named, names[WEIGHT_ROLE][0] if WEIGHT_ROLE in names else weight
 
 

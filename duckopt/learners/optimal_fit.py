@@ -25,6 +25,8 @@ from duckopt.training.tuning import Trial, Tuner, best_trial, tuning_curves
 
 # Under a time limit, tuning leaves the rest to the final search.
 _TUNING_SHARE = 0.6
+# Automatic tuning also tries doing without the features that have more levels than this.
+_MANY_LEVELS = 12
 
 
 class Outcome(NamedTuple):
@@ -83,7 +85,11 @@ def fit_candidates(
     aggregates = _Aggregates(found, crew)
     encoding, settings = aggregates.encode(winner)
     trials: list[tuple[OptimalTreeLearner, Trial]] = []
-    starts, curves = [], None
+    starts, curves, notes = [], None, []
+    given = winner
+    if plan is None and settings.cp is None and (wide := _wide_features(encoding, settings)):
+        kept = [book.index for book in encoding.books if book.feature.name not in wide]
+        candidates = [given, given.with_params(split_features=kept)]
     if plan is not None or settings.max_depth is None or settings.cp is None:
         with runner.sparing(_TUNING_SHARE):
             trials = _validate(candidates, aggregates, crew, plan or Validation())
@@ -91,6 +97,9 @@ def fit_candidates(
         winner = next(candidate for candidate, trial in trials if trial is best)
         encoding, settings, starts = best.encoding, best.settings, best.drafts
         curves = tuning_curves(best, [trial for _, trial in trials])
+        if plan is None and winner is not given:
+            winner = given
+            notes.append(f"Not used, since their many levels overfit: {', '.join(wide)}")
     winner._warn_of_levels(encoding.features, settings.rules)
     fitted = winner._fit_tree(found, encoding, settings, crew, starts)
     if crew.journal:
@@ -102,7 +111,7 @@ def fit_candidates(
         "max_depth": settings.max_depth,
         "minbucket": settings.minbucket,
         "sampled": encoding.table.is_sampled,
-        "notes": _report(crew.failures),
+        "notes": (*notes, *_report(crew.failures)),
         "curves": curves,
     }
     model = winner._assemble(
@@ -114,6 +123,17 @@ def fit_candidates(
         alternatives=fitted.alternatives,
     )
     return Outcome(winner._finish(model, found, encoding.task), winner, trials)
+
+
+def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:
+    """Features with so many subsets that a chance fit to one can outbid every real split."""
+    return [
+        book.feature.name
+        for book in encoding.books
+        if book.feature.scale == "categoric"
+        and len(book.feature.levels) > _MANY_LEVELS
+        and book.index != settings.root_feature
+    ]
 
 
 def _journal(learner: OptimalTreeLearner, found: Profile, search: Any) -> Journal | None:

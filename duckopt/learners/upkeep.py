@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from duckopt.learners.optimal import OptimalTreeLearner
 from duckopt.learners.outputs import feature_types, match_columns
-from duckopt.model.heads import ClassHead
+from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
@@ -33,7 +33,7 @@ def refit_leaves(
     names = [feature.name for feature in model.features]
     data, types = match_columns(model, data), feature_types(model)
     with learner._training(data, targets, weight, names, types=types) as (found, _):
-        found = _with_known_classes(changed(found, features=model.features), model)
+        found = _with_known_labels(changed(found, features=model.features), model)
         task = learner._task(found.rows)
         ledger = Ledger(found, task)
         [summed] = ledger.sum(model.trees)
@@ -48,11 +48,12 @@ def refit_leaves(
         return learner._finish(with_tree(learner, refitted, ledger.annotate(summed)), found, task)
 
 
-def _with_known_classes(found: Profile, model: Model) -> Profile:
-    """Keep the model's classes, and so its output columns, even if the new rows lack some."""
+def _with_known_labels(found: Profile, model: Model) -> Profile:
+    """Keep the model's labels, and so its output columns, even if the new rows lack some."""
     rows, shared = found.rows, {}
-    for head, target in zip(model.heads, rows.targets.get("y", ()), strict=False):
-        if isinstance(head, ClassHead):
+    labelled = rows.targets.get("y") or rows.targets.get("treatments", ())
+    for head, target in zip(model.heads, labelled, strict=False):
+        if isinstance(head, LabelledHead):
             keys = rows.labels(target).keys
             known = pa.array(head.labels).cast(keys.type)
             shared[target.name] = pa.concat_arrays([known, keys]).unique().sort()
@@ -96,4 +97,7 @@ def pruned_by_score(
     picks = np.unique(np.linspace(0, len(middles) - 1, _MOST_STEPS).round().astype(int))
     models = [pruned(learner, float(cp), None) for cp in middles[picks][::-1]]
     copies: list[Any] = [learner.with_params()._adopt(model) for model in models]
-    return models[int(np.argmax([one.score(data, *targets, **arguments) for one in copies]))]
+    # A minimizer's score is its mean outcome.
+    sign = -1 if learner.maximizes is False and arguments.get("criterion") != "r2" else 1
+    scores = [sign * one.score(data, *targets, **arguments) for one in copies]
+    return models[int(np.argmax(scores))]

@@ -18,6 +18,16 @@ from duckopt.training.settings import Settings
 MAX_TUNED_DEPTH = 10
 # With no depths given, deepening stops after this many levels that bring nothing.
 _PATIENCE = 2
+# A depth is enough if it has all but this share of the gain of the best.
+_NEARLY = 0.003
+# With no depths given, a split must save this much of a single leaf's loss, or else this share of
+# what the whole tree saves. Trees would grow to hundreds of leaves that nobody can read.
+_LEAST_CP, _LEAST_SHARE = 0.003, 0.01
+# Pruning a deep tree that was fitted at cp 0 says little about a small one, and takes long. So
+# each depth searches at this share of the least cp that validated best at the depth before.
+_SEARCH = 0.7
+# The share of one fit's restarts that the folds have between them. They only compare settings.
+_EFFORT = 0.4
 _CURVE_POINTS = 60
 
 
@@ -48,35 +58,48 @@ class Tuner:
             return [Trial(self._encoding, settled, Choice(settled.cp or 0.0, 0.0, 0.0), None, [])]
         trials: list[Trial] = []
         fields: list[list[Draft]] = [[] for _ in self._folds]
+        search_cp = settings.cp or 0.0
         for depth in sorted(depths or range(1, MAX_TUNED_DEPTH + 1)):
             self._crew.runner.stage(f"Tuning depth {depth}")
-            trial, fields = self._validate(replace(settings, max_depth=depth), fields)
-            trials.append(trial)
-            is_flat = depth - (best_trial(trials).settings.max_depth or 0) >= _PATIENCE
-            if (is_flat and not depths) or self._crew.runner.is_out_of_time():
+            at_depth = replace(settings, max_depth=depth)
+            curve, fields = self._validate(replace(at_depth, cp=search_cp), fields)
+            if settings.cp is None:
+                least = 0.0 if depths else min(_LEAST_CP, _LEAST_SHARE * _gain(curve))
+                # The curve knows nothing of a cp below that of the search.
+                least = max(least, search_cp)
+                choice = self._choose(curve, least)
+                start = curve.steps[curve.steps <= choice.cp].max(initial=least)
+                search_cp = _SEARCH * max(start, least)
+            else:
+                choice = evaluate(curve, settings.cp)
+            drafts = [field[0] for field in fields]
+            trials.append(
+                Trial(self._encoding, replace(at_depth, cp=choice.cp), choice, curve, drafts)
+            )
+            if self._crew.runner.is_out_of_time():
                 break
-        return trials
+            if not depths and depth - _enough(trials) >= _PATIENCE:
+                break
+        return trials if depths else trials[: _enough(trials)]
+
+    def _choose(self, curve: Curve, least: float) -> Choice:
+        """The best cp that is at least `least`."""
+        dropped = int(np.searchsorted(curve.steps, least, "right"))
+        above = Curve(curve.steps[dropped:] - least, curve.losses[dropped:])
+        choice = choose_cp(above, self._plan.se_tolerance)
+        return choice._replace(cp=choice.cp + least)
 
     def _validate(
         self, settings: Settings, starts: list[list[Draft]]
-    ) -> tuple[Trial, list[list[Draft]]]:
-        # The folds share one fit's worth of restarts, since they only compare settings.
-        restarts = math.ceil(settings.restarts * 0.4 / len(self._folds) ** 0.5)
-        lighter = replace(settings, cp=settings.cp or 0.0, restarts=restarts)
+    ) -> tuple[Curve, list[list[Draft]]]:
+        restarts = math.ceil(settings.restarts * _EFFORT / len(self._folds))
         fields, curves = [], []
         for index, fold in enumerate(self._folds):
-            field, own = self._fit_fold(
-                replace(lighter, seed=settings.seed + index), fold, starts[index]
-            )
+            own = replace(settings, restarts=restarts, seed=settings.seed + index)
+            field, found = self._fit_fold(own, fold, starts[index])
             fields.append(field)
-            curves.append(own)
-        curve = average(curves)
-        if settings.cp is None:
-            choice = choose_cp(curve, self._plan.se_tolerance)
-        else:
-            choice = evaluate(curve, settings.cp)
-        drafts = [field[0] for field in fields]
-        return Trial(self._encoding, replace(settings, cp=choice.cp), choice, curve, drafts), fields
+            curves.append(found)
+        return average(curves), fields
 
     def _fit_fold(
         self, settings: Settings, fold: Fold, starts: list[Draft]
@@ -88,6 +111,19 @@ class Tuner:
             validation_curve(self._encoding, problem, fold, draft, self._criterion)
             for draft in field
         ]
+
+
+def _gain(curve: Curve) -> float:
+    """The share of a single leaf's validation loss that the best cp saves."""
+    means = curve.losses.mean(axis=1)
+    return float(min((means[-1] - means.min()) / abs(means[-1]), 1)) if means[-1] else 0.0
+
+
+def _enough(trials: Sequence[Trial]) -> int:
+    """The least depth that has nearly all of the gain of any."""
+    losses = np.array([trial.choice.loss for trial in trials])
+    single = trials[0].curve.losses[-1].mean() if trials[0].curve else 0.0
+    return 1 + int(np.argmax(losses <= losses.min() + _NEARLY * max(single - losses.min(), 0)))
 
 
 def best_trial(trials: Sequence[Trial]) -> Trial:
