@@ -76,7 +76,9 @@ def test_the_example_retrains_only_when_it_must(project):
     assert train("--full-refresh") == "TRAINED"
     project.rows("UPDATE raw_customers SET support_calls = 9 WHERE customer_id = 1")
     assert train() == "TRAINED"
-    project.edit("models/churn_tree.sql", "'max_depth': 3", "'max_depth': 2, 'group_by': 'plan'")
+    project.edit(
+        "models/churn_tree.sql", "'max_depth': 3", "'warm_start': true, 'group_by': 'plan'"
+    )
     assert train() == "TRAINED"
     versions = "SELECT version, count(plan) FROM churn_tree__versions GROUP BY 1 ORDER BY 1"
     assert project.rows(versions) == [(1, 0), (2, 0), (3, 0), (4, 3)]

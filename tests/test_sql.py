@@ -160,6 +160,12 @@ def test_prediction_is_compiled_and_follows_the_model(con):
     assert value(con, "SELECT count(DISTINCT p_leaf_id) FROM scored") == 1
 
 
+def test_prediction_reads_only_the_models_features(con):
+    con.execute("ALTER TABLE t ADD unread INTEGER")
+    [(_, plan)] = con.execute("EXPLAIN SELECT leaf_id FROM duckopt_predict('m', 't')").fetchall()
+    assert "unread" not in plan
+
+
 def test_files_are_sources_and_models(con, expected, tmp_path):
     expected.write_json(tmp_path / "m.json")
     (tmp_path / "new.csv").write_text("id;X;c;y\n007;0,5;b;false\n008;NA;a;true\n009;7;b;true\n")
@@ -172,10 +178,44 @@ def test_files_are_sources_and_models(con, expected, tmp_path):
     assert dict(con.sql(f"FROM duckopt_evaluate({call})").fetchall())["accuracy"] == 1
 
 
-def test_files_stay_closed_if_the_connection_forbids_them(con, penguins_path):
-    con.execute("SET enable_external_access = false")
-    with pytest.raises(duckdb.Error, match="disabled"):
-        trained(con, penguins_path, "species")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("'rows.csv', 'y'", "disabled"),
+        ("'t', 'y', warm_start := 'm.json'", "disabled"),
+        ("'t', 'y', checkpoint_dir := 'saved'", "enable_external_access"),
+        ("'t', 'y', grid := {checkpoint_dir: ['saved']}", "cannot be in the grid"),
+    ],
+)
+def test_files_stay_closed_if_the_connection_forbids_them(
+    con, expected, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    expected.write_json("m.json")
+    con.execute("COPY t TO 'rows.csv'; SET enable_external_access = false")
+    with pytest.raises(duckdb.Error, match=message):
+        con.execute(f"FROM duckopt_train({arguments})").fetchall()
+    assert not (tmp_path / "saved").exists()
+
+
+def test_each_group_has_its_own_checkpoints_and_earlier_model(con, tmp_path):
+    con.execute("CREATE TABLE g AS SELECT c, x, x > if(c = 'a', 2, 6) AS y FROM t")
+    options = f"group_by := 'c', ls_num_tree_restarts := 4, checkpoint_dir := '{tmp_path}'"
+    con.execute(
+        f"CREATE TABLE gm AS FROM duckopt_train('g', 'y', max_depth := 2, cp := 0.01, {options})"
+    )
+    assert len(list(tmp_path.iterdir())) == 3
+    con.execute("UPDATE gm SET model = replace(model, '0.01', '0.02') WHERE c = 'b'")
+    query = "SELECT cp FROM duckopt_train('g', 'y', group_by := 'c', warm_start := 'gm')"
+    assert con.sql(query).fetchall() == [(0.01,), (0.02,), (0.01,)]
+    with pytest.raises(duckdb.Error, match="grouped by c"):
+        con.sql("FROM duckopt_train('g', 'y', warm_start := 'gm')")
+    assert value(con, "SELECT cp FROM duckopt_train('t', 'y', warm_start := 'm')") == 0.01
+
+
+def test_a_source_may_differ_in_case_and_width(con):
+    con.execute("CREATE VIEW v AS SELECT c::ENUM('a', 'b', 'c') AS C, x::FLOAT AS X, y FROM t")
+    assert value(con, "SELECT count(*) FROM duckopt_predict('m', 'v') WHERE y = predicted_y") == 90
 
 
 @pytest.mark.parametrize(

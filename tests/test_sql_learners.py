@@ -66,6 +66,18 @@ def test_each_learner_trains_scores_and_is_measured_by_group(con, name):
         ]
 
 
+def test_a_policy_estimates_its_rewards_from_treatments(con):
+    options = {"max_depth": 1, "cp": 0, "ls_num_tree_restarts": 2}
+    given = {"task": "policy", "maximize": True, "treatments": "arm", "features": ["x"]}
+    [fitted] = train(con, "amount", given | options)
+    own = duckopt.OptimalTreePolicyMaximizer(**options)
+    assert (
+        fitted.to_json()
+        == own.fit(con.table("t"), "amount", treatments="arm", features=["x"]).to_json()
+    )
+    assert con.sql("SELECT value FROM duckopt_evaluate('m', 't') LIMIT 1").fetchall() == [(240,)]
+
+
 @pytest.mark.parametrize("name", ["OptimalTreeSurvivalLearner", "OptimalTreePolicyMinimizer"])
 def test_the_command_line_gives_the_model_of_sql(con, name, tmp_path):
     target, options = options_for(CLASSES[name])

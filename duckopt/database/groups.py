@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from duckopt.database.models import Key
+from duckopt.database.models import Key, Values
 from duckopt.database.spool import Spool
 from duckopt.errors import DuckoptError
 from duckopt.pushdown.sources import Source, open_source
@@ -19,9 +19,9 @@ _BATCH_ROWS = 100_000
 
 
 class Group(NamedTuple):
-    """`values` are the keys as text, which DuckDB casts back without loss."""
+    """The rows that share their keys."""
 
-    values: tuple[str | None, ...]
+    values: Values
     rows: pa.Table
 
 

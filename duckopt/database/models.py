@@ -3,6 +3,7 @@
 A model is read when the statement is bound, so that its splits can be compiled into that statement.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +18,9 @@ from duckopt.model.schema import find_column
 from duckopt.scoring.groups import GROUP
 from duckopt.scoring.names import quoted, string
 from duckopt.scoring.statements import table_named
+
+# A group's keys as text, which DuckDB casts back without loss.
+Values = tuple[str | None, ...]
 
 MODEL, GROUP_BY = "model", "group_by"
 _AS_A_VALUE = (
@@ -52,6 +56,7 @@ class Models:
     table: str | None = None
     keys: tuple[Key, ...] = ()
     hashes: tuple[int, ...] = ()
+    values: tuple[Values, ...] = ((),)
 
     @property
     def learners(self) -> tuple[Learner, ...]:
@@ -90,9 +95,10 @@ class Models:
             ON numbers.hash = {_hash(self.keys)})"""
 
 
-def read_models(call: Call) -> Models:
+def read_models(call: Call, argument: str = MODEL) -> Models:
     """The models that a call names."""
-    name = call.text(MODEL)
+    given = call.arguments.get(argument)
+    name = json.dumps(given) if isinstance(given, dict) else call.text(argument)
     if name.lstrip().startswith(("{", "[")):
         return Models((name,))
     with call.cursor() as cursor:
@@ -117,16 +123,17 @@ def _read_table(cursor: duckdb.DuckDBPyConnection, table: str) -> Models:
     values = [key.of("models") for key in keys]
     found = cursor.sql(
         f"""SELECT CAST(models.{MODEL} AS VARCHAR), {_hash(keys)},
+            [{", ".join(f"CAST({value} AS VARCHAR)" for value in values)}],
             count(*) OVER (PARTITION BY {", ".join(values) or "true"})
         FROM {table} AS models ORDER BY {", ".join(values) or "1"}"""
     ).fetchall()
-    if not found or any(text is None for text, _, _ in found):
+    if not found or any(text is None for text, *_ in found):
         raise DuckoptError(f"{table} holds no committed model, or a NULL one. {_AS_A_VALUE}")
-    texts, hashes, counts = zip(*found, strict=True)
+    texts, hashes, groups, counts = zip(*found, strict=True)
     if max(counts) > 1:
         where = "for one group" if keys else f"and no column {GROUP_BY!r} that tells them apart"
         raise DuckoptError(f"{table} has {max(counts):,} models {where}.")
-    return Models(texts, table, keys, hashes)
+    return Models(texts, table, keys, hashes, tuple(map(tuple, groups)))
 
 
 def _keys(relation: duckdb.DuckDBPyRelation, table: str) -> tuple[Key, ...]:

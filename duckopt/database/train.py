@@ -10,7 +10,8 @@ from duckopt.database.calls import Call, forms_of
 from duckopt.database.functions import Options, TableFunction
 from duckopt.database.groups import Group, for_each, split
 from duckopt.database.handover import handover_sql
-from duckopt.database.models import GROUP_BY, MODEL
+from duckopt.database.models import GROUP_BY, MODEL, Values
+from duckopt.database.outside import take_outside_options, with_earlier_models
 from duckopt.database.results import encode_rows, rows_sql
 from duckopt.database.sources import SOURCE_OPTIONS, source_sql
 from duckopt.errors import DuckoptError
@@ -66,18 +67,21 @@ def _plan(call: Call) -> str:
         f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
         for place, name in enumerate(map(quoted, names), 1)
     ]
+    call, guard = with_earlier_models(call, names)
     models = rows_sql(f"({handover_sql(call)})", _COLUMNS)
-    return f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})"
+    return guard(f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})")
 
 
 def _run(call: Call, source: Source) -> str:
-    recipe = choose(source, call.arguments.get("target"), call.options(_OPTIONS))
+    options = call.options(_OPTIONS)
+    for_group = take_outside_options(call, options)
+    recipe = choose(source, call.arguments.get("target"), options)
     names = [column_named(source, name) for name in _group_columns(call)]
     is_measured = call.options(_OWN_OPTIONS).get("metrics") or False
     check("metrics", is_measured, FLAG)
 
-    def fit(rows: Source, **parameters: Any) -> Row:
-        fitted = recipe.fit(rows, **parameters)
+    def fit(rows: Source, group: Values = (), **parameters: Any) -> Row:
+        fitted = recipe.fit(rows, **for_group(group), **parameters)
         return _describe(fitted) | {
             "metrics": _metrics(recipe, fitted, rows) if is_measured else None
         }
@@ -107,7 +111,9 @@ def _fit_groups(
     n_jobs = learner.n_jobs if len(groups) == 1 else 1
 
     def fit_group(group: Group, rows: Source) -> Row:
-        row = fit(replace(rows, shared_labels=labels), n_jobs=n_jobs, show_progress=False)
+        row = fit(
+            replace(rows, shared_labels=labels), group.values, n_jobs=n_jobs, show_progress=False
+        )
         return row | {_KEYS: group.values, GROUP_BY: names}
 
     def describe(group: Group) -> str:

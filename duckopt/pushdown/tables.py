@@ -54,23 +54,6 @@ def open_file(
     return OpenFile(cursor.sql(query), query)
 
 
-def read_file(
-    cursor: duckdb.DuckDBPyConnection, path: PathLike, types: Mapping[str, FeatureType]
-) -> duckdb.DuckDBPyRelation:
-    found = open_file(cursor, path, types)
-    if "read_csv" not in found.query:
-        return found.rows
-    found.rows.query("parsed", "CREATE TEMP TABLE csv_rows AS FROM parsed")
-    return cursor.table("csv_rows")
-
-
-def refuse_stray_text(relation: duckdb.DuckDBPyRelation, columns: list[str]) -> None:
-    from duckopt.pushdown.csv_checks import check_levels
-
-    for column in columns:
-        check_levels(relation, column, {})
-
-
 def write_file(relation: duckdb.DuckDBPyRelation, path: PathLike) -> None:
     """Write rows as Parquet if the name says so, and else as CSV."""
     name = os.fspath(path)

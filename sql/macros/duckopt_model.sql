@@ -48,11 +48,15 @@
 {% endmacro %}
 
 {% macro was_trained_on(relation, fingerprint) %}
-  {% if 'fingerprint' not in duckopt.columns_of(relation) | map('first') %}
+  {% if not duckopt.is_model(relation) %}
     {{ return(false) }}
   {% endif %}
   {% set query = "select count(*) from " ~ relation ~ " where fingerprint = '" ~ fingerprint ~ "'" %}
   {{ return(run_query(query).rows[0][0] > 0) }}
+{% endmacro %}
+
+{% macro is_model(relation) %}
+  {{ return('fingerprint' in duckopt.columns_of(relation) | map('first')) }}
 {% endmacro %}
 
 {% macro columns_of(relation) %}
@@ -65,6 +69,12 @@
 
 {% macro retrain(target_relation, existing, versions, options, fingerprint) %}
   {% set history = duckopt.columns_of(load_cached_relation(versions)) %}
+  {% set arguments = dict({'metrics': true}, **options) %}
+  {% if arguments.get('warm_start') is boolean and arguments.pop('warm_start') %}
+    {% if duckopt.is_model(existing) and not should_full_refresh() %}
+      {% do arguments.update(warm_start=existing.render()) %}
+    {% endif %}
+  {% endif %}
   {% if existing is not none and not existing.is_table %}
     {% do adapter.drop_relation(existing) %}
   {% endif %}
@@ -76,9 +86,7 @@
       {{ '(select coalesce(max(version), 0) + 1 from ' ~ versions ~ ')' if history else 1 }} as version,
       current_timestamp as trained_at,
       '{{ fingerprint }}' as fingerprint
-    from duckopt_train(
-      '__duckopt_training'{{ duckopt.named_arguments(dict({'metrics': true}, **options)) }}
-    )
+    from duckopt_train('__duckopt_training'{{ duckopt.named_arguments(arguments) }})
   {% endcall %}
 
   {% call statement('keep') %}
