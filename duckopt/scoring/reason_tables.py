@@ -1,5 +1,6 @@
 """Each row's rule and reasons as columns of an Ibis table, and so as plain SQL."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,13 +52,13 @@ class _TableSheet(Sheet):
         if self._dialect.name != "duckdb":
             keys, results = tuple(map(integer, present)), tuple(map(literal, present.values()))
             return ops.SimpleCase(position, keys, results, ibis.null(dtype)).to_expr()
-        # A list is read in one step, where a CASE would test the positions one by one.
+        # A list is read in one step, where a CASE would test the positions one by one. As one
+        # string it also compiles at once, where a literal for each item would not.
         items = [present.get(key) for key in range(max(present) + 1)]
-        texts = [item if is_text or item is None else repr(item) for item in items]
-        listed = ops.Array([ibis.null("string") if one is None else literal(one) for one in texts])
+        listed = literal(json.dumps(items, ensure_ascii=False)).cast("json")
         array = f"array<{dtype}>"
         extract = builtin("list_extract", (array, "int64"), dtype)
-        return extract(listed.to_expr().cast(array), position.cast("int64") + 1)
+        return extract(listed.cast(array), position.cast("int64") + 1)
 
     def choice(self, head: int) -> Vector:
         kind = self._model.heads[head]
