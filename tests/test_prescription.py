@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from duckopt import DuckoptError
+from duckopt import DuckoptError, GridSearch
 from duckopt import OptimalTreePrescriptionMaximizer as Maximizer
 from duckopt import OptimalTreePrescriptionMinimizer as Minimizer
 from paths import on_all_paths, splits_of
@@ -111,6 +111,13 @@ def test_without_normalize_y_the_factor_applies_in_the_outcomes_units(frame):
     leaves, deviation = tree.fit(frame, "given", "health").apply(frame), frame.health.std(ddof=0)
     linear, square = (loss(leaves, frame.given, frame.health.to_numpy(), one, 1) for one in (1, 0))
     assert tree.objective_ == pytest.approx((linear / deviation + square) / 2)
+
+
+def test_a_grid_judges_equal_trees_equally_whatever_their_factor(frame):
+    rows = frame[["given", "health"]].assign(high=frame.marker > 0.6)
+    grid = GridSearch(Maximizer(max_depth=1, cp=0), prescription_factor=[0.1, 0.9])
+    low, high = grid.fit(rows, "given", "health").results_["validation_loss"].to_pylist()
+    assert low == pytest.approx(high)
 
 
 def test_a_constant_outcome_gives_one_leaf(frame):

@@ -124,11 +124,14 @@ class Prescription(Task):
         )
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
-        """Only held-out rows judge a prescription: the fitted means chose it, and flatter it."""
+        """Only held-out rows judge a prescription: the fitted means chose it, and flatter it.
+
+        Both parts count equally, so that a grid can compare trees that were fitted by any factor.
+        """
         (weights, outcomes, _), means = self._parts(held), self._means(fitted)
         chosen = np.arange(len(held)), self._choose(fitted)
         prescribed = np.where(
             weights[chosen] > 0, held[:, WEIGHT] * self._means(held)[chosen], outcomes.sum(axis=1)
         )
         error = held[:, 3 * self._size] - (means * (2 * outcomes - means * weights)).sum(axis=1)
-        return np.asarray(self._linear * prescribed + self._square * error)
+        return np.asarray((prescribed + error) / 2)
