@@ -152,7 +152,7 @@ class Baseline(NamedTuple):
         """Each row's value, given one per time of the table."""
         by_tick = np.zeros(self.ticks[-1] + 1)
         by_tick[self.ticks] = values
-        return _array(by_tick)[self.tick]
+        return _array(by_tick)[self.tick.cast("int32")]
 
 
 def array_text(values: Floats | tuple[float, ...]) -> str:
