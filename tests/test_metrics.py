@@ -87,3 +87,12 @@ def test_a_single_leaf_has_metrics():
     rows = {"x": [1, 2, 3, 4], "y": [True, True, True, False]}
     found = figures(duckopt.OptimalTreeClassifier(max_depth=0, cp=0).fit(rows, "y"), rows)
     assert (found["accuracy"], found["auc"], found["ks"]) == (0.75, 0.5, 0)
+
+
+@pytest.mark.parametrize("name", ["RandomForestRegressor", "GradientBoostingClassifier"])
+def test_an_ensemble_has_the_same_metrics_from_arrays_as_from_sql(rows, name, monkeypatch):
+    matrix, y = rows[["a", "b"]].to_numpy(), rows.amount.to_numpy().round().clip(0, 2).astype(int)
+    fitted = getattr(duckopt, name)(n_estimators=4, max_depth=2).fit(matrix, y)
+    from_arrays = figures(fitted, matrix, y, rows.w)
+    monkeypatch.setattr("duckopt.explain.metrics._MAX_SCORED_VALUES", 0)
+    assert figures(fitted, matrix, y, rows.w) == pytest.approx(from_arrays)

@@ -5,18 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ibis
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from duckopt.errors import DuckoptError
 from duckopt.literals import double
 from duckopt.model.heads import ClassHead
 from duckopt.model.model import LEAF_ID, Model
+from duckopt.model.schema import find_column
+from duckopt.pushdown.sources import open_source
 from duckopt.scoring.compiler import label_literals, score_table
-from duckopt.scoring.dialects import Dialect
+from duckopt.scoring.dialects import DUCKDB, Dialect
 from duckopt.scoring.formulas import total
 from duckopt.tasks.rows import Expression, Rows, number
 from duckopt_udfs.layout import Floats
@@ -27,10 +30,14 @@ Figures = dict[str, Callable[[], float]]
 _OUTPUT = "__duckopt_output_"
 # Keeps the log loss of a class that the model ruled out finite.
 _LEAST_PROBABILITY = 1e-15
+_MAX_SCORED_VALUES = 50_000_000
 
 
 class Metrics(ABC):
     """The figures for one head of a model. `unscored` is cheaper to query than `rows`."""
+
+    # Adds the output columns, with a prefix, to rows in memory.
+    score_arrays: Callable[[pa.Table, str], pa.Table] | None = None
 
     def __init__(self, model: Model, rows: Rows, dialect: Dialect, head: int = 0) -> None:
         self.model, self.unscored, self.dialect, self.head = model, rows, dialect, head
@@ -53,13 +60,29 @@ class Metrics(ABC):
             for index, target in enumerate(targets)
         }
         columns |= {} if given.weight is None else {"__duckopt_weight": given.weight}
-        table = score_table(self.model, given.table.mutate(**columns), self.dialect, _OUTPUT)
+        table, fetch = self._score(given.table.mutate(**columns), list(columns))
         moved = iter(table[name] for name in columns)
         targets = {
             role: tuple(target._replace(column=next(moved)) for target in targets)
             for role, targets in given.targets.items()
         }
-        return replace(given, table=table, targets=targets, weight=next(moved, None))
+        return replace(given, table=table, fetch=fetch, targets=targets, weight=next(moved, None))
+
+    def _score(self, table: Expression, kept: list[str]) -> tuple[Expression, Any]:
+        """The table with the outputs, and what runs queries on it."""
+        model, rows = self.model, self.unscored
+        used = [find_column(table.columns, model.features[i].name) for i in model.used_features()]
+        is_small = rows.n_rows * (len(used) + len(model.columns())) <= _MAX_SCORED_VALUES
+        if not (self.score_arrays and is_small and self.dialect is DUCKDB and used and all(used)):
+            return score_table(model, table, self.dialect, _OUTPUT), rows.fetch
+        scored = self.score_arrays(rows.fetch(table.select(*used, *kept)), _OUTPUT)
+
+        def fetch(*query: Any) -> pa.Table:
+            with open_source(scored) as source:
+                return source.fetch(*query)
+
+        with open_source(scored) as source:
+            return source.table, fetch
 
     @cached_property
     def outputs(self) -> list[Expression]:

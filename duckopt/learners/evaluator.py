@@ -40,7 +40,11 @@ class Evaluator(Predictor):
         """The figures that suit this learner's task."""
         from duckopt.explain.metrics import metrics_for
 
-        return metrics_for(self.model_, rows, dialect)
+        metrics = metrics_for(self.model_, rows, dialect)
+        if self.model_.is_ensemble:
+            # A forest can take minutes to write as SQL, and each query would score it again.
+            metrics.score_arrays = lambda table, prefix: self.predict_table(table, prefix=prefix)
+        return metrics
 
     def _evaluate(self, data: Any, targets: Mapping[str, Any], sample_weight: Any) -> Any:
         import pyarrow as pa
