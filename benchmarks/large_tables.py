@@ -1,28 +1,31 @@
 """Training on a table that has to be sampled, from a Parquet file to a fitted tree."""
 
-import duckdb
 import numpy as np
+import pyarrow.parquet as pq
 
 from harness import header, isolated, main, planted_parquet, row, timed
 
 DEPTH = 5
 
 
-def fit_duckopt(path):
-    """The seconds that a fit takes with compiled kernels, and its errors on all rows."""
+def warm_tree(path):
+    """The learner to time, with its kernels loaded by a fit on a few rows."""
     import duckopt
 
     tree = duckopt.OptimalTreeClassifier(max_depth=DEPTH, cp=0, criterion="misclassification")
-    tree.fit(duckdb.sql(f"FROM '{path}' LIMIT 200").to_arrow_table(), "y")
-    _, seconds = timed(tree.fit, path, "y")
-    query = f"SELECT count_if(y <> predicted_y) FROM ({tree.to_sql(str(path))})"
-    return seconds, int(duckdb.sql(query).fetchall()[0][0])
+    rows = pq.ParquetFile(path).read_row_group(0, columns=["x0", "x1", "y"])
+    return tree.fit(rows.slice(0, 200), "y")
+
+
+def fit_duckopt(path):
+    """The seconds that a fit takes, and its errors on all rows."""
+    tree, seconds = timed(warm_tree(path).fit, path, "y")
+    return seconds, round((1 - tree.score(path)) * tree.model_.summary.n_rows)
 
 
 def fit_lightgbm(path):
     """The same for one tree of LightGBM, whose leaves predict their majority."""
     import lightgbm
-    import pyarrow.parquet as pq
 
     def fit():
         table = pq.read_table(path)
