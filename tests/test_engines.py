@@ -269,3 +269,21 @@ def test_every_task_trains_in_the_engine(engine, name, targets, options, max_cel
         assert there.score(table) == pytest.approx(here.score(rows), rel=1e-9)
         lazy, local = (there.predict_table(data) for data in (table, rows))
         assert_same(lazy.to_pyarrow().sort_by("x"), local.sort_by("x").to_pydict())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("DecisionTreeClassifier", {}),
+        ("RandomForestClassifier", {"n_estimators": 20}),
+        ("GradientBoostingClassifier", {"n_estimators": 5}),
+    ],
+)
+def test_greedy_learners_give_duckdbs_model(engine, name, options):
+    rows = mixed(600).select(["debt, %", "price", "level", "day", "y"])
+    table = engine.table(rows)
+    here, there = (
+        getattr(duckopt, name)(max_depth=2, **options).fit(data, "y") for data in (rows, table)
+    )
+    assert there.model_.trees == here.model_.trees
+    assert there.score(table) == here.score(rows)
