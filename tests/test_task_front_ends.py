@@ -1,5 +1,6 @@
 """The learners beyond classification and regression, from SQL, the command line and Ibis."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -94,4 +95,4 @@ def test_a_group_prescribes_only_the_treatments_that_it_saw(database):
 @pytest.mark.parametrize("name", ["survival", "prescription", "policy", "multi_task"])
 def test_the_examples_print_a_tree(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    assert "`-- " in capsys.readouterr().out
+    assert re.search(r"[2-9] leaves", capsys.readouterr().out)
