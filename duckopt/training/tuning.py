@@ -68,7 +68,7 @@ class Tuner:
                 # The curve knows nothing of a cp below that of the search.
                 least = max(least, search_cp)
                 choice = self._choose(curve, least)
-                start = curve.steps[curve.steps <= choice.cp].max(initial=least)
+                start = float(curve.steps[curve.steps <= choice.cp].max(initial=least))
                 search_cp = _SEARCH * max(start, least)
             else:
                 choice = evaluate(curve, settings.cp)
