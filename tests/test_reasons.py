@@ -10,6 +10,8 @@ import duckopt
 from paths import assert_same_values
 from random_trees import HOSTILE, random_learner, random_rows
 
+pytest_plugins = ["servers"]
+
 ROWS = random_rows(200)
 
 
@@ -121,6 +123,20 @@ SHALLOW, FEW = {"max_depth": 2, "cp": 0}, {"max_depth": 2, "n_estimators": 3}
 def test_every_learner_is_explained(penguins, name, parameters, targets):
     learner = getattr(duckopt, name)(**parameters).fit(penguins.drop_null(), *targets)
     assert_explains_its_outputs(explained_on_all_paths(learner, penguins, n_reasons=2))
+
+
+@pytest.mark.parametrize("name", ["sqlite", "postgres", "spark"])
+def test_other_engines_give_the_same_reasons(request, penguins, name):
+    engine = request.getfixturevalue(f"{name}_engine")
+    rows = penguins[::20].append_column("place", [range(18)])
+    table, options = engine.load(rows), {"n_reasons": 2, "wording": {"island": "it's \\ ${x}"}}
+    for learner in (
+        duckopt.DecisionTreeClassifier(max_depth=3),
+        duckopt.RandomForestClassifier(**FEW),
+    ):
+        expected = learner.fit(penguins, "species").explain(rows, **options).to_pylist()
+        found = engine.rows(learner.explain_sql(table, engine.dialect, **options))
+        assert sorted(found, key=lambda row: row["place"]) == list(map(pytest.approx, expected))
 
 
 def test_a_row_is_explained_by_its_own_class(penguins):

@@ -155,7 +155,7 @@ def number_format(values: Sequence[float]) -> Callable[[float], str]:
         return figure
     decimals = max(0, 2 - math.floor(math.log10(spread)))
     # One large value must not round the small ones away.
-    least = min((abs(value) for value in values if value), default=spread)
+    least = min((abs(value) for value in values if abs(value) > 1e-6 * spread), default=spread)
     decimals = max(decimals, min(decimals + 2, 1 - math.floor(math.log10(least))))
     return lambda value: f"{value:z,.{decimals}f}"
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _SCRIPTS = ("routing.js", "tree.js", "questions.js", "paper.js", "page.js")
 _KEY_WIDTH = 640
+_ONE_OF_MANY = "The model combines all its trees. The picture, case and rules show only this one."
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def _explorer(report: Report, diagram: Diagram) -> Markup:
         "section",
         tag("div", tag("h2", name), tag("nav", *buttons), class_="bar"),
         tag("div", Markup(svg.document(diagram.key(_KEY_WIDTH, []), "Key")), id="key"),
+        *([tag("p", _ONE_OF_MANY, class_="note")] if report.model.is_ensemble else []),
         tag("noscript", "The picture needs JavaScript. The rules below say the same."),
         tag("div", tag("svg", *layers, id="picture", font_family=svg.FONT_FAMILY), id="viewport"),
         tag("div", id="sheets"),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from duckopt.explain.phrases import percent
+from duckopt.explain.phrases import percent, printable
 from duckopt.explain.pictures.picture import Picture
 from duckopt.explain.pictures.shapes import (
     EDGE,
@@ -18,6 +18,7 @@ from duckopt.explain.pictures.shapes import (
     dot,
     fitted,
     label_colour,
+    text_width,
 )
 from duckopt.explain.text import ranked_importances
 from duckopt.model.model import Model
@@ -25,7 +26,7 @@ from duckopt.model.model import Model
 if TYPE_CHECKING:
     from duckopt.explain.roc import Roc
 
-_WIDTH, _LEFT, _TOP, _PLOT_WIDTH, _PLOT_HEIGHT = 460, 58, 58, 380, 250
+_WIDTH, _LEFT, _TOP, _PLOT_WIDTH, _PLOT_HEIGHT = 420, 58, 58, 340, 240
 _MOST_SERIES, _MOST_FEATURES = 12, 15
 
 
@@ -161,17 +162,19 @@ def importance_chart(model: Model) -> Picture:
     """A bar for each of the features that lower the loss most."""
     ranked = ranked_importances(model)
     shapes: list[Shape] = [Text(16, 24, "Importance", 14, is_bold=True)]
-    y = 30
+    widths = [text_width(printable(name), 11.5) for name, _ in ranked[:_MOST_FEATURES]]
+    y, room = 30, min(max(widths, default=0), 320)
+    left = room + 24
     for name, share in ranked[:_MOST_FEATURES]:
         y, length = y + 22, 190 * share / ranked[0][1]
         shapes += [
-            fitted(Text(196, y, name, 11.5, anchor="end"), 180),
-            Box(204, y - 11, length, 14, label_colour(0)),
-            Text(210 + length, y, percent(share), 11, MUTED),
+            fitted(Text(left - 8, y, name, 11.5, anchor="end"), room),
+            Box(left, y - 11, length, 14, label_colour(0)),
+            Text(left + 6 + length, y, percent(share), 11, MUTED),
         ]
-    shapes.append(Line([(204, 36), (204, y + 8)], EDGE))
+    shapes.append(Line([(left, 36), (left, y + 8)], EDGE))
     hidden = len(ranked) - _MOST_FEATURES
     if hidden > 0 or not ranked:
         y += 22
         shapes.append(Text(16, y, f"and {hidden:,} more" if ranked else "No splits", 11, MUTED))
-    return Picture("Importance", Group(_WIDTH, y + 20, shapes))
+    return Picture("Importance", Group(left + 250, y + 20, shapes))

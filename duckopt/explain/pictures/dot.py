@@ -31,7 +31,7 @@ def dot_text(model: Model) -> str:
         lines.append(f"  {index} [label={_label([diagram.branches[index + 1].subject, rows])}];")
         for child in tree.children(index):
             lines.append(
-                f"  {index} -> {child} [label={_label([test_text(diagram.branches[child])])}, "
+                f"  {index} -> {child} [label={_label([f'  {test_text(diagram.branches[child])}'])}, "
                 f'color="{diagram.ribbon_colour(child)}", '
                 f"penwidth={1 + diagram.thickness(child) / 4:.1f}];"
             )
