@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from duckopt.model.heads import Head
 from duckopt.model.tree import Node
+from duckopt.tasks.linear import LinearLeaves
 from duckopt.tasks.rows import Expression
 from duckopt_udfs.layout import TERM, Floats, Ints, Loss, new_lanes
 from duckopt_udfs.losses import leaf_costs, leaf_prices
@@ -73,6 +74,8 @@ class Task(ABC):
     is_concave: bool = True
     # Which of a leaf's scores monotonic constraints hold in order. See `ratio_tallies`.
     ordered_score: int = 0
+    # Set if each leaf is to have a formula. The sums then give only its counts and its mean.
+    linear: LinearLeaves | None = None
 
     @abstractmethod
     def terms(self, criterion: str) -> list[Term]:
@@ -116,6 +119,10 @@ class Task(ABC):
 
     def minimums(self) -> list[Minimum]:
         """What a leaf needs besides rows and weight."""
+        return []
+
+    def target_scales(self) -> list[tuple[float, float]]:
+        """Per numeric target, the centre and unit that turn its searched value into the user's."""
         return []
 
     def emphasis(self) -> Expression | None:

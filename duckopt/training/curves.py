@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duckopt.tasks.task import Task
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import Encoding
 from duckopt.training.folds import Fold
-from duckopt_udfs.layout import Floats, Ints, Problem
+from duckopt.training.leaf_models import LeafModels, fit_moments
+from duckopt_udfs.layout import Flags, Floats, Ints, Problem
 
 
 class Curve(NamedTuple):
@@ -47,6 +49,70 @@ def collapse_points(lowers: Ints, gains: Floats, sizes: Floats) -> Floats:
     return points
 
 
+class _ConstantLeaves:
+    """A draft's nodes as leaves, given their sums on a fold's fitting rows and on each part."""
+
+    def __init__(self, task: Task, sums: Floats, criterion: str) -> None:
+        self._task, self._fitted, self._parts, self._criterion = task, sums[0], sums[1:], criterion
+
+    def losses(self) -> Floats:
+        """(node,): on the fitting rows."""
+        return self._task.losses(self._fitted)
+
+    def held_out_losses(self) -> Floats:
+        """(node, part)."""
+        loss = self._task.held_out_loss
+        return np.stack([loss(self._fitted, part, self._criterion) for part in self._parts], axis=1)
+
+    def rankings(self, ends: Flags) -> list[float | None]:
+        """Per part, the loss of the tree whose leaves are `ends`, by a ranking criterion."""
+        rank = self._task.held_out_ranking
+        return [rank(self._fitted[ends], part[ends], self._criterion) for part in self._parts]
+
+
+class _LinearLeaves(_ConstantLeaves):
+    """The same with a formula in each node, which has to be judged cell by cell."""
+
+    def fit(self, models: LeafModels, draft: Draft, leaves: Ints, fold: Fold) -> "_LinearLeaves":
+        """Fit every node, given the position of each cell's leaf."""
+        self._models, self._fold = models, fold
+        parents = np.searchsorted(draft.ids, draft.ids // 2)
+        moments = models.moments(leaves, len(parents), fold.fit)
+        for node in range(len(parents) - 1, 0, -1):
+            moments[parents[node]] += moments[node]
+        self._formulas, self._penalties = fit_moments(self._task, moments)
+        # Per step up from the leaves, the cells that can take it and the nodes that they reach.
+        self._steps = [(np.arange(len(leaves)), leaves)]
+        while (nodes := self._steps[-1][1]).any():
+            self._steps.append((self._steps[-1][0][nodes > 0], parents[nodes[nodes > 0]]))
+        return self
+
+    def _add_up(self, criterion: str, shares: Sequence[Floats], sums: Floats) -> Floats:
+        losses = np.array([self._task.omitted_loss(one) for one in sums])
+        for cells, nodes in self._steps:
+            costs = self._models.costs(self._formulas, cells, nodes, criterion)
+            for own, share in zip(losses, shares, strict=True):
+                own += np.bincount(nodes, costs * share[cells], len(own))
+        return losses
+
+    def losses(self) -> Floats:
+        fitted = self._add_up(self._task.criterion, [self._fold.fit], self._fitted[None])
+        return np.asarray(fitted[0] + self._penalties)
+
+    def held_out_losses(self) -> Floats:
+        return self._add_up(self._criterion, self._fold.parts, self._parts).T
+
+    def rankings(self, ends: Flags) -> list[float | None]:
+        table, places = self._models.table, np.zeros(len(self._fold.fit), np.int64)
+        for cells, nodes in self._steps:
+            places[cells[ends[nodes]]] = nodes[ends[nodes]]
+        shares, own = self._models.class_shares(self._formulas, places), np.arange(len(places))
+        return [
+            self._task.held_out_ranking(shares, table.sum_by(own, len(own), part), self._criterion)
+            for part in self._fold.parts
+        ]
+
+
 def validation_curve(
     encoding: Encoding, problem: Problem, fold: Fold, draft: Draft, criterion: str
 ) -> Curve:
@@ -68,23 +134,24 @@ def validation_curve(
         gains[splits] = values[splits] - values[lowers[splits]] - values[lowers[splits] + 1]
         return gains
 
-    gains = fall(task.losses(fitted)) / max(task.baseline(fitted[0]), 1e-300)
-    points = collapse_points(lowers, gains, draft.is_split.astype(np.float64))
+    judge = _ConstantLeaves(task, sums.swapaxes(0, 1), criterion)
+    if task.linear:
+        judge = _LinearLeaves(task, sums.swapaxes(0, 1), criterion).fit(
+            encoding.leaf_models, draft, leaves, fold
+        )
+    gains = fall(judge.losses()) / max(task.baseline(fitted[0]), 1e-300)
+    points = collapse_points(lowers, gains, draft.complexities)
     if problem.rules.root_feature >= 0 and size > 1:
         points[0] = np.inf
     steps = np.unique(points[(points > 0) & (points < np.inf)])
     # (interval, node): whether the node is a split there.
     is_kept = points > np.r_[0.0, steps][:, None]
     if task.held_out_ranking(fitted[:1], parts[0, :1], criterion) is None:
-        held = np.stack([task.held_out_loss(fitted, part, criterion) for part in parts], axis=1)
+        held = judge.held_out_losses()
         return Curve(steps, (held[0] - is_kept @ fall(held)) * len(parts) / parts[:, 0, -2].sum())
     is_reached = np.ones_like(is_kept)
     is_reached[:, lowers[splits]] = is_reached[:, lowers[splits] + 1] = is_kept[:, splits]
-    losses = [
-        [task.held_out_ranking(fitted[ends], part[ends], criterion) for part in parts]
-        for ends in is_reached & ~is_kept
-    ]
-    return Curve(steps, np.array(losses, float))
+    return Curve(steps, np.array(list(map(judge.rankings, is_reached & ~is_kept)), float))
 
 
 def average(folds: Sequence[Sequence[Curve]]) -> Curve:

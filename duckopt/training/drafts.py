@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt_udfs.layout import (
+    COMPLEXITY,
     LEAF,
     NODE,
+    PLANE,
     ROOT,
     Bytes,
     Cells,
@@ -40,23 +42,30 @@ class Draft(NamedTuple):
     ids: Ints
     nodes: Records
     sides: Bytes
+    # Read only where a node is a hyperplane.
+    planes: Floats
 
     @classmethod
     def leaf(cls, n_free: int) -> "Draft":
         """The tree with no split."""
         nodes = np.zeros(1, NODE)
         nodes["feature"] = LEAF
-        return cls(np.array([ROOT]), nodes, np.zeros((1, n_free), np.uint8))
+        return cls(np.array([ROOT]), nodes, np.zeros((1, n_free), np.uint8), np.zeros((1, 0)))
 
     @classmethod
     def read(cls, tree: Tree, ids: Ints) -> "Draft":
         """Copy nodes out of a kernel's tree."""
-        return cls(ids.copy(), tree.nodes.take(ids), tree.sides.take(ids, axis=0))
+        nodes, planes = tree.nodes.take(ids), tree.planes.take(ids, axis=0)
+        if planes.size:
+            planes[nodes["feature"] != PLANE] = 0.0
+        return cls(ids.copy(), nodes, tree.sides.take(ids, axis=0), planes)
 
     def write(self, tree: Tree) -> Tree:
         """Copy the nodes into a kernel's tree."""
         tree.nodes.put(self.ids, self.nodes)
         tree.sides[self.ids] = self.sides
+        if self.is_plane.any():
+            tree.planes[self.ids] = self.planes
         return tree
 
     @property
@@ -66,6 +75,18 @@ class Draft(NamedTuple):
     @property
     def is_split(self) -> Flags:
         return np.asarray(self.nodes["feature"] != LEAF)
+
+    @property
+    def is_plane(self) -> Flags:
+        return np.asarray(self.nodes["feature"] == PLANE)
+
+    @property
+    def complexities(self) -> Floats:
+        """Per node, how many times cp it costs."""
+        sizes = self.is_split.astype(np.float64)
+        if self.is_plane.any():
+            sizes[self.is_plane] = self.planes[self.is_plane, COMPLEXITY]
+        return sizes
 
     def partition(self) -> bytes:
         """Equal for two drafts exactly if they put the same cells together in leaves."""
@@ -100,10 +121,11 @@ class Draft(NamedTuple):
         nodes, has_gap = self.nodes.copy(), (gaps[:, 0] >= 0) & (gaps[:, 1] < UNSEEN)
         nodes["cut"] = np.where(has_gap, (gaps.sum(axis=1) - 1) // 2, nodes["cut"])
         sides = np.where(seen > 0, self.sides, upper_is_heavier[:, None]).astype(np.uint8)
-        return Draft(self.ids, nodes, sides)
+        return self._replace(nodes=nodes, sides=sides)
 
     def _tree(self) -> Tree:
-        return self.write(new_tree(int(self.ids[-1]).bit_length() - 1, 0, self.sides.shape[1]))
+        depth = int(self.ids[-1]).bit_length() - 1
+        return self.write(new_tree(depth, 0, self.sides.shape[1], self.planes.shape[1]))
 
     def _places(self) -> Ints:
         places = np.zeros(self.ids[-1] + 1, np.int64)

@@ -1,5 +1,6 @@
 """A table's cells as a problem for the kernels, and their answer as a model's tree."""
 
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -7,14 +8,29 @@ from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import Feature
+from duckopt.model.splits import Split
 from duckopt.model.tree import Node, Tree, assemble
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import scatter
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
 from duckopt.training.codebooks import Codebook, Observed
 from duckopt.training.drafts import UNSEEN, Draft, Survey
-from duckopt.training.settings import Settings
-from duckopt_udfs.layout import NO_FEATURE, Cells, Floats, Indices, Ints, Loss, Problem, Rules
+from duckopt.training.hyperplanes import PlaneInputs
+from duckopt.training.leaf_models import LeafModels, leaf_rules
+from duckopt.training.settings import PlaneSettings, Settings
+from duckopt_udfs.layout import (
+    NO_FEATURE,
+    PLANE,
+    Cells,
+    Flags,
+    Floats,
+    Formulas,
+    Indices,
+    Ints,
+    Loss,
+    Problem,
+    Rules,
+)
 
 # Gains below this share of a single leaf's loss are rounding noise.
 TOLERANCE = 1e-11
@@ -34,6 +50,9 @@ def minimums(task: Task, settings: Settings) -> list[Minimum]:
         tally = np.zeros(task.offsets[-1])
         tally[task.searched] = own
         found.append(Minimum(tally, least * _SLACK))
+    if task.linear and task.linear.treatment_rows:
+        for tally in np.eye(task.offsets[-1])[task.offsets[2] : task.offsets[3]]:
+            found.append(Minimum(tally, task.linear.treatment_rows * _SLACK))
     return found
 
 
@@ -63,11 +82,37 @@ class Encoding:
                 "monotonic_cst needs leaves that predict one number: a mean, a hazard, or the "
                 "probability of one of two classes."
             )
+        self.planes = PlaneInputs(table, self.books, settings.planes)
         self.n_free = max((book.n_free for book in self.books), default=0)
         self._minimums = [self._through_searched(one) for one in minimums(task, settings)]
         # The kernels' sums: the searched ones, then any that only a minimum reads.
         needed = {int(place) for one in self._minimums for place in np.flatnonzero(one.tally)}
         self._sums: Ints = np.array([*task.searched, *sorted(needed - set(task.searched))])
+
+    @property
+    def has_formulas(self) -> bool:
+        """Whether the search has hyperplanes or linear leaves."""
+        return bool(self.planes.inputs or self.task.linear)
+
+    def without_planes(self) -> "Encoding":
+        """The same problem, with parallel splits only."""
+        plain, cells = copy(self), self.cells
+        plain.planes = PlaneInputs(self.table, self.books, PlaneSettings())
+        plain.cells = cells._replace(formulas=plain._formulas())
+        return plain
+
+    @cached_property
+    def leaf_models(self) -> LeafModels:
+        """Fits a task's linear leaves to the cells."""
+        return LeafModels(self.task, self.table)
+
+    def _formulas(self) -> Formulas | None:
+        if not self.has_formulas:
+            return None
+        regressors, rules = np.zeros((len(self.table), 0)), leaf_rules(self.task, 0.0)
+        if self.task.linear:
+            regressors = self.leaf_models.regressors
+        return Formulas(self.planes.matrix, regressors, self.planes.rules, rules)
 
     def _through_searched(self, minimum: Minimum) -> Minimum:
         """The same minimum, read from the searched sums where they hold it: that saves an entry."""
@@ -106,6 +151,7 @@ class Encoding:
             values=values,
             weights=table.weights.copy(),
             floors=np.where(np.abs(floors) < 1e-13 * table.weights, 0.0, floors),
+            formulas=self._formulas(),
         )
 
     def problems(self, settings: Settings, shares: Floats | None = None) -> tuple[Problem, Problem]:
@@ -116,6 +162,9 @@ class Encoding:
         total = (
             table.total if shares is None else table.sum_by(np.zeros(len(table), int), 1, shares)[0]
         )
+        if cells.formulas and self.task.linear:
+            leaves = leaf_rules(self.task, total[WEIGHT])
+            cells = cells._replace(formulas=cells.formulas._replace(leaves=leaves))
         baseline, fraction = self.task.baseline(total), total[COUNT] / table.total[COUNT]
         tolerance = max(TOLERANCE * baseline, 1e-14 * total[WEIGHT])
         indices = [book.index for book in self.books]
@@ -162,15 +211,20 @@ class Encoding:
         survey = self._survey_as_cut(draft) if self.is_monotone else draft.survey(self.cells)
         gaps, seen, upper_is_heavier = survey
         lowers, is_split = draft.lower_children().tolist(), draft.is_split
+        leaves = draft.ids[draft.leaves_of(self.cells)] if draft.is_plane.any() else draft.ids
 
         def visit(place: int) -> tuple[Node, tuple[int, int]]:
             if not is_split[place]:
                 return Node(), (0, 0)
-            low, high = gaps[place].tolist()
-            found = Observed(
-                draft.sides[place], seen[place], low, high, bool(upper_is_heavier[place])
-            )
-            split, is_swapped = self.books[draft.nodes["feature"][place]].split(found)
+            feature, (low, high) = draft.nodes["feature"][place], gaps[place].tolist()
+            split: Split
+            if feature == PLANE:
+                picks, is_upper = _cells_below(leaves, int(draft.ids[place]))
+                split, is_swapped = self.planes.split(draft.planes[place], picks, is_upper)
+            else:
+                is_heavier = bool(upper_is_heavier[place])
+                found = Observed(draft.sides[place], seen[place], low, high, is_heavier)
+                split, is_swapped = self.books[feature].split(found)
             return Node(split), (lowers[place] + is_swapped, lowers[place] + 1 - is_swapped)
 
         return Tree(assemble(0, visit))
@@ -182,7 +236,11 @@ class Encoding:
         knew to be apart. For the same reason, a value that training never saw missing goes where
         the feature's median does, and not to each node's heavier child.
         """
-        features, cuts, cells = draft.nodes["feature"], draft.nodes["cut"], self.cells
+        features, cuts, cells = (
+            np.maximum(draft.nodes["feature"], 0),
+            draft.nodes["cut"],
+            self.cells,
+        )
         cuts = np.clip(cuts, cells.n_free[features] - 1, cells.n_codes[features] - 1)
         gaps = np.stack([cuts, cuts + 1], axis=1)
         gaps[gaps[:, 0] < cells.n_free[features], 0] = -1
@@ -194,13 +252,26 @@ class Encoding:
         return Survey(gaps, np.ones(draft.sides.shape), takes_median)
 
 
+def _cells_below(leaves: Ints, node: int) -> tuple[Ints, Flags]:
+    """The cells below a node, and whether on its upper side, given heap numbers of leaves."""
+    steps = np.frexp(leaves)[1] - node.bit_length() - 1
+    children = leaves >> np.maximum(steps, 0)
+    picks = np.flatnonzero(children >> 1 == node)
+    return picks, children[picks] % 2 == 1
+
+
 def take(cells: Cells, shares: Floats) -> Cells:
     """The cells with a positive share, each scaled by it."""
     is_kept = shares > 0
     kept = np.flatnonzero(is_kept)
     positions = (np.cumsum(is_kept) - 1).astype(np.uint32)
     order = positions[cells.order[is_kept[cells.order]]]
+    if formulas := cells.formulas:
+        formulas = formulas._replace(
+            inputs=formulas.inputs[kept], regressors=formulas.regressors[kept]
+        )
     return cells._replace(
+        formulas=formulas,
         codes=cells.codes.take(kept, axis=1),
         order=order.reshape(len(cells.order), len(kept)),
         slots=cells.slots.take(kept, axis=1),

@@ -28,6 +28,9 @@ _SHAKES = ((8, 4), (4, 8), (2, 12))
 _SMALL_TABLE, _MOST_BOOST = 100_000, 8
 # Cells for the restarts' first pass, and for the shakes. Later samples grow by the factor.
 _OPENING_CELLS, _MAIN_CELLS, _GROWTH = 4_000, 16_000, 4
+# With formulas: the efforts, the cells for the restarts, and the shares of restarts and of shakes.
+_QUICK_FORMULAS, _FULL_FORMULAS = FULL._replace(passes=3), FULL._replace(passes=6)
+_FORMULA_CELLS, _FORMULA_RESTARTS, _FORMULA_SHAKES = 2_000, 0.4, 0.3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -47,6 +50,7 @@ class Race:
     ) -> None:
         self._encoding, self._settings, self._crew = encoding, settings, crew
         self._shares = np.ones(len(encoding.table)) if shares is None else shares
+        self._given_shares = shares
         self._random = np.random.default_rng(settings.seed)
         self._leaf = Draft.leaf(encoding.n_free)
         self.problems = encoding.problems(settings, shares)
@@ -59,15 +63,38 @@ class Race:
         greedy = Order(self._leaf, GREEDY, 0, is_essential=True)
         if not settings.localsearch:
             return self._round(whole, [greedy])
+        if self._encoding.has_formulas:
+            return self._run_with_formulas(greedy, starts)
         if settings.max_depth == 1:
             return self._round(whole, [greedy._replace(effort=FULL)])
         problems = self._sample(_MAIN_CELLS)
         field = self._round(problems, [greedy])
-        opened = self._round(self._sample(_OPENING_CELLS), self._openings())
+        opened = self._round(self._sample(_OPENING_CELLS), self._openings(settings.restarts, QUICK))
         # The greedy tree always goes on, so that no result is worse than it.
         leaders = [*field, *starts, *opened[: math.ceil(settings.restarts * _KEPT)]]
         field = self._perturb(problems, self._settle(problems, leaders, FULL) or field)
-        size = _MAIN_CELLS
+        return self._grow_samples(problems, field)
+
+    def _run_with_formulas(self, greedy: Order, starts: Sequence[Draft]) -> list[Draft]:
+        """Each move costs more, so the field is smaller. Parallel trees lead the way for planes."""
+        settings, parallel = self._settings, []
+        if self._encoding.planes.inputs:
+            with self._crew.runner.sparing(0.3):
+                plain = self._encoding.without_planes()
+                parallel = Race(plain, settings, self._crew, self._given_shares).run()[:2]
+        problems, share = self._sample(_MAIN_CELLS), min((settings.max_depth or 0) / 3, 1)
+        field = self._round(problems, [greedy])
+        count = math.ceil(settings.restarts * _FORMULA_RESTARTS * share)
+        opened = self._round(self._sample(_FORMULA_CELLS), self._openings(count, _QUICK_FORMULAS))
+        leaders = [*field, *parallel, *starts, *opened[: math.ceil(count * _KEPT)]]
+        field = self._settle(problems, leaders, _FULL_FORMULAS) or field
+        field = self._perturb(problems, field, _FULL_FORMULAS, _FORMULA_SHAKES * share)
+        field = self._grow_samples(problems, field)
+        return ranked([*parallel[:1], *field], self.problems)
+
+    def _grow_samples(self, problems: Problems, field: list[Draft]) -> list[Draft]:
+        """Settle ever fewer leaders on ever more of the cells."""
+        whole, size = self.problems, _MAIN_CELLS
         while problems is not whole:
             problems = self._sample(size := size * _GROWTH)
             leaders = field[: 2 if problems is whole else 4]
@@ -75,31 +102,33 @@ class Race:
             field = self._settle(problems, leaders, FULL._replace(passes=3)) or field
         return field
 
-    def _openings(self) -> list[Order]:
+    def _openings(self, count: int, effort: Effort) -> list[Order]:
         """Each feature's greedy split at the root, and then cuts spread evenly over its range."""
         n_features, root = len(self._encoding.books), self.problems[0].rules.root_feature
         features = self._random.permutation(n_features).tolist() if root < 0 else [root]
         phases = self._random.random(len(features)).tolist()
         orders = []
-        for index in range(self._settings.restarts):
+        for index in range(count):
             lap, place = divmod(index, len(features))
             quantile = (phases[place] + lap * _GOLDEN) % 1 if lap else GREEDY_CUT
-            order = self._order(self._leaf, QUICK)
+            order = self._order(self._leaf, effort)
             orders.append(order._replace(feature=features[place], quantile=quantile))
         return orders
 
     def _settle(self, problems: Problems, drafts: Sequence[Draft], effort: Effort) -> list[Draft]:
         return self._round(problems, [self._order(draft.reopened(), effort) for draft in drafts])
 
-    def _perturb(self, problems: Problems, field: list[Draft]) -> list[Draft]:
+    def _perturb(
+        self, problems: Problems, field: list[Draft], base: Effort = FULL, share: float = 1.0
+    ) -> list[Draft]:
         """Shake the leaders, in rounds of fewer trees and more shakes."""
         # Shakes are cheap on a small table, and there a few cells decide which tree is best.
         boost = min(max(_SMALL_TABLE / problems[0].cells.codes.size, 1) ** 0.7, _MOST_BOOST)
-        work = boost * self._settings.restarts / 100
+        work = share * boost * self._settings.restarts / 100
         for size, shakes in _SHAKES:
             # At depth 2 every tree is shaken into the same few.
             count = math.ceil(size * work**0.5 / (4 if self._settings.max_depth == 2 else 1))
-            effort = FULL._replace(shakes=math.ceil(shakes * work**0.5))
+            effort = base._replace(shakes=math.ceil(shakes * work**0.5))
             results = self._crew.run(problems, [self._order(one, effort) for one in field[:count]])
             field = ranked([*results, *field], problems)
         return field

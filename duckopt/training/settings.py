@@ -1,6 +1,6 @@
 """A learner's parameters as the training reads them: checked, and with features resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -14,6 +14,24 @@ class FeatureRule(NamedTuple):
     cut_points: tuple[int | float, ...] | None = None
     # 1 if predictions may only rise with the feature, -1 if they may only fall.
     direction: int = 0
+
+
+class PlaneFamily(NamedTuple):
+    """One hyperplane configuration."""
+
+    features: tuple[int, ...]
+    # The complexity of a plane on 1, 2, ... features, for as many as it may have.
+    penalties: tuple[float, ...]
+    # "continuous", "discrete", or the weights allowed besides 0.
+    values: str | tuple[float, ...] = "continuous"
+
+
+class PlaneSettings(NamedTuple):
+    """Which hyperplanes the search tries."""
+
+    families: tuple[PlaneFamily, ...] = ()
+    restarts: int = 5
+    is_normalised: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,3 +51,4 @@ class Settings:
     warm_criterion: str | None = None
     root_feature: int | None = None
     seed: int = 0
+    planes: PlaneSettings = field(default_factory=PlaneSettings)

@@ -89,10 +89,10 @@ class _CalleeCompiler(Compiler):
 
 
 class _Callee(CPUDispatcher):
-    def __init__(self, function: Any, *attributes: str, inline: str = "never") -> None:
+    def __init__(self, function: Any, *attributes: str, inline: str = "never", **more: Any) -> None:
         function.llvm_attributes = attributes
         options = {**_OPTIONS, "no_cpython_wrapper": True, "forceinline": False, "inline": inline}
-        super().__init__(function, targetoptions=options, pipeline_class=_CalleeCompiler)
+        super().__init__(function, targetoptions=options | more, pipeline_class=_CalleeCompiler)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         """Compile once, and not again for each constant that a caller passes."""
@@ -117,6 +117,11 @@ def kernel(function: Function) -> Function:
 def vectorised(function: Function) -> Function:
     """Compile a callee whose loops are worth the much longer time to vectorise and unroll."""
     return cast(Function, _Callee(function, "noinline"))
+
+
+def reassociated(function: Function) -> Function:
+    """Like `vectorised`, and free to add in any fixed order, so that sums vectorise too."""
+    return cast(Function, _Callee(function, "noinline", fastmath={"reassoc", "contract"}))
 
 
 def inline(function: Function) -> Function:

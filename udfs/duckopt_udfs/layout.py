@@ -20,6 +20,9 @@ Records = NDArray[Any]
 
 ROOT = 1
 LEAF = -1
+PLANE = -2
+# A row of `Tree.planes` holds a weight per input, and then these.
+THRESHOLD, MISSING_SIDE, COMPLEXITY, FAMILY, ORIENTATION = range(-5, 0)
 NO_FEATURE = -1
 LANES = 1024
 # Sums found by subtraction are not exactly zero when empty. This keeps ratios of them harmless.
@@ -27,7 +30,7 @@ TINY = 1e-9
 
 NODE = np.dtype(
     [
-        ("feature", np.int64),  # LEAF for a leaf
+        ("feature", np.int64),  # LEAF for a leaf, PLANE for a hyperplane
         ("cut", np.int64),
         ("size", np.int64),  # cells that reach the node
         ("signature", np.int64),  # sum of a random number per cell: tells when the cells change
@@ -55,6 +58,42 @@ TERM = np.dtype(
 )
 
 
+class PlaneRules(NamedTuple):
+    """What hyperplanes may look like. A *family* is one hyperplane configuration."""
+
+    owners: Ints  # (input,): the feature that an input comes from. One feature's are adjacent
+    units: Floats  # (input,): the user's units in one of the input's
+    allowed: Flags  # (family, input)
+    penalties: Floats  # (family, number of features): the complexity; infinite if too many
+    values: Floats  # (family, value): the weights allowed, or for integers those to try first
+    kinds: Ints  # (family,): CONTINUOUS, INTEGER or LISTED
+    restarts: int
+    is_normalised: bool
+
+
+CONTINUOUS, INTEGER, LISTED = range(3)
+
+
+class LeafRules(NamedTuple):
+    """How linear leaves are fitted. Regressor 0 is the constant 1."""
+
+    strengths: Floats  # (sum,): the lasso's penalty on a target, per unit of weight
+    factors: Floats  # (regressor,): multiplies the penalty
+    total_weight: float  # multiplies it too; 0 stands for each leaf's own weight
+    origin: Floats  # (regressor + sum,): a point that every fit must pass through, or empty
+    n_grams: int  # matrices of second moments: 0 for LDA alone, else 1 or one per treatment
+    is_naive: bool
+
+
+class Formulas(NamedTuple):
+    """What hyperplanes and linear leaves read. Either part may have no columns."""
+
+    inputs: Floats  # (cell, input), with NaN for missing
+    regressors: Floats  # (cell, regressor), standardised and filled in
+    planes: PlaneRules
+    leaves: LeafRules
+
+
 class Cells(NamedTuple):
     """What the search knows of the table. Weights average 1 and entries are of that order."""
 
@@ -66,6 +105,8 @@ class Cells(NamedTuple):
     values: Floats  # (entry, cell)
     weights: Floats  # (cell,)
     floors: Floats  # (cell,): the cost of a leaf that holds this cell alone
+    # `Formulas`, or None. Kernels are compiled apart for None, and then hold no code for formulas.
+    formulas: Any = None
 
 
 class Loss(NamedTuple):
@@ -105,6 +146,8 @@ class Tree(NamedTuple):
     nodes: Records  # of NODE
     sums: Floats  # (node, sum)
     sides: Bytes  # (node, free code): 1 sends the code to the upper child
+    planes: Floats  # (node, input + 5): lower if the weighted inputs are at most THRESHOLD
+    models: Floats  # (node, sum, regressor): as a linear leaf, a formula per class or target
 
 
 class Span(NamedTuple):
@@ -134,12 +177,27 @@ class Scratch(NamedTuple):
     tags: Ints  # (3, lane or level)
     nodes: Ints  # (node,)
     random: NDArray[np.uint64]  # (1,): the generator's state
+    bench: Any = None  # a `benches.Bench`, if the cells have formulas
 
 
-def new_tree(max_depth: int, n_sums: int, n_free: int) -> Tree:
+def no_planes() -> PlaneRules:
+    """Rules that allow no hyperplane."""
+    whole, table = np.zeros(0, np.int64), np.zeros((0, 0))
+    return PlaneRules(whole, np.zeros(0), table.astype(bool), table, table, whole, 0, True)
+
+
+def new_tree(
+    max_depth: int, n_sums: int, n_free: int, plane_width: int = 0, n_regressors: int = 0
+) -> Tree:
     """Allocate a tree, with a level to spare for `prune` to cut. Unused pages cost nothing."""
     size = 2 ** (max_depth + 2)
-    return Tree(np.zeros(size, NODE), np.zeros((size, n_sums)), np.zeros((size, n_free), np.uint8))
+    return Tree(
+        nodes=np.zeros(size, NODE),
+        sums=np.zeros((size, n_sums)),
+        sides=np.zeros((size, n_free), np.uint8),
+        planes=np.zeros((size, plane_width)),
+        models=np.zeros((size, n_sums, n_regressors)),
+    )
 
 
 def new_lanes(n_sums: int, n_lanes: int = LANES) -> Lanes:

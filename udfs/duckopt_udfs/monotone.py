@@ -10,6 +10,7 @@ import numpy as np
 from duckopt_udfs.jit import inline, kernel, vectorised
 from duckopt_udfs.layout import (
     LEAF,
+    PLANE,
     ROOT,
     TINY,
     Cells,
@@ -64,7 +65,7 @@ def _are_apart(cells: Cells, tree: Tree, child: int, other_tree: Tree, other_chi
     """Whether no value of one feature passes both of the splits above two nodes."""
     split, other = tree.nodes[child >> 1], other_tree.nodes[other_child >> 1]
     feature, side, other_side = split["feature"], child & 1, other_child & 1
-    if feature != other["feature"]:
+    if feature != other["feature"] or feature == PLANE:
         return False
     for code in range(cells.n_free[feature]):
         passes = tree.sides[child >> 1, code] == side
@@ -87,7 +88,8 @@ def find_bounds(
         tree = inner if _is_within(branch >> 1, top) else outer
         feature = tree.nodes[branch >> 1]["feature"]
         # Positive if the leaves across this split must be higher.
-        sign = problem.rules.directions[feature] * (1 - 2 * (branch & 1))
+        # No hyperplane reads a constrained feature.
+        sign = 0 if feature == PLANE else problem.rules.directions[feature] * (1 - 2 * (branch & 1))
         stack[0], size = branch ^ 1, abs(sign)
         while size:
             size -= 1

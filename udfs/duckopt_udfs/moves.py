@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
+from duckopt_udfs.benches import Bench
 from duckopt_udfs.chance import below, uniform
 from duckopt_udfs.jit import inline, kernel
 from duckopt_udfs.layout import LEAF, ROOT, Ints, Problem, Scratch, Span, Tree
 from duckopt_udfs.lookahead import MAX_BINS, Grid, look_ahead, take_proposal
 from duckopt_udfs.monotone import HIGHEST, LOWEST, conform, find_bounds, is_in_order
+from duckopt_udfs.planes import Request, tilt
 from duckopt_udfs.resplit import price_leaves, propose_resplit
 from duckopt_udfs.stumps import split_on
 from duckopt_udfs.trees import (
@@ -29,6 +31,8 @@ from duckopt_udfs.trees import (
 from duckopt_udfs.workspace import Effort, Work
 
 _MIN_BINS = 8
+# How often a node that has been searched still tries hyperplanes far from its own split.
+_THOROUGH_SHARE = 0.25
 
 
 @inline
@@ -93,11 +97,26 @@ def fit_stump(
     return bool(bar < held)
 
 
+@inline
+def _tilts(
+    problem: Problem, work: Work, bench: Bench | None, node: int, span: Span, bar: float
+) -> bool:
+    """Give the trial a hyperplane in place of the tree's split, if one gets under `bar`."""
+    if bench is not None and not is_forced(problem.rules, node):
+        is_new = not work.tree.nodes[node]["searched"]
+        is_thorough = is_new or uniform(work.scratch.random) < _THOROUGH_SHARE
+        request = Request(node, bar, problem.rules.penalty, problem.rules.tolerance, is_thorough)
+        return tilt(problem.cells, work, work.tree, work.trial, members(span), request)
+    return False
+
+
 @kernel
 def move_node(problem: Problem, work: Work, node: int, span: Span) -> bool:
     """Change the trial by its best node move, if it has one. It then needs a tally."""
     trial, scratch = work.trial, work.scratch
-    move = propose_resplit(problem, scratch, trial, node, span, work.prices, work.regrets)
+    move, regret = propose_resplit(problem, work, trial, node, span)
+    if _tilts(problem, work, scratch.bench, node, span, regret):
+        return True
     if move == -1:
         swap_children(trial, node, scratch.nodes)
     elif move > 1:

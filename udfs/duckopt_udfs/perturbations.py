@@ -4,17 +4,22 @@ import math
 
 import numpy as np
 
+from duckopt_udfs.benches import Bench
 from duckopt_udfs.chance import below, uniform
 from duckopt_udfs.jit import inline, kernel
-from duckopt_udfs.layout import LEAF, Ints, Problem, Scratch, Span, Tree
+from duckopt_udfs.layout import LEAF, PLANE, Ints, Problem, Scratch, Span, Tree
 from duckopt_udfs.lookahead import Grid, take_proposal
 from duckopt_udfs.losses import fill_prices
+from duckopt_udfs.model_stumps import fit_model_stump
 from duckopt_udfs.moves import (
     fit_stump,
     survey_splits,
     unsettle,
 )
+from duckopt_udfs.planes import Request, tilt
+from duckopt_udfs.resplit import fill_regrets, price_leaves
 from duckopt_udfs.trees import (
+    complexity,
     copy_node,
     depth_of,
     evaluate,
@@ -31,14 +36,47 @@ from duckopt_udfs.workspace import GREEDY_CUT, Job, Work
 
 # The shares of perturbations of each kind. The rest put a random split on top.
 _NUDGES, _REMOVALS, _ROTATIONS = 0.25, 0.1, 0.3
+# Between a new hyperplane and its leaves.
+_TURNS = 3
+
+
+@inline
+def _splits_for_models(
+    work: Work, bench: Bench | None, job: Job, tree: Tree, node: int, span: Span, features: Ints
+) -> bool:
+    if bench is not None and tree.models.shape[2]:
+        fit_model_stump(job.warm, work.scratch, tree, node, span, features)
+        return True
+    return False
 
 
 @kernel
-def _split_greedily(work: Work, job: Job, node: int, span: Span, features: Ints) -> None:
+def split_greedily(work: Work, job: Job, tree: Tree, node: int, span: Span, features: Ints) -> None:
     """Make a node the best stump on `features` by the warm-start loss, paying or not."""
-    make_leaf(work.tree, node)
-    tally(job.warm.cells, job.warm.loss, work.scratch, work.tree, node, members(span))
-    fit_stump(job.warm, work.scratch, work.tree, node, span, features)
+    make_leaf(tree, node)
+    tally(job.warm.cells, job.warm.loss, work.scratch, tree, node, members(span))
+    if not _splits_for_models(work, work.scratch.bench, job, tree, node, span, features):
+        fit_stump(job.warm, work.scratch, tree, node, span, features)
+
+
+@kernel
+def lean(
+    problem: Problem, work: Work, bench: Bench | None, job: Job, tree: Tree, node: int, span: Span
+) -> None:
+    """Turn a new stump into a hyperplane: fit its leaves and its split by turns."""
+    if bench is not None:
+        warm, rules, rows = job.warm, problem.rules, members(span)
+        has_planes = len(problem.cells.formulas.planes.kinds) > 0
+        if not has_planes or is_forced(rules, node) or tree.nodes[node]["feature"] == LEAF:
+            return
+        for turn in range(_TURNS):
+            tally(warm.cells, warm.loss, work.scratch, tree, node, rows)
+            price_leaves(warm, work.scratch, tree, node, work.prices)
+            regret = fill_regrets(warm, work, tree, node, rows)[0]
+            regret += rules.penalty * (complexity(tree, node) - 1.0)
+            request = Request(node, regret, rules.penalty, rules.tolerance, turn == 0)
+            if not tilt(warm.cells, work, tree, tree, rows, request):
+                return
 
 
 @kernel
@@ -52,10 +90,10 @@ def adopt_split(problem: Problem, work: Work, node: int, span: Span) -> None:
 
 
 @kernel
-def grow(problem: Problem, work: Work, grid: Grid, job: Job, node: int, span: Span) -> None:
+def grow(problem: Problem, work: Work, grid: Grid | None, job: Job, node: int, span: Span) -> None:
     """Split a leaf: greedily on a random few features, or by looking two levels ahead."""
-    features, random = grid.features, work.scratch.random
-    if job.effort.passes and uniform(random) < 0.5:
+    features, random = work.shuffled, work.scratch.random
+    if grid is not None and job.effort.passes and uniform(random) < 0.5:
         n_axes = survey_splits(problem, work, grid, job.effort, node, span)
         if take_proposal(problem.cells, grid, n_axes, work.tree, node) < np.inf:
             sprout(work.tree, node)
@@ -68,7 +106,8 @@ def grow(problem: Problem, work: Work, grid: Grid, job: Job, node: int, span: Sp
             for index in range(count):
                 other = index + below(random, len(features) - index)
                 features[index], features[other] = features[other], features[index]
-        _split_greedily(work, job, node, span, features[:count])
+        split_greedily(work, job, work.tree, node, span, features[:count])
+        lean(problem, work, work.scratch.bench, job, work.tree, node, span)
     adopt_split(problem, work, node, span)
 
 
@@ -81,7 +120,8 @@ def open_split(
     cells, tree = problem.cells, work.tree
     rows = span.lists[feature][span.start : span.stop]
     if quantile == GREEDY_CUT:
-        _split_greedily(work, job, node, span, work.features[feature : feature + 1])
+        split_greedily(work, job, tree, node, span, work.features[feature : feature + 1])
+        lean(problem, work, work.scratch.bench, job, tree, node, span)
         return
     # Cells count by weight and by loss alike, or else a rare class would never be divided.
     prices = work.prices[node]
@@ -102,6 +142,8 @@ def open_split(
     for code in range(cells.n_free[feature]):
         tree.sides[node, code] = below(work.scratch.random, 2)
     sprout(tree, node)
+    if work.scratch.bench is not None and below(work.scratch.random, 2):
+        lean(problem, work, work.scratch.bench, job, tree, node, span)
 
 
 @inline
@@ -147,10 +189,13 @@ def perturb(problem: Problem, work: Work, job: Job, node: int, span: Span) -> No
     """Disturb a subtree in one of several ways."""
     tree, scratch, rules = work.tree, work.scratch, problem.rules
     record, draw = tree.nodes[node], uniform(scratch.random)
-    if rules.max_depth - depth_of(node) <= 2 or record["feature"] == LEAF:
+    is_solved_outright = scratch.bench is None and rules.max_depth - depth_of(node) <= 2
+    if is_solved_outright or record["feature"] == LEAF:
         record["searched"] = False
         unsettle(tree, node)
         return
+    if record["feature"] == PLANE:
+        draw = _NUDGES + (1.0 - _NUDGES) * draw
     if draw < _NUDGES:
         _nudge(problem, work, node, span)
     elif draw < _NUDGES + _REMOVALS and not is_forced(rules, node):

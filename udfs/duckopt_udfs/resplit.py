@@ -6,32 +6,57 @@ minimises the summed regret of the cells that it sends down, which one running s
 finds exactly, whatever the loss and however many leaves there are.
 """
 
+from duckopt_udfs.benches import Bench
 from duckopt_udfs.jit import inline, kernel
 from duckopt_udfs.layout import LEAF, Bytes, Cells, Floats, Indices, Problem, Scratch, Span, Tree
+from duckopt_udfs.leaf_models import price_by_model
 from duckopt_udfs.losses import fill_prices
 from duckopt_udfs.stumps import place_cut
-from duckopt_udfs.trees import find_leaf, is_forced, list_nodes, members, price_cell, side_of
+from duckopt_udfs.trees import (
+    complexity,
+    find_leaf,
+    is_forced,
+    list_nodes,
+    members,
+    price_cell,
+    side_of,
+)
+from duckopt_udfs.workspace import Work
 
 
 @kernel
-def price_leaves(problem: Problem, scratch: Scratch, tree: Tree, top: int, prices: Floats) -> int:
-    """Write the prices of a subtree's leaves, by node, and return its number of splits."""
-    count = list_nodes(tree, top, scratch.nodes)
-    for node in scratch.nodes[:count]:
+def price_leaves(problem: Problem, scratch: Scratch, tree: Tree, top: int, prices: Floats) -> float:
+    """Write the prices of a subtree's leaves, by node, and return its complexity."""
+    size = 0.0
+    for node in scratch.nodes[: list_nodes(tree, top, scratch.nodes)]:
         if tree.nodes[node]["feature"] == LEAF:
             fill_prices(problem.loss, scratch.lanes, tree.sums[node], prices[node])
-    return count // 2
+        else:
+            size += complexity(tree, node)
+    return size
+
+
+@inline
+def _cost_at(
+    problem: Problem, bench: Bench | None, tree: Tree, leaf: int, cell: int, prices: Floats
+) -> float:
+    if bench is not None and tree.models.shape[2]:
+        return price_by_model(problem.cells, problem.loss, bench.desk, cell, tree.models[leaf])
+    return price_cell(problem.cells, cell, prices[leaf])
 
 
 @kernel
 def fill_regrets(
-    cells: Cells, tree: Tree, node: int, rows: Indices, prices: Floats, regrets: Floats
+    problem: Problem, work: Work, tree: Tree, node: int, rows: Indices
 ) -> tuple[float, float]:
     """Write the cells' regrets. Returns their sum over the present lower side, and over all."""
+    cells, bench, prices, regrets = problem.cells, work.scratch.bench, work.prices, work.regrets
     present, whole = 0.0, 0.0
     for cell in rows:
-        lower = price_cell(cells, cell, prices[find_leaf(cells, tree, 2 * node, cell)])
-        upper = price_cell(cells, cell, prices[find_leaf(cells, tree, 2 * node + 1, cell)])
+        lower = _cost_at(problem, bench, tree, find_leaf(cells, tree, 2 * node, cell), cell, prices)
+        upper = _cost_at(
+            problem, bench, tree, find_leaf(cells, tree, 2 * node + 1, cell), cell, prices
+        )
         regrets[cell] = lower - upper
         present += (lower - upper) * (1 - side_of(cells, tree, node, cell))
         whole += lower - upper
@@ -108,23 +133,19 @@ def best_resplit(
 
 @kernel
 def propose_resplit(
-    problem: Problem,
-    scratch: Scratch,
-    tree: Tree,
-    node: int,
-    span: Span,
-    prices: Floats,
-    regrets: Floats,
-) -> int:
+    problem: Problem, work: Work, tree: Tree, node: int, span: Span
+) -> tuple[int, float]:
     """Find the best node move on an evaluated subtree, and say what is left to do.
 
     Returns 0 if there is none; 1 if the node has a new split; -1 if it has one and its subtrees
-    must change places; or the child that should take the node's place.
+    must change places; or the child that should take the node's place. Also returns the regret
+    after that move, with any penalty beyond that of one parallel split.
     """
-    rules = problem.rules
+    rules, scratch, prices, regrets = problem.rules, work.scratch, work.prices, work.regrets
     lower_splits = price_leaves(problem, scratch, tree, 2 * node, prices)
     upper_splits = price_leaves(problem, scratch, tree, 2 * node + 1, prices)
-    least, whole = fill_regrets(problem.cells, tree, node, members(span), prices, regrets)
+    least, whole = fill_regrets(problem, work, tree, node, members(span))
+    least += rules.penalty * (complexity(tree, node) - 1.0)
     move = 0
     if not is_forced(rules, node):
         only_lower = whole - rules.penalty * (upper_splits + 1)
@@ -137,4 +158,4 @@ def propose_resplit(
         regret = best_resplit(problem, tree, node, span, regrets, 1.0 - 2 * reverse, least - offset)
         if regret < least - offset:
             move, least = 1 - 2 * reverse, regret + offset
-    return move
+    return move, least

@@ -15,7 +15,7 @@ from duckopt_udfs.moves import (
     offer,
     slack,
 )
-from duckopt_udfs.perturbations import adopt_split, grow, open_split, perturb
+from duckopt_udfs.perturbations import adopt_split, grow, lean, open_split, perturb, split_greedily
 from duckopt_udfs.references import by_reference
 from duckopt_udfs.trees import (
     copy_subtree,
@@ -31,15 +31,32 @@ from duckopt_udfs.trees import (
 from duckopt_udfs.workspace import Job, Work
 
 
+@inline
+def _search_again(problem: Problem, work: Work, job: Job, node: int, span: Span) -> None:
+    """With formulas, note that a node has had the costly moves, and give a stump a rival."""
+    tree, trial, scratch = work.tree, work.trial, work.scratch
+    record = tree.nodes[node]
+    record["searched"], record["searched_signature"] = True, record["signature"]
+    if tree.nodes[2 * node]["feature"] == LEAF and tree.nodes[2 * node + 1]["feature"] == LEAF:
+        split_greedily(work, job, trial, node, span, work.features)
+        lean(problem, work, scratch.bench, job, trial, node, span)
+        tally(problem.cells, problem.loss, scratch, trial, node, members(span))
+        conform(problem, scratch, trial, tree, node, members(span))
+        if offer(problem, work, node):
+            record["settled"] = False
+
+
 @kernel
-def _visit(problem: Problem, work: Work, grid: Grid, job: Job, node: int, span: Span) -> bool:
+def _visit(
+    problem: Problem, work: Work, grid: Grid | None, job: Job, node: int, span: Span
+) -> bool:
     """Try the moves that suit a node. Returns whether its children need visits of their own."""
     tree, scratch = work.tree, work.scratch
     record, height = tree.nodes[node], problem.rules.max_depth - depth_of(node)
     record["settled"] = True
     if height == 0:
         return False
-    if job.effort.passes and height <= 2:
+    if grid is not None and job.effort.passes and height <= 2:
         conform(problem, scratch, tree, tree, node, members(span))
         if height == 2:
             improve_bottom(problem, work, grid, job.effort, node, span)
@@ -60,6 +77,8 @@ def _visit(problem: Problem, work: Work, grid: Grid, job: Job, node: int, span: 
             conform(problem, scratch, work.trial, tree, node, members(span))
             if offer(problem, work, node):
                 record["settled"] = False
+        if grid is None and record["feature"] != LEAF and not record["searched"]:
+            _search_again(problem, work, job, node, span)
     if record["fresh"]:
         record["fresh"] = record["settled"] = False
     return bool(record["feature"] != LEAF)
@@ -74,7 +93,7 @@ def _push_children(stack: Ints, size: int, node: int, span: Span, middle: int) -
 
 @kernel
 def _descend(
-    problem: Problem, work: Work, grid: Grid, job: Job, top: int, whole: Span, bar: float
+    problem: Problem, work: Work, grid: Grid | None, job: Job, top: int, whole: Span, bar: float
 ) -> None:
     """Improve a subtree, pass by pass, until it settles or is unlikely to get under `bar`."""
     tree, lists, stack = work.tree, work.lists[1], work.stacks[1]
@@ -101,7 +120,9 @@ def _descend(
 
 
 @kernel
-def _shake(problem: Problem, work: Work, grid: Grid, job: Job, depth: int, whole: Span) -> None:
+def _shake(
+    problem: Problem, work: Work, grid: Grid | None, job: Job, depth: int, whole: Span
+) -> None:
     """Perturb every subtree at one depth and descend in it. Each is kept only if no worse."""
     tree, lists, stack, nodes = work.tree, work.lists[0], work.stacks[0], work.scratch.nodes
     stack[0, 0], stack[0, 1], stack[0, 2] = ROOT, whole.start, whole.stop
@@ -132,7 +153,7 @@ def _shake(problem: Problem, work: Work, grid: Grid, job: Job, depth: int, whole
 
 
 @kernel
-def _run(problem: Problem, work: Work, grid: Grid, job: Job) -> int:
+def _run(problem: Problem, work: Work, grid: Grid | None, job: Job) -> int:
     whole = Span(problem.cells.order, np.int64(0), problem.cells.order.shape[1])  # type: ignore[arg-type]
     scratch = work.scratch
     scratch.random[0] = job.seed
@@ -143,7 +164,7 @@ def _run(problem: Problem, work: Work, grid: Grid, job: Job) -> int:
         adopt_split(problem, work, ROOT, whole)
     for shake in range(job.effort.shakes + 1):
         if shake:
-            depth = below(scratch.random, max(problem.rules.max_depth - 1, 1))
+            depth = below(scratch.random, max(problem.rules.max_depth - (grid is not None), 1))
             _shake(problem, work, grid, job, depth, whole)
         if not work.tree.nodes[ROOT]["settled"]:
             _descend(problem, work, grid, job, ROOT, whole, np.inf)
@@ -154,3 +175,9 @@ def _run(problem: Problem, work: Work, grid: Grid, job: Job) -> int:
 def improve(problem: Problem, work: Work, grid: Grid, job: Job) -> int:
     """Improve `work.tree`. Returns its number of nodes, and lists them in `work.scratch.nodes`."""
     return _run(by_reference(problem), by_reference(work), by_reference(grid), by_reference(job))
+
+
+@entry
+def improve_formulas(problem: Problem, work: Work, grid: None, job: Job) -> int:
+    """`improve`, for cells with formulas. It has no depth-2 move, and is compiled on first use."""
+    return _run(by_reference(problem), by_reference(work), grid, by_reference(job))

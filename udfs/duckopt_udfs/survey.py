@@ -3,7 +3,7 @@
 import numpy as np
 
 from duckopt_udfs.jit import entry
-from duckopt_udfs.layout import LEAF, ROOT, Cells, Floats, Ints, Tree
+from duckopt_udfs.layout import LEAF, PLANE, ROOT, Cells, Floats, Ints, Tree
 from duckopt_udfs.trees import find_leaf, side_of
 
 
@@ -25,12 +25,14 @@ def survey(cells: Cells, tree: Tree, places: Ints, gaps: Ints, seen: Floats) -> 
         node = ROOT
         while tree.nodes[node]["feature"] != LEAF:
             feature, place = tree.nodes[node]["feature"], places[node]
-            code, side = np.int64(cells.codes[feature, cell]), side_of(cells, tree, node, cell)
-            if code < cells.n_free[feature]:
-                seen[place, code] += cells.weights[cell]
-            elif side:
-                gaps[place, 1] = min(gaps[place, 1], code)
-            else:
-                gaps[place, 0] = max(gaps[place, 0], code)
+            side = side_of(cells, tree, node, cell)
+            if feature != PLANE:
+                code = np.int64(cells.codes[feature, cell])
+                if code < cells.n_free[feature]:
+                    seen[place, code] += cells.weights[cell]
+                elif side:
+                    gaps[place, 1] = min(gaps[place, 1], code)
+                else:
+                    gaps[place, 0] = max(gaps[place, 0], code)
             seen[place, seen.shape[1] - 2 + side] += cells.weights[cell]
             node = 2 * node + side

@@ -2,15 +2,21 @@
 
 import numpy as np
 
+from duckopt_udfs.benches import Bench
 from duckopt_udfs.chance import scramble
-from duckopt_udfs.jit import inline, kernel, view
+from duckopt_udfs.jit import inline, kernel, reassociated, view
 from duckopt_udfs.layout import (
+    COMPLEXITY,
     LANES,
     LEAF,
+    MISSING_SIDE,
     NO_FEATURE,
+    PLANE,
     ROOT,
+    THRESHOLD,
     Cells,
     Floats,
+    Formulas,
     Indices,
     Ints,
     Loss,
@@ -20,6 +26,7 @@ from duckopt_udfs.layout import (
     Span,
     Tree,
 )
+from duckopt_udfs.leaf_models import fit_nodes
 from duckopt_udfs.losses import apply_limits, fill_costs
 
 # A cell's signature is uniform on 32 bits. Changing k cells moves a node's by k such variances.
@@ -43,9 +50,26 @@ def members(span: Span) -> Indices:
     return span.lists[0][span.start : span.stop]  # type: ignore[no-any-return]
 
 
+@reassociated
+def _side_of_plane(inputs: Floats, plane: Floats) -> int:
+    value = 0.0
+    for index in range(len(inputs)):
+        value += plane[index] * inputs[index] if plane[index] != 0.0 else 0.0
+    if value != value:
+        return int(plane[MISSING_SIDE])
+    return 1 if value > plane[THRESHOLD] else 0
+
+
 @inline
 def side_of(cells: Cells, tree: Tree, node: int, cell: int) -> int:
     """0 if the node's split sends the cell to the lower child, 1 if to the upper."""
+    return _side_of(cells, cells.formulas, tree, node, cell)
+
+
+@inline
+def _side_of(cells: Cells, formulas: Formulas | None, tree: Tree, node: int, cell: int) -> int:
+    if formulas is not None and tree.nodes[node]["feature"] == PLANE:
+        return _side_of_plane(formulas.inputs[cell], tree.planes[node])
     feature = np.uint64(tree.nodes[np.uint64(node)]["feature"])
     code = cells.codes[feature, cell]
     if code < cells.n_free[feature]:
@@ -78,6 +102,12 @@ def price_cell(cells: Cells, cell: int, prices: Floats) -> float:
 
 
 @inline
+def complexity(tree: Tree, node: int) -> float:
+    """How many penalties a node's split pays."""
+    return float(tree.planes[node, COMPLEXITY]) if tree.nodes[node]["feature"] == PLANE else 1.0
+
+
+@inline
 def is_forced(rules: Rules, node: int) -> bool:
     """Whether the user chose this node's feature."""
     return node == ROOT and rules.root_feature != NO_FEATURE
@@ -105,6 +135,11 @@ def copy_node(source: Tree, node: int, target: Tree, place: int) -> None:
         target.sums[place, index] = source.sums[node, index]
     for code in range(source.sides.shape[1]):
         target.sides[place, code] = source.sides[node, code]
+    for index in range(source.planes.shape[1]):
+        target.planes[place, index] = source.planes[node, index]
+    for regressor in range(source.models.shape[2]):
+        for index in range(source.models.shape[1]):
+            target.models[place, index, regressor] = source.models[node, index, regressor]
 
 
 @kernel
@@ -188,6 +223,17 @@ def tally(cells: Cells, loss: Loss, scratch: Scratch, tree: Tree, top: int, rows
         _finish_node(tree, nodes[position], top)
     for start in range(0, len(nodes), LANES):
         _cost_as_leaves(loss, scratch, tree, nodes[start : start + LANES])
+    _cost_as_models(cells, loss, scratch.bench, tree, nodes, rows)
+
+
+@inline
+def _cost_as_models(
+    cells: Cells, loss: Loss, bench: Bench | None, tree: Tree, nodes: Ints, rows: Indices
+) -> None:
+    if bench is not None and tree.models.shape[2]:
+        for cell in rows:
+            bench.desk.leaves[cell] = find_leaf(cells, tree, nodes[0], cell)
+        fit_nodes(cells, loss, bench.desk, tree, nodes, rows)
 
 
 @inline
@@ -248,7 +294,8 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
         if node >> rules.max_depth:
             record["feature"] = LEAF
         elif record["feature"] != LEAF:
-            cost = tree.nodes[2 * node]["cost"] + tree.nodes[2 * node + 1]["cost"] + rules.penalty
+            cost = tree.nodes[2 * node]["cost"] + tree.nodes[2 * node + 1]["cost"]
+            cost += rules.penalty * complexity(tree, node)
             if cost < record["leaf_cost"] or (is_forced(rules, node) and cost < np.inf):
                 record["cost"] = cost
             else:

@@ -4,7 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt_udfs.layout import Floats, Indices, Ints, Problem, Scratch, Tree, new_scratch, new_tree
+from duckopt_udfs.benches import new_bench
+from duckopt_udfs.layout import (
+    THRESHOLD,
+    Floats,
+    Indices,
+    Ints,
+    Problem,
+    Scratch,
+    Tree,
+    new_scratch,
+    new_tree,
+)
 from duckopt_udfs.lookahead import Grid, new_grid
 
 GREEDY_CUT = -1.0
@@ -47,24 +58,39 @@ class Work(NamedTuple):
     prices: Floats  # (node, sum)
     regrets: Floats  # (cell,)
     features: Ints  # (feature,): 0, 1, 2, ...
+    shuffled: Ints  # (feature,)
 
 
-def new_workspace(problem: Problem) -> tuple[Work, Grid]:
-    """Allocate for a problem, or for any other that is no larger in any dimension."""
+def workspace_shape(problem: Problem) -> tuple[int, ...]:
+    """What must be equal for two problems to share a workspace."""
+    cells, formulas = problem.cells, problem.cells.formulas
+    shape = (len(cells.codes), len(cells.slots), problem.loss.tallies.shape[1], cells.n_free.max())
+    if formulas is None:
+        return shape
+    return (*shape, formulas.inputs.shape[1], formulas.regressors.shape[1], formulas.leaves.n_grams)
+
+
+def new_workspace(problem: Problem) -> tuple[Work, Grid | None]:
+    """Allocate for a problem, or for any of its shape that has no more cells or depth."""
     cells, depth = problem.cells, problem.rules.max_depth
     n_features, n_cells = cells.codes.shape
     n_sums, n_free = problem.loss.tallies.shape[1], int(cells.n_free.max(initial=0))
-    tree = new_tree(depth, n_sums, n_free)
+    formulas, scratch, widths = cells.formulas, new_scratch(depth, n_sums, n_free), (0, 0)
+    if formulas is not None:
+        scratch = scratch._replace(bench=new_bench(formulas, depth, n_sums))
+        widths = (formulas.inputs.shape[1] - THRESHOLD, formulas.regressors.shape[1])
+    tree = new_tree(depth, n_sums, n_free, *widths)
     work = Work(
         tree=tree,
-        trial=new_tree(depth, n_sums, n_free),
-        backup=new_tree(depth, n_sums, n_free),
-        scratch=new_scratch(depth, n_sums, n_free),
+        trial=new_tree(depth, n_sums, n_free, *widths),
+        backup=new_tree(depth, n_sums, n_free, *widths),
+        scratch=scratch,
         lists=np.empty((3, n_features, n_cells), np.uint32),
         stacks=np.zeros((2, depth + 2, 3), np.int64),
         spare=np.empty((2, n_cells + 1), np.uint32),
         prices=np.zeros(tree.sums.shape),
         regrets=np.empty(n_cells),
         features=np.arange(n_features),
+        shuffled=np.arange(n_features),
     )
-    return work, new_grid(cells, n_sums, n_free)
+    return work, new_grid(cells, n_sums, n_free) if formulas is None else None

@@ -1,0 +1,84 @@
+"""The parameters of leaves that the search itself fits as formulas: LDA, and the lasso."""
+
+from typing import TYPE_CHECKING, Any
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.estimator import learner
+from duckopt.learners.feature_sets import FEATURE_SET
+from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.parameters import FLAG, number, one_of, parameter
+
+if TYPE_CHECKING:
+    from duckopt.pushdown.profile import Profile
+    from duckopt.tasks.linear import LinearLeaves
+    from duckopt.tasks.task import Task
+
+
+@learner
+class LinearLeafParameters(OptimalTreeLearner):
+    """A learner whose leaves may be linear in some features."""
+
+    regression_features: Any = parameter(
+        None, FEATURE_SET, "The features of a linear formula in each leaf. None: constant leaves."
+    )
+
+    def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
+        import numpy as np
+
+        from duckopt.pushdown.moments import describe_inputs
+        from duckopt.tasks.linear import LinearLeaves
+
+        features = self._leaf_features(found, None)
+        inputs, units = describe_inputs(found, features) if features else ((), np.zeros(0))
+        return LinearLeaves(inputs, units, np.zeros(0)) if inputs else None
+
+
+@learner
+class LassoParameters(LinearLeafParameters):
+    """A learner whose leaves may be lasso regressions."""
+
+    regression_lambda: float = parameter(
+        0.01, number(0), "What the objective pays for the summed sizes of each leaf's slopes."
+    )
+    regression_cd_algorithm: str = parameter(
+        "covariance",
+        one_of("covariance", "naive"),
+        "Whether the search fits a leaf on its moments, or on the residuals of its rows.",
+    )
+    regression_weighted_betas: bool = parameter(
+        False, FLAG, "Weight each leaf's penalty by its share of the rows."
+    )
+    regression_intercept: bool = parameter(
+        True, FLAG, "If false, formulas have no constant. Needs normalize_X and normalize_y off."
+    )
+    normalize_y: bool = parameter(
+        True, FLAG, "Penalise slopes, and weigh outcomes, as if the target's spread were 1."
+    )
+
+    def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
+        from duckopt.pushdown.moments import spread_of
+
+        if not self.regression_intercept and (self.normalize_X or self.normalize_y):
+            raise DuckoptError(
+                "regression_intercept=False needs normalize_X=False and normalize_y=False."
+            )
+        linear = super()._linear_leaves(found, task)
+        if linear is None:
+            return None
+        if task.criterion in ("tweedie", "hinge"):
+            raise DuckoptError(
+                f"regression_features fits squared error, not the criterion {task.criterion!r}."
+            )
+        targets = [
+            one.value for one in task.statistics if one.is_searched and one.value is not None
+        ]
+        names = [head.outputs()[0].name for head in task.heads]
+        return linear._replace(
+            deviations=spread_of(found, targets, [None] * len(targets), names)[1],
+            strength=float(self.regression_lambda),
+            is_weighted=bool(self.regression_weighted_betas),
+            has_intercept=bool(self.regression_intercept),
+            is_naive=self.regression_cd_algorithm == "naive",
+            normalises_inputs=bool(self.normalize_X),
+            normalises_targets=bool(self.normalize_y),
+        )

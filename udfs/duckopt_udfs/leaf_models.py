@@ -1,0 +1,312 @@
+"""Linear leaves: sum their moments, fit them, and price cells by them.
+
+The loss's terms say what to fit: a lasso per target of a squared error, a lasso per treatment of a
+prescription, and LDA for classes. A leaf's model has a formula in the row of each target's or
+class's sum. Its moments are products of a cell's entries and regressors, never stored per cell:
+
+    a row per sum      the entries of that sum, times each regressor
+    one row            weight times each regressor's square
+    a square per gram  weight times each product of two regressors, in the lower triangle
+"""
+
+import math
+
+import numpy as np
+
+from duckopt_udfs.algebra import fill
+from duckopt_udfs.benches import Desk
+from duckopt_udfs.jit import entry, inline, kernel, reassociated
+from duckopt_udfs.lasso import (
+    PIVOT,
+    SQUARES,
+    centre_gram,
+    descend_moments,
+    descend_residuals,
+    set_pivot,
+)
+from duckopt_udfs.layout import TINY, Cells, Floats, Indices, Ints, LeafRules, Loss, Tree
+from duckopt_udfs.losses import (
+    COST_MATRIX,
+    ENTROPY,
+    GINI,
+    MISCLASSIFICATION,
+    PRESCRIPTION,
+    SQUARED,
+)
+from duckopt_udfs.references import by_reference
+
+SWEEPS = 200
+# Of a regressor's variance in the whole table.
+VARIANCE_FLOOR = 1e-3
+# The score of a class that a leaf never saw. That of its commonest class is 0.
+ABSENT = -50.0
+
+
+@kernel
+def add_moments(cells: Cells, rows: Indices, moments: Floats, has_grams: bool) -> None:
+    """Add cells to a matrix of moments."""
+    regressors, n_grams = cells.formulas.regressors, cells.formulas.leaves.n_grams
+    width = regressors.shape[1]
+    n_sums = len(moments) - 1 - n_grams * width
+    for cell in rows:
+        own, weight = regressors[cell], cells.weights[cell]
+        for index in range(len(cells.slots)):
+            firsts, value = moments[cells.slots[index, cell]], cells.values[index, cell]
+            for column in range(width):
+                firsts[column] += value * own[column]
+        squares = moments[n_sums]
+        for column in range(width):
+            squares[column] += weight * own[column] * own[column]
+        start = n_sums + 1 + (width * np.int64(cells.slots[0, cell]) if n_grams > 1 else 0)
+        for row in range(width if has_grams and n_grams else 0):
+            products, value = moments[start + row], weight * own[row]
+            for column in range(row + 1):
+                products[column] += value * own[column]
+
+
+@reassociated
+def blend(target: Floats, kept: float, source: Floats, added: float) -> None:
+    """Replace a matrix by `kept` times itself plus `added` times another."""
+    for row in range(len(target)):
+        for column in range(target.shape[1]):
+            own = kept * target[row, column] if kept else 0.0
+            target[row, column] = own + added * source[row, column] if added else own
+
+
+@kernel
+def _fit_discriminant(desk: Desk, firsts: Floats, squares: Floats, model: Floats) -> float:
+    """LDA with independent regressors. Returns a guess at its Brier score, from the moments."""
+    weight, commonest, variances = max(squares[0], TINY), 0, desk.vectors[SQUARES]
+    for label in range(len(firsts)):
+        commonest = label if firsts[label, 0] > firsts[commonest, 0] * (1 + TINY) else commonest
+    for index in range(1, len(squares)):
+        within = squares[index]
+        for label in range(len(firsts)):
+            within -= firsts[label, index] ** 2 / max(firsts[label, 0], TINY)
+        variances[index] = max(within / weight, VARIANCE_FLOOR)
+    base, guess = max(firsts[commonest, 0], TINY), 0.0
+    for label in range(len(firsts)):
+        own = firsts[label, 0]
+        fill(model[label], 0.0)
+        model[label, 0] = math.log(own / base) if own > TINY else ABSENT
+        for index in range(1, len(squares) if own > TINY else 0):
+            mean, reference = firsts[label, index] / own, firsts[commonest, index] / base
+            model[label, index] = (mean - reference) / variances[index]
+            model[label, 0] -= 0.5 * (mean + reference) * model[label, index]
+        for other in range(label if own > TINY else 0):
+            distance = 0.0
+            for index in range(1, len(squares)):
+                distance += (model[label, index] - model[other, index]) ** 2 * variances[index]
+            pair = own * firsts[other, 0]
+            guess += 2.0 * pair / weight / (1.0 + distance * pair / (own + firsts[other, 0]) ** 2)
+    return guess
+
+
+@inline
+def _strength(rules: LeafRules, moments: Floats, n_sums: int, slot: int) -> float:
+    return float(rules.strengths[slot] * (rules.total_weight or moments[n_sums, 0]))
+
+
+@kernel
+def _list_residuals(cells: Cells, desk: Desk, rows: Indices, slot: int, level: float) -> int:
+    """List the cells that have a target, with its weighted residual about `level`."""
+    count = 0
+    for cell in rows:
+        for index in range(len(cells.slots)):
+            if cells.slots[index, cell] == slot:
+                desk.members[count] = cell
+                desk.residuals[cell] = cells.values[index, cell] - level * cells.weights[cell]
+                count += 1
+    return count
+
+
+@kernel
+def fit_model(
+    cells: Cells,
+    loss: Loss,
+    desk: Desk,
+    moments: Floats,
+    model: Floats,
+    n_sweeps: int,
+    rows: Indices,
+) -> tuple[float, float]:
+    """Fit a leaf, going on from the slopes in `model`. Lassos use the residuals of any `rows`.
+
+    Returns its loss as far as the moments tell, which is exact for squared error, and its penalty.
+    """
+    rules, n_sums, width = cells.formulas.leaves, len(model), model.shape[1]
+    estimate, penalty = 0.0, 0.0
+    for number in range(len(loss.terms)):
+        term = loss.terms[number]
+        start, stop, scale = term["start"], term["stop"], term["scale"]
+        if term["kind"] != SQUARED and term["kind"] != PRESCRIPTION:
+            guess = _fit_discriminant(desk, moments[start:stop], moments[n_sums], model[start:stop])
+            estimate += scale * guess
+            continue
+        n_groups = (stop - start) // 3 if term["kind"] == PRESCRIPTION else 1
+        if term["kind"] == PRESCRIPTION:
+            stop, scale = start + 2 * n_groups, scale * max(1.0 - term["parameter"], 1e-6)
+        for slot in range(start + n_groups, stop):
+            group = (slot - start) % n_groups
+            firsts, targets, own = moments[start + group], moments[slot], model[slot]
+            strength = _strength(rules, moments, n_sums, slot)
+            level = set_pivot(rules, desk, firsts, targets, slot)
+            if len(rows):
+                count = _list_residuals(cells, desk, rows, slot, level)
+                explained = descend_residuals(cells, desk, desk.members[:count], own, strength)
+            else:
+                centre_gram(desk, moments[n_sums + 1 + group * width :])
+                explained = descend_moments(rules, desk, own, strength, n_sweeps)
+            estimate += scale * (level * (level * firsts[0] - 2.0 * targets[0]) - explained)
+            own[0] = level
+            for index in range(1, width):
+                own[0] -= own[index] * desk.vectors[PIVOT, index]
+                penalty += scale * strength * rules.factors[index] * abs(own[index])
+    return estimate, penalty
+
+
+@inline
+def _score(formula: Floats, regressors: Floats) -> float:
+    total = 0.0
+    for index in range(len(formula)):
+        total += formula[index] * regressors[index]
+    return total
+
+
+@kernel
+def _class_price(loss: Loss, number: int, scores: Floats, label: int) -> float:
+    """What a unit of a class costs under a term, given the scores of the term's classes."""
+    term, best = loss.terms[number], 0
+    for other in range(len(scores)):
+        best = other if scores[other] > scores[best] else best
+    if term["kind"] == MISCLASSIFICATION:
+        return 1.0 if best != label else 0.0
+    top, own, total, square = scores[best], scores[label], 0.0, 0.0
+    for other in range(len(scores)):
+        scores[other] = math.exp(scores[other] - top)
+        total, square = total + scores[other], square + scores[other] ** 2
+    if term["kind"] == GINI:
+        return float(1.0 - 2.0 * scores[label] / total + square / (total * total))
+    if term["kind"] == ENTROPY:
+        return float(math.log(total) + top - own)
+    first, price, least = int(term["parameter"]), 0.0, np.inf
+    for action in range(first, first + (int(term["floor"]) or len(loss.matrix))):
+        expected = _score(scores, loss.matrix[action])
+        if expected < least:
+            price, least = loss.matrix[action, label], expected
+    return price
+
+
+@inline
+def _prescription_cost(model: Floats, own: Floats, given: int, mean: float, factor: float) -> float:
+    """Per unit of weight, for a cell with this treatment and mean outcome."""
+    n_treatments, chosen, least, fitted = len(model) // 3, given, np.inf, 0.0
+    for treatment in range(n_treatments):
+        outcome = _score(model[n_treatments + treatment], own)
+        fitted = outcome if treatment == given else fitted
+        if outcome < least:
+            chosen, least = treatment, outcome
+    error = fitted * (fitted - 2.0 * mean)
+    return factor * (mean if chosen == given else least) + (1.0 - factor) * error
+
+
+@kernel
+def price_by_model(cells: Cells, loss: Loss, desk: Desk, cell: int, model: Floats) -> float:
+    """A cell's cost in a linear leaf."""
+    own, weight, cost = cells.formulas.regressors[cell], cells.weights[cell], 0.0
+    for number in range(len(loss.terms)):
+        term = loss.terms[number]
+        start, stop, kind = term["start"], term["stop"], term["kind"]
+        for index in range(len(cells.slots)):
+            slot, value = np.int64(cells.slots[index, cell]), cells.values[index, cell]
+            if not start <= slot < stop:
+                continue
+            if kind == SQUARED and slot > start:
+                fitted = _score(model[slot], own)
+                cost += term["scale"] * fitted * (weight * fitted - 2.0 * value)
+            elif kind == PRESCRIPTION and (slot - start) * 3 // (stop - start) == 1:
+                given, factor = slot - start - (stop - start) // 3, term["parameter"]
+                price = _prescription_cost(model[start:stop], own, given, value / weight, factor)
+                cost += term["scale"] * weight * price
+            elif kind <= ENTROPY or kind == COST_MATRIX:
+                scores = desk.scores[: stop - start]
+                for label in range(len(scores)):
+                    is_absent = model[start + label, 0] == ABSENT
+                    scores[label] = ABSENT if is_absent else _score(model[start + label], own)
+                cost += term["scale"] * value * _class_price(loss, number, scores, slot - start)
+    return cost
+
+
+@inline
+def _list_members(desk: Desk, node: int, rows: Indices) -> int:
+    count = 0
+    for cell in rows:
+        above = desk.leaves[cell]
+        while above > node:
+            above >>= 1
+        desk.within[count] = cell
+        count += above == node
+    return count
+
+
+@kernel
+def fit_nodes(cells: Cells, loss: Loss, desk: Desk, tree: Tree, nodes: Ints, rows: Indices) -> None:
+    """Give each node of a tallied subtree its model and its cost, given `desk.leaves`."""
+    is_naive, is_exact = cells.formulas.leaves.is_naive, True
+    for number in range(len(loss.terms)):
+        is_exact &= loss.terms[number]["kind"] == SQUARED
+    for node in nodes:
+        blend(desk.moments[node], 0.0, desk.moments[node], 0.0)
+    for position in range(len(rows)):
+        moments = desk.moments[desk.leaves[rows[position]]]
+        add_moments(cells, rows[position : position + 1], moments, not is_naive)
+    for position in range(len(nodes) - 1, -1, -1):
+        node = nodes[position]
+        record, model = tree.nodes[node], tree.models[node]
+        if position:
+            blend(desk.moments[node >> 1], 1.0, desk.moments[node], 1.0)
+        blend(model, 0.0, model, 0.0)
+        own = desk.within[: _list_members(desk, node, rows) if is_naive else 0]
+        estimate, penalty = fit_model(cells, loss, desk, desk.moments[node], model, SWEEPS, own)
+        if record["leaf_cost"] < np.inf:
+            record["leaf_cost"] = penalty + (estimate if is_exact else 0.0)
+    for cell in rows[: 0 if is_exact else len(rows)]:
+        node = desk.leaves[cell]
+        while node >= nodes[0]:
+            tree.nodes[node]["leaf_cost"] += price_by_model(
+                cells, loss, desk, cell, tree.models[node]
+            )
+            node >>= 1
+    for node in nodes:
+        tree.nodes[node]["cost"] = tree.nodes[node]["leaf_cost"]
+
+
+@entry
+def sum_moments(cells: Cells, members: Indices, places: Ints, moments: Floats) -> None:
+    """Add each of some cells to the moments of its place."""
+    shared = by_reference(cells)
+    for position in range(len(members)):
+        add_moments(shared, members[position : position + 1], moments[places[position]], True)
+
+
+@entry
+def fit_models(
+    cells: Cells, loss: Loss, desk: Desk, moments: Floats, models: Floats, penalties: Floats
+) -> None:
+    """Fit a model to each matrix of moments. Of the cells, only the rules are read."""
+    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(desk)
+    for node in range(len(moments)):
+        own, no_rows = moments[node], desk.members[:0]
+        penalties[node] = fit_model(shared, terms, buffers, own, models[node], SWEEPS, no_rows)[1]
+
+
+@entry
+def price_cells(
+    cells: Cells, loss: Loss, desk: Desk, models: Floats, pairs: Ints, costs: Floats
+) -> None:
+    """Write the cost of each cell `pairs[0, i]` under the model `pairs[1, i]`."""
+    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(desk)
+    for index in range(len(costs)):
+        costs[index] = price_by_model(
+            shared, terms, buffers, pairs[0, index], models[pairs[1, index]]
+        )
