@@ -111,7 +111,7 @@ def sql(options):
 
 
 def public(options):
-    """Default settings on the public tables: test accuracy % and total seconds, on a 75/25 split."""
+    """Default settings on the public tables: test accuracy and total seconds, split 75 to 25."""
     kinds = [
         (tree, "DecisionTreeClassifier"),
         (ensemble, "RandomForestClassifier"),

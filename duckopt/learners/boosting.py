@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base import Classifier
 from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, SHARE, GreedyLearner
-from duckopt.learners.parameters import POSITIVE, Kind, is_number, number, one_of, parameter, whole
+from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, PART, SHARE, GreedyLearner
+from duckopt.learners.parameters import POSITIVE, number, one_of, parameter, whole
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class BoostingLearner(GreedyLearner):
     )
     validation_fraction: float = parameter(
         0.1,
-        Kind("number", "a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1),
+        PART,
         "The share of the rows that early stopping holds out.",
     )
 

@@ -82,7 +82,7 @@ class DecisionTreeLearner(CartLearner):
         *,
         features: "Sequence[str] | None" = None,
     ) -> "PruningPath":
-        """The `ccp_alphas` at which the unpruned tree shrinks, and its `impurities` from each on."""
+        """The `ccp_alphas` at which the full tree shrinks, and its `impurities` from each on."""
         from duckopt.training.cart import pruning_path
 
         unpruned = self.with_params(ccp_alpha=0.0)

@@ -41,6 +41,7 @@ def or_none(kind: Kind) -> Kind:
 
 
 SHARE = Kind("number", "a number above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)
+PART = Kind("number", "a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1)
 DEPTH = or_none(whole(0, MAX_TREE_DEPTH))
 BINS = whole(2, 65_000)
 N_ESTIMATORS = whole(1, 100_000)

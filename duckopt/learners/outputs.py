@@ -7,10 +7,20 @@ from typing import Any
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Column, Model
-from duckopt.model.schema import NUMBERS
-from duckopt.scoring.arrays import ArrayRows, ArrayScorer, label_array, to_array
+from duckopt.model.schema import NUMBERS, Feature, find_column
+from duckopt.scoring.array_scorer import ArrayScorer
+from duckopt.scoring.arrays import ArrayRows, to_array
+
+# The Arrow types that can be scored as they are.
+_TEXTS = ("string", "large_string")
+_PLAIN_NUMBERS = ("double", "float", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
+_PLAIN_TYPES = {
+    "text": _TEXTS,
+    "boolean": ("bool",),
+    "date": ("date32[day]",),
+    "timestamp": ("timestamp[s]", "timestamp[ms]", "timestamp[us]"),
+}
 
 
 def compute(model: Model, data: Any, columns: Sequence[Column]) -> list[Any]:
@@ -20,19 +30,8 @@ def compute(model: Model, data: Any, columns: Sequence[Column]) -> list[Any]:
 
         values = _table_scorer(model, data).outputs(columns)
         return [as_column(data, v, one.name) for v, one in zip(values, columns, strict=True)]
-    scorer = ArrayScorer(model, array_rows(model, data))
-    scores = {
-        head: scorer.scores(head) for head in {c.head for c in columns if c.score is not None}
-    }
-
-    def array(column: Column) -> Any:
-        if column.score is not None:
-            return scores[column.head][:, column.score]
-        head = model.heads[column.head]
-        assert isinstance(head, LabelledHead)
-        return label_array(head)[scorer.choices(column.head)]
-
-    return [array(column) for column in columns]
+    wanted = [(column.head, column.score) for column in columns]
+    return ArrayScorer.of(model).outputs(array_rows(model, data), wanted)
 
 
 def leaf_ids(model: Model, data: Any) -> Any:
@@ -41,7 +40,7 @@ def leaf_ids(model: Model, data: Any) -> Any:
         from duckopt.scoring.compiler import as_column
 
         return as_column(data, _table_scorer(model, data).leaf_id(), LEAF_ID)
-    return ArrayScorer(model, array_rows(model, data)).leaves()
+    return ArrayScorer.of(model).leaves(array_rows(model, data))
 
 
 def side_by_side(columns: list[Any]) -> Any:
@@ -54,22 +53,36 @@ def side_by_side(columns: list[Any]) -> Any:
 
 def table(model: Model, data: Any, prefix: str) -> Any:
     """The data with the output columns added."""
-    from duckopt.pushdown import frames, sources
-    from duckopt.scoring.compiler import output_names, score_table
+    import pyarrow as pa
+
+    from duckopt.pushdown import sources
+    from duckopt.scoring.compiler import free_output_names, score_table
 
     if _is_lazy(data):
         return score_table(model, data, sources.dialect_of(data), prefix)
     data = match_columns(model, data)
-    with sources.open_source(data, types=feature_types(model)) as source:
-        scored = score_table(model, source.table, source.dialect, prefix)
-        if not sources.is_in_memory(data):
-            return source.fetch(scored)
-        # The input's own columns skip the database, which would change some of their types.
-        added = source.fetch(scored.select(output_names(model, prefix)))
-    result = frames.to_arrow(data)
-    for field, column in zip(added.schema, added.columns, strict=True):
-        result = result.append_column(field, column)
-    return result
+    if not sources.is_in_memory(data):
+        with sources.open_source(data, types=feature_types(model)) as source:
+            if not model.is_ensemble:
+                return source.fetch(score_table(model, source.table, source.dialect, prefix))
+            # The rows are to come back anyway, and many trees take long to write as SQL.
+            data = source.fetch(source.table)
+    names, rows = free_output_names(model, data.column_names, prefix), array_rows(model, data)
+    scorer, columns = ArrayScorer.of(model), model.columns()
+    values = scorer.outputs(rows, [(column.head, column.score) for column in columns])
+    kinds = [_arrow_type(model, column) for column in columns]
+    if not model.is_ensemble:
+        values, kinds = [*values, scorer.leaves(rows)], [*kinds, pa.int32()]
+    for name, own, kind in zip(names, values, kinds, strict=True):
+        data = data.append_column(name, pa.array(own, kind))
+    return data
+
+
+def _arrow_type(model: Model, column: Column) -> Any:
+    import ibis
+
+    name = "float64" if column.score is not None else model.heads[column.head].label_type  # type: ignore[union-attr]
+    return ibis.dtype(name).to_pyarrow()
 
 
 def feature_types(model: Model) -> dict[str, Any]:
@@ -84,7 +97,9 @@ def match_columns(model: Model, data: Any) -> Any:
     if not sources.is_in_memory(data):
         return data
     found, names = frames.to_arrow(data), [feature.name for feature in model.features]
-    has_own = model.summary.named_features or set(names) & set(found.column_names)
+    has_own = model.summary.named_features or any(
+        find_column(found.column_names, name) for name in names
+    )
     if frames.is_frame(data) and has_own:
         return found
     if not model.summary.named_features and model.summary.identifiers:
@@ -95,20 +110,45 @@ def match_columns(model: Model, data: Any) -> Any:
 
 def array_rows(model: Model, data: Any) -> ArrayRows:
     """The features that a model reads, as arrays."""
+    scorer = ArrayScorer.of(model)
     is_matrix = type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "fiu"
-    if is_matrix and all(feature.type in NUMBERS for feature in model.features):
+    if is_matrix and scorer.is_numeric:
         _check_width(model, data.shape[1])
         return ArrayRows.of_matrix(data)
 
+    import pyarrow as pa
+
+    data, used = match_columns(model, data), scorer.used_features
+    plain = [_plain_column(data, model.features[i]) for i in used if isinstance(data, pa.Table)]
+    if not isinstance(data, pa.Table) or any(column is None for column in plain):
+        data = _read_features(model, data, used)
+        plain = data.columns
+    arrays = dict(zip(used, map(to_array, plain), strict=False))
+    return ArrayRows(arrays.__getitem__, len(data))
+
+
+def _plain_column(table: Any, feature: Feature) -> Any:
+    """A feature's column, if it has the very name and a type that no query would change."""
+    import pyarrow as pa
+
+    if (place := table.schema.get_field_index(feature.name)) < 0:
+        return None
+    column = table.column(place)
+    if pa.types.is_dictionary(column.type) and str(column.type.value_type) in _TEXTS:
+        column = column.cast(column.type.value_type)
+    kinds = _PLAIN_NUMBERS if feature.type in NUMBERS else _PLAIN_TYPES.get(feature.type, ())
+    return column if str(column.type) in kinds else None
+
+
+def _read_features(model: Model, data: Any, used: Sequence[int]) -> Any:
+    """Some features of any input, as an Arrow table."""
     from duckopt.pushdown.sources import open_source
     from duckopt.scoring.columns import TableRows
 
-    with open_source(match_columns(model, data), types=feature_types(model)) as source:
-        rows, used = TableRows(source.table, model.features, source.dialect), model.used_features()
+    with open_source(data, types=feature_types(model)) as source:
+        rows = TableRows(source.table, model.features, source.dialect)
         columns = {str(index): rows.column(index) for index in used}
-        result = source.fetch(source.table.select(**columns or {"one": 1}))
-    arrays = {index: to_array(result[str(index)]) for index in used}
-    return ArrayRows(arrays.__getitem__, len(result))
+        return source.fetch(source.table.select(**columns or {"one": 1}))
 
 
 def _check_width(model: Model, width: int) -> None:

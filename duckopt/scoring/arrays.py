@@ -1,4 +1,4 @@
-"""Scoring NumPy arrays directly. Tests hold this equal to the SQL."""
+"""Rows as NumPy arrays, for the formulas to run on."""
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from duckopt.errors import DuckoptError
 from duckopt.model.heads import LabelledHead
-from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.tree import Tree
 from duckopt.scoring import formulas
@@ -47,13 +45,15 @@ def label_array(head: LabelledHead) -> Array:
 class ArrayRows(Algebra):
     """Rows whose features are arrays. A masked entry or NaN is missing."""
 
-    def __init__(self, column: Callable[[int], Array], n_rows: int) -> None:
-        self.column, self.n_rows = column, n_rows
+    def __init__(
+        self, column: Callable[[int], Array], n_rows: int, matrix: Array | None = None
+    ) -> None:
+        self.column, self.n_rows, self.matrix = column, n_rows, matrix
 
     @classmethod
     def of_matrix(cls, matrix: Array) -> "ArrayRows":
         """The rows of a matrix that has a column per feature."""
-        return cls(lambda feature: matrix[:, feature], len(matrix))
+        return cls(lambda feature: matrix[:, feature], len(matrix), matrix)
 
     def take(self, picks: Array) -> "ArrayRows":
         """Some of the rows."""
@@ -118,53 +118,3 @@ def find_leaves(tree: Tree, rows: ArrayRows) -> NDArray[np.int64]:
                 if len(part):
                     stack.append((child, part))
     return leaves
-
-
-class ArrayScorer:
-    """A model's outputs for some rows."""
-
-    def __init__(self, model: Model, rows: ArrayRows) -> None:
-        for refused, message in formulas.refusals(rows, model):
-            if refused.any():
-                raise DuckoptError(message)
-        self._model, self._rows = model, rows
-
-    def leaves(self) -> NDArray[np.int64]:
-        """Each row's leaf in the first tree."""
-        return find_leaves(self._model.trees[0], self._rows)
-
-    def scores(self, head: int) -> Array:
-        """(row, score): a head's probabilities, values or outcomes."""
-        model = self._model
-        scores = formulas.link(self._rows, model.heads[head], self._raw_scores(head))
-        return np.stack([np.broadcast_to(score, self._rows.n_rows) for score in scores], axis=1)
-
-    def choices(self, head: int) -> NDArray[np.int64]:
-        """The position of each row's class or treatment among a head's labels."""
-        model, kind = self._model, self._model.heads[head]
-        assert isinstance(kind, LabelledHead)
-        if model.is_lookup:
-            table = np.array([node.choices[head] for node in model.trees[0].nodes])
-            return table[self.leaves()]
-        options = range(len(kind.labels))
-        chosen = formulas.choose(self._rows, kind, self._raw_scores(head), options)
-        return np.broadcast_to(chosen, self._rows.n_rows)
-
-    def _raw_scores(self, head: int) -> list[Array]:
-        start, stop = self._model.starts()[head : head + 2]
-        parts: dict[int, list[Array]] = {score: [] for score in range(start, stop)}
-        for tree in self._model.trees:
-            leaves = find_leaves(tree, self._rows)
-            for own in range(len(tree.nodes[0].scores)):
-                if tree.offset + own in parts:
-                    parts[tree.offset + own].append(self._tree_score(tree, leaves, own))
-        return [formulas.combine(self._rows, self._model, *pair) for pair in parts.items()]
-
-    def _tree_score(self, tree: Tree, leaves: Array, score: int) -> Array:
-        values: Array = np.array([node.scores[score] for node in tree.nodes])[leaves]
-        for index, node in enumerate(tree.nodes):
-            if node.split is None and node.slopes:
-                picks = np.flatnonzero(leaves == index)
-                rows = self._rows.take(picks)
-                values[picks] = formulas.leaf_score(rows, self._model, node, score)
-        return values

@@ -157,14 +157,20 @@ def output_names(model: Model, prefix: str = "") -> list[str]:
     return [prefix + name for name in names]
 
 
-def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") -> Table:
-    """The table with the model's output columns after its own."""
+def free_output_names(model: Model, columns: Sequence[str], prefix: str) -> list[str]:
+    """The columns that scoring adds to a table, which must not have them already."""
     names = output_names(model, prefix)
-    taken = {name.lower() for name in table.columns}
+    taken = {name.lower() for name in columns}
     if clash := next((name for name in names if name.lower() in taken), None):
         raise DuckoptError(
             f"The data already has a column {clash!r}. Pass `prefix` to rename the output columns."
         )
+    return names
+
+
+def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") -> Table:
+    """The table with the model's output columns after its own."""
+    names = free_output_names(model, table.columns, prefix)
     scorer, columns = TableScorer(model, table, dialect), model.columns()
     if model.is_lookup:
         values = [*scorer.outputs(columns), scorer.leaf_id()]

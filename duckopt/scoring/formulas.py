@@ -3,15 +3,15 @@
 Both run the same operations in the same order, so they agree on every comparison and every tie.
 """
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from operator import add
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from duckopt.model.heads import ClassHead, Head, TreatmentHead, ValueHead
 from duckopt.model.model import Model
 from duckopt.model.schema import Input, Level
-from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, surrogates_of
+from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset
 from duckopt.model.tree import Node
 
 # A column of an Ibis table, or a NumPy array with a value per row.
@@ -57,12 +57,18 @@ class Algebra(ABC):
     def greatest(self, values: Sequence[Vector]) -> Vector:
         """The largest, row by row."""
 
+    def add_trees(self, parts: Sequence[Vector]) -> Vector:
+        """The `total` of what a model's trees add, of which there may be thousands."""
+        return total(parts)
+
     def keep(self, values: list[Vector]) -> list[Vector]:
         """Mark values that are about to be read several times."""
         return values
 
 
-def total(terms: Sequence[Vector]) -> Vector:
+def total(
+    terms: Sequence[Vector], add: Callable[[Vector, Vector], Vector] = operator.add
+) -> Vector:
     """A sum of neighbours in pairs, again and again: databases limit how deep a sum may nest."""
     while len(terms) > 1:
         terms = [*map(add, terms[::2], terms[1::2]), *terms[len(terms) & ~1 :]]
@@ -85,9 +91,8 @@ def projection(rows: Algebra, plane: Hyperplane) -> Vector:
 def departs(rows: Algebra, split: Split) -> Vector:
     """Whether a row takes the side that missing values do not."""
     own = _departs_alone(rows, split)
-    if not surrogates_of(split):
+    if isinstance(split, (Hyperplane, MissingOnly)) or not split.surrogates:
         return own
-    assert isinstance(split, Threshold | Subset)
     undecided = rows.is_missing(split.feature)
     for surrogate in split.surrogates:
         other, is_missing = surrogate.split, rows.is_missing(surrogate.split.feature)
@@ -109,6 +114,8 @@ def _departs_alone(rows: Algebra, split: Split) -> Vector:
         value = projection(rows, split)
         return rows.exceeds(value, split.value) if upper else value <= rows.number(split.value)
     passes = rows.compare(split.feature, split.value, upper)
+    if not split.exceptions:
+        return passes
     if joining := [code for code in split.exceptions if (code > split.value) != upper]:
         passes = passes | rows.is_in(split.feature, joining)
     if leaving := [code for code in split.exceptions if (code > split.value) == upper]:
@@ -130,7 +137,7 @@ def leaf_score(rows: Algebra, model: Model, leaf: Node, score: int) -> Vector:
 
 def combine(rows: Algebra, model: Model, score: int, parts: Sequence[Vector]) -> Vector:
     """One of a model's scores, from what each of its trees adds."""
-    value = total(parts) if parts else rows.number(0)
+    value = rows.add_trees(parts) if parts else rows.number(0)
     if model.divisor != 1:
         value = value / rows.number(model.divisor)
     return rows.number(model.base[score]) + value if model.base else value

@@ -17,7 +17,7 @@ _PERFECT_VOTE = 1.0
 
 
 class Committee(NamedTuple):
-    """Trees whose scores are votes. Divided by `divisor`, their sum goes through the head's link."""
+    """Trees whose scores are votes. Their sum over `divisor` goes through the head's link."""
 
     trees: tuple[Tree, ...]
     divisor: float

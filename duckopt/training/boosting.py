@@ -158,9 +158,10 @@ class Booster:
         found = [one for part in spread(self._runner, work, groups) for one in part]
         is_held = [block.start >= self._n_fitted for block in self._blocks]
         sums = np.bincount(is_held, [loss for loss, _ in found], 2).astype(np.float64)
-        if not np.isfinite(sums).all():
+        greatest = np.max([greatest for _, greatest in found], axis=0)
+        if not (np.isfinite(sums).all() and np.isfinite(greatest).all()):
             raise DuckoptError("Boosting diverged. Lower learning_rate.")
-        return sums, np.max([greatest for _, greatest in found], axis=0)
+        return sums, greatest
 
     def _sweep_block(self, steps: list[Floats], block: slice) -> tuple[float, Floats]:
         scores = self._scores[:, block]

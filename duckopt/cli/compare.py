@@ -1,0 +1,42 @@
+"""`duckopt compare`."""
+
+import json
+from typing import Any
+
+import click
+
+from duckopt.cli.options import given_options, option_for
+from duckopt.cli.printing import as_csv, as_table
+from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
+from duckopt.learners import comparison
+from duckopt.learners.comparison_options import Comparison
+from duckopt.learners.parameters import declared
+
+_ROUNDED = {"score": "{:.4f}", "auc": "{:.4f}", "leaves": "{:,}", "seconds": "{:.2f}"}
+
+
+@click.command()
+@click.argument("source")
+@click.option("--target", required=True, metavar="COLUMN", help="The column to predict.")
+@click.option("--format", "kind", type=click.Choice(["text", "csv", "json"]), default="text")
+@output_option("Default: standard output.")
+@source_options
+def compare(
+    source: str, target: str, kind: str, database: str | None, output: str | None, **options: Any
+) -> None:
+    """Score CART, an optimal tree, a forest and boosting on held-out rows of SOURCE."""
+    check_output(output, source, database)
+    with opened(source, database) as found:
+        table = comparison.compare(found, target, **given_options(options, found.table.columns))
+    rows = table.to_pylist()
+    if kind == "json":
+        emit(json.dumps(rows, indent=1), output)
+    elif kind == "csv":
+        emit(as_csv([table.column_names, *(list(row.values()) for row in rows)]), output)
+    else:
+        names = [name for name in table.column_names if rows[0][name] is not None]
+        cells = [[_ROUNDED.get(name, "{}").format(row[name]) for name in names] for row in rows]
+        emit(as_table([names, *cells]), output)
+
+
+compare.params += (option_for([one]) for one in declared(Comparison))
