@@ -11,8 +11,8 @@ from duckopt.model.heads import ClassHead
 from duckopt.model.model import Model
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import floats
-from duckopt.scoring.array_scorer import ArrayScorer
 from duckopt.scoring.arrays import Array, ArrayRows, label_array, to_array
+from duckopt.scoring.prepared import PreparedModel
 from duckopt.tasks.classification import mean_auc
 from duckopt.tasks.rows import number
 
@@ -52,7 +52,7 @@ def _predict(
         arrays = ArrayRows(
             list(map(to_array, batch.columns[: len(held.features)])).__getitem__, len(batch)
         )
-        parts.append([ArrayScorer.of(model).outputs(arrays, wanted) for model in models])
+        parts.append([PreparedModel.of(model).outputs(arrays, wanted) for model in models])
         actual.append(batch["y"])
         weights.append(np.ones(len(batch)) if rows.weight is None else batch["weight"].to_numpy())
     outputs = [

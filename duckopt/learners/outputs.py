@@ -9,8 +9,8 @@ import numpy as np
 from duckopt.errors import DuckoptError
 from duckopt.model.model import LEAF_ID, Column, Model
 from duckopt.model.schema import NUMBERS, Feature, find_column
-from duckopt.scoring.array_scorer import ArrayScorer
 from duckopt.scoring.arrays import ArrayRows, to_array
+from duckopt.scoring.prepared import PreparedModel
 
 # The Arrow types that can be scored as they are.
 _TEXTS = ("string", "large_string")
@@ -31,7 +31,7 @@ def compute(model: Model, data: Any, columns: Sequence[Column]) -> list[Any]:
         values = _table_scorer(model, data).outputs(columns)
         return [as_column(data, v, one.name) for v, one in zip(values, columns, strict=True)]
     wanted = [(column.head, column.score) for column in columns]
-    return ArrayScorer.of(model).outputs(array_rows(model, data), wanted)
+    return PreparedModel.of(model).outputs(array_rows(model, data), wanted)
 
 
 def leaf_ids(model: Model, data: Any) -> Any:
@@ -40,7 +40,7 @@ def leaf_ids(model: Model, data: Any) -> Any:
         from duckopt.scoring.compiler import as_column
 
         return as_column(data, _table_scorer(model, data).leaf_id(), LEAF_ID)
-    return ArrayScorer.of(model).leaves(array_rows(model, data))
+    return PreparedModel.of(model).leaves(array_rows(model, data))
 
 
 def side_by_side(columns: list[Any]) -> Any:
@@ -68,7 +68,7 @@ def table(model: Model, data: Any, prefix: str) -> Any:
             # The rows are to come back anyway, and many trees take long to write as SQL.
             data = source.fetch(source.table)
     names, rows = free_output_names(model, data.column_names, prefix), array_rows(model, data)
-    scorer, columns = ArrayScorer.of(model), model.columns()
+    scorer, columns = PreparedModel.of(model), model.columns()
     values = scorer.outputs(rows, [(column.head, column.score) for column in columns])
     kinds = [_arrow_type(model, column) for column in columns]
     if not model.is_ensemble:
@@ -110,7 +110,7 @@ def match_columns(model: Model, data: Any) -> Any:
 
 def array_rows(model: Model, data: Any) -> ArrayRows:
     """The features that a model reads, as arrays."""
-    scorer = ArrayScorer.of(model)
+    scorer = PreparedModel.of(model)
     is_matrix = type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "fiu"
     if is_matrix and scorer.is_numeric:
         _check_width(model, data.shape[1])

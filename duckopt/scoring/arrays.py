@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duckopt.model.heads import LabelledHead
+from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.tree import Tree
 from duckopt.scoring import formulas
@@ -118,3 +119,21 @@ def find_leaves(tree: Tree, rows: ArrayRows) -> NDArray[np.int64]:
                 if len(part):
                     stack.append((child, part))
     return leaves
+
+
+class ArrayScorer:
+    """A model's outputs for some rows, a head at a time."""
+
+    def __init__(self, model: Model, rows: ArrayRows) -> None:
+        from duckopt.scoring.prepared import PreparedModel
+
+        self._model, self._rows, self._prepared = model, rows, PreparedModel.of(model)
+
+    def scores(self, head: int) -> Array:
+        """(row, score): a head's probabilities, values or outcomes."""
+        wanted = [(head, score) for score in range(self._model.heads[head].width)]
+        return np.stack(self._prepared.outputs(self._rows, wanted), axis=1)
+
+    def choices(self, head: int) -> Array:
+        """The position of each row's class or treatment among a head's labels."""
+        return self._prepared.outputs(self._rows, [(head, None)], as_labels=False)[0]

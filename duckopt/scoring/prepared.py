@@ -1,5 +1,6 @@
 """A model's outputs for rows in memory. Tests hold them equal to the SQL."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +16,7 @@ from duckopt.scoring.one_row import OneRow
 from duckopt.scoring.walks import Walk, is_walkable
 
 
-class ArrayScorer:
+class PreparedModel:
     """What scoring needs of a model, each part prepared when it is first used."""
 
     def __init__(self, model: Model) -> None:
@@ -27,10 +28,10 @@ class ArrayScorer:
         ]
 
     @staticmethod
-    def of(model: Model) -> "ArrayScorer":
-        """The scorer that is kept with a model."""
-        kept: dict[str, ArrayScorer] = vars(model)
-        return kept.get("scorer") or kept.setdefault("scorer", ArrayScorer(model))
+    def of(model: Model) -> "PreparedModel":
+        """The one that is kept with a model."""
+        kept: dict[str, PreparedModel] = vars(model)
+        return kept.get("prepared") or kept.setdefault("prepared", PreparedModel(model))
 
     @cached_property
     def used_features(self) -> list[int]:
@@ -42,14 +43,16 @@ class ArrayScorer:
         self._check(rows)
         return self._leaves(rows).astype(np.int64, copy=False)
 
-    def outputs(self, rows: ArrayRows, wanted: list[tuple[int, int | None]]) -> list[Array]:
+    def outputs(
+        self, rows: ArrayRows, wanted: Sequence[tuple[int, int | None]], as_labels: bool = True
+    ) -> list[Array]:
         """Per head and score, its column. A score of None stands for the head's choice."""
         self._check(rows)
         model, starts = self._model, self._starts
         if model.is_lookup:
             leaves = self._leaves(rows)
             return [
-                self._chosen[head].take(leaves)
+                (self._chosen[head] if as_labels else self._choices[head]).take(leaves)
                 if score is None
                 else self._scores[starts[head] + score].take(leaves)
                 for head, score in wanted
@@ -64,7 +67,8 @@ class ArrayScorer:
             if score is None:
                 assert labels is not None
                 chosen = formulas.choose(algebra, model.heads[head], own, range(len(labels)))
-                found.append(labels.take(_column(chosen, rows.n_rows)))
+                chosen = _column(chosen, rows.n_rows)
+                found.append(labels.take(chosen) if as_labels else chosen)
             else:
                 linked[head] = linked.get(head) or formulas.link(algebra, model.heads[head], own)
                 found.append(_column(linked[head][score], rows.n_rows))
@@ -88,10 +92,14 @@ class ArrayScorer:
         return np.array([one + (0.0,) * (width - len(one)) for one in scores]).T.copy()
 
     @cached_property
+    def _choices(self) -> Array:
+        """(head, node) of a single tree."""
+        return np.array([node.choices for node in self._model.trees[0].nodes]).T.copy()
+
+    @cached_property
     def _chosen(self) -> dict[int, Array]:
         """By labelled head, each node's label."""
-        choices = np.array([node.choices for node in self._model.trees[0].nodes]).T
-        pairs = enumerate(zip(self._labels, choices, strict=True))
+        pairs = enumerate(zip(self._labels, self._choices, strict=True))
         return {head: labels[own] for head, (labels, own) in pairs if labels is not None}
 
     def _leaves(self, rows: ArrayRows) -> Array:
