@@ -20,6 +20,8 @@ from duckopt.training.settings import Settings
 from duckopt.training.warm_start import Anchor, WarmStart
 from duckopt_udfs.cuts import MAX_LEVELS_ENUMERATED
 
+# Beyond this size, compiling a second tree takes longer than the pass that it rides on.
+_RIVAL_NODES = 256
 _ALTERNATIVES = 9
 # As a difference in the objective.
 _NEAR_BEST = 0.03
@@ -53,7 +55,7 @@ def fit_tree(
     trees, ledger = [encoding.tree(field[0])], Ledger(found, task, cells)
     if cells.is_sampled:
         crew.runner.stage("Refining")
-        trees += [encoding.tree(draft) for draft in field[1:2]]
+        trees += [encoding.tree(one) for one in field[1:2] if len(one.ids) <= _RIVAL_NODES]
         if not crew.runner.is_out_of_time() and not encoding.is_monotone:
             limits = minimums(task, settings)
             trees.insert(0, refine(found, task, cells, trees[0], settings.rules, limits))
