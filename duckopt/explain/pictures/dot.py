@@ -30,8 +30,9 @@ def dot_text(model: Model) -> str:
             continue
         lines.append(f"  {index} [label={_label([diagram.branches[index + 1].subject, rows])}];")
         for child in tree.children(index):
+            label = _label(["  " + test_text(diagram.branches[child])])
             lines.append(
-                f"  {index} -> {child} [label={_label([f'  {test_text(diagram.branches[child])}'])}, "
+                f"  {index} -> {child} [label={label}, "
                 f'color="{diagram.ribbon_colour(child)}", '
                 f"penwidth={1 + diagram.thickness(child) / 4:.1f}];"
             )
