@@ -3,14 +3,13 @@
 import json
 import math
 import os
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.estimator import learner
-from duckopt.learners.feature_rules import SplittingLearner
 from duckopt.learners.feature_sets import FEATURE, by_feature, feature_mapping, select
+from duckopt.learners.leaf_formulas import FormulaLearner
 from duckopt.learners.parameters import (
     COUNT_OR_SHARE,
     FLAG,
@@ -34,7 +33,6 @@ from duckopt.model.schema import Feature
 if TYPE_CHECKING:
     from duckopt.pushdown.cells import CellTable
     from duckopt.pushdown.profile import Profile
-    from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
     from duckopt.training.drafts import Draft
     from duckopt.training.encoding import Encoding
@@ -56,7 +54,7 @@ def _is_model(value: Any) -> bool:
 
 
 @learner
-class OptimalTreeLearner(SplittingLearner):
+class OptimalTreeLearner(FormulaLearner):
     """Minimises `loss(tree) / loss(single leaf) + cp * complexity` by local search."""
 
     family = "optimal"
@@ -185,10 +183,6 @@ class OptimalTreeLearner(SplittingLearner):
             raise DuckoptError("warm_start needs a single tree, and this model has many.")
         return model
 
-    @abstractmethod
-    def _task(self, rows: "Rows") -> "Task":
-        """Set up the task on the training rows."""
-
     def _train(self, found: "Profile", runner: "Runner") -> Model:
         from duckopt.learners.optimal_fit import fit_candidates
 
@@ -221,7 +215,7 @@ class OptimalTreeLearner(SplittingLearner):
 
     def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
         """Add what the sums alone do not give, whenever the leaves have been fitted."""
-        return model
+        return self._with_formulas(model, found, task, self.max_cells)
 
     def _settings(self, found: "Profile") -> "Settings":
         """The parameters, resolved against the data."""
@@ -239,9 +233,12 @@ class OptimalTreeLearner(SplittingLearner):
             depth = earlier.summary.max_depth if depth is None else depth
             cp = earlier.summary.cp if cp is None else cp
         directions = self._directions(found.features)
-        rules = enumerate(self._feature_rules(found))
+        rules = tuple(
+            rule._replace(direction=directions.get(index, 0))
+            for index, rule in enumerate(self._feature_rules(found))
+        )
         return Settings(
-            rules=tuple(rule._replace(direction=directions.get(i, 0)) for i, rule in rules),
+            rules=rules,
             max_depth=None if depth is None else min(int(depth), MAX_OPTIMAL_DEPTH),
             cp=None if cp is None else float(cp),
             minbucket=self._leaf_minimum(self.minbucket, rows.n_rows),
@@ -253,6 +250,7 @@ class OptimalTreeLearner(SplittingLearner):
             warm_criterion=getattr(self, "ls_warmstart_criterion", None),
             root_feature=root[0] if root else None,
             seed=int(self.random_state),
+            planes=self._plane_settings(found.features, rules),
         )
 
     def _directions(self, features: Sequence[Feature]) -> dict[int, int]:

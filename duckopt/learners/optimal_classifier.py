@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base import Classifier
 from duckopt.learners.estimator import learner
-from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.linear_leaves import LinearLeafParameters
 from duckopt.learners.parameters import (
     is_mapping,
     is_number,
@@ -26,7 +26,7 @@ _COSTS = structure(
 
 
 @learner
-class ClassificationParameters(OptimalTreeLearner):
+class ClassificationParameters(LinearLeafParameters):
     """The parameters of a classification task."""
 
     estimator_type = "classifier"

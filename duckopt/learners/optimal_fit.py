@@ -46,7 +46,7 @@ class _Aggregates:
         self.encode = cache(self._encode)
 
     def _encode(self, candidate: OptimalTreeLearner) -> tuple[Encoding, Settings]:
-        task, settings = candidate._task(self._found.rows), candidate._settings(self._found)
+        task, settings = candidate._leaf_task(self._found), candidate._settings(self._found)
         key = (candidate.max_cells, _statistics_key(task))
         if key not in self._cells:
             self._cells[key] = aggregate(self._found, task, candidate.max_cells)

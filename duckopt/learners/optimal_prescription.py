@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.estimator import learner
+from duckopt.learners.linear_leaves import LassoParameters
 from duckopt.learners.optimal import OptimalTreeLearner
-from duckopt.learners.parameters import COUNT_OR_SHARE, FLAG, number, one_of, parameter
+from duckopt.learners.parameters import COUNT_OR_SHARE, number, one_of, parameter
 from duckopt.model.heads import TreatmentHead
 
 if TYPE_CHECKING:
     from duckopt.explain.metrics import Metrics
+    from duckopt.pushdown.profile import Profile
     from duckopt.scoring.dialects import Dialect
+    from duckopt.tasks.linear import LinearLeaves
     from duckopt.tasks.rows import Labels, Rows
     from duckopt.tasks.task import Task
 
@@ -45,7 +48,7 @@ class TreatmentLearner(OptimalTreeLearner):
 
 
 @learner
-class PrescriptionLearner(TreatmentLearner):
+class PrescriptionLearner(TreatmentLearner, LassoParameters):
     """Each leaf fits the outcome of each treatment, and prescribes the best."""
 
     task = "prescription"
@@ -58,9 +61,6 @@ class PrescriptionLearner(TreatmentLearner):
         None,
         one_of("combined_performance", "mse"),
         "The loss that greedy starts minimise. None: the criterion.",
-    )
-    normalize_y: bool = parameter(
-        True, FLAG, "Standardise the outcome, so that its units do not weigh on the loss."
     )
     prescription_factor: float = parameter(
         0.5,
@@ -124,6 +124,17 @@ class PrescriptionLearner(TreatmentLearner):
         return Prescription(
             rows, labels, Choices(bool(self.maximizes), factor, least, is_normalized)
         )
+
+    def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
+        linear = super()._linear_leaves(found, task)
+        if linear is None:
+            return None
+        least = round(task.terms(task.criterion)[0].floor)
+        if self.treatment_minbucket is None:
+            # A formula on fewer rows than it has terms promises outcomes that nobody had.
+            rarest = int(given_treatments(found.rows).weights.min())
+            least = max(min(max(least, 3 * (len(linear.inputs) + 1)), rarest // 2), 1)
+        return linear._replace(treatment_rows=least)
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
         from duckopt.explain.treatment_metrics import PrescriptionMetrics

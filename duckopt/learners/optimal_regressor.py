@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from duckopt.learners.estimator import learner
-from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.linear_leaves import LassoParameters
 from duckopt.learners.parameters import number, one_of, parameter
 from duckopt.model.model import Model
 
@@ -16,7 +16,7 @@ _CRITERIA = one_of("mse", "tweedie", "hinge")
 
 
 @learner
-class RegressionParameters(OptimalTreeLearner):
+class RegressionParameters(LassoParameters):
     """The parameters of a regression task."""
 
     estimator_type = "regressor"

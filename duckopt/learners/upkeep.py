@@ -34,7 +34,7 @@ def refit_leaves(
     data, types = match_columns(model, data), feature_types(model)
     with learner._training(data, targets, weight, names, types=types) as (found, _):
         found = _with_known_labels(changed(found, features=model.features), model)
-        task = learner._task(found.rows)
+        task = learner._leaf_task(found)
         ledger = Ledger(found, task)
         [summed] = ledger.sum(model.trees)
         summary = replace(

@@ -89,6 +89,9 @@ class MultiTask(Task):
     def _widen(self, tally: Floats, start: int) -> Floats:
         return np.pad(tally, (start, len(self.searched) - start - len(tally)))
 
+    def target_scales(self) -> list[tuple[float, float]]:
+        return [scale for part in self.parts for scale in part.target_scales()]
+
     def emphasis(self) -> Expression | None:
         found = [one for part in self.parts if (one := part.emphasis()) is not None]
         if len(found) < 2:

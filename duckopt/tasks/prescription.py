@@ -112,6 +112,9 @@ class Prescription(Task):
         tally = np.repeat([0.0, 0.0, 1.0], self._size)
         return [Minimum(tally, self._least_leaf)] if self._least_leaf > 1 else []
 
+    def target_scales(self) -> list[tuple[float, float]]:
+        return [(self._scale.centre + self._shift * self._unit, self._unit)]
+
     def emphasis(self) -> Expression:
         return self._scaled.abs()
 

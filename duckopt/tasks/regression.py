@@ -48,6 +48,9 @@ class Regression(Task):
     def ratio_tallies(self) -> Floats | None:
         return np.eye(2, len(self.searched))[[_SCALED, _WEIGHT]]
 
+    def target_scales(self) -> list[tuple[float, float]]:
+        return [(self.scale.centre, self.scale.unit)]
+
     def emphasis(self) -> Expression:
         return (self._scaled - double(self._scaled_mean)).abs()
 

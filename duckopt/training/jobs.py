@@ -1,7 +1,7 @@
 """Calls of the search kernel, in synchronous rounds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from duckopt.training.drafts import Draft
 from duckopt.training.runner import Runner
 from duckopt_udfs.layout import NO_FEATURE, Ints, Problem
 from duckopt_udfs.lookahead import Grid
-from duckopt_udfs.search import improve
-from duckopt_udfs.workspace import GREEDY_CUT, Effort, Job, Work, new_workspace
+from duckopt_udfs.search import improve, improve_formulas
+from duckopt_udfs.workspace import GREEDY_CUT, Effort, Job, Work, new_workspace, workspace_shape
 
 # A problem and its warm start.
 Problems = tuple[Problem, Problem]
@@ -29,6 +29,10 @@ class Order(NamedTuple):
     is_essential: bool = False
 
 
+def _kernel(problem: Problem) -> Any:
+    return improve if problem.cells.formulas is None else improve_formulas
+
+
 class Crew:
     """Runs orders on a runner's threads, or takes their results from a journal."""
 
@@ -42,7 +46,7 @@ class Crew:
 
     def run(self, problems: Problems, orders: Sequence[Order]) -> list[Draft]:
         """The results of the orders that there was time for, in the same order."""
-        if orders and not improve.signatures:  # type: ignore[attr-defined]
+        if orders and not _kernel(problems[0]).signatures:
             # Compiling on this thread lets Ctrl-C interrupt it.
             self._execute(problems, orders[0], np.ones(1, np.int64))
         numbered = list(enumerate(orders, self._n_jobs))
@@ -80,18 +84,12 @@ class Crew:
             order.effort,
             halt,
         )
-        count = improve(problems[0], work, grid, job)
+        count = _kernel(problems[0])(problems[0], work, grid, job)
         return Draft.read(work.tree, work.scratch.nodes[:count])
 
-    def _workspace(self, problem: Problem) -> tuple[Work, Grid]:
+    def _workspace(self, problem: Problem) -> tuple[Work, Grid | None]:
         """This thread's buffers, kept for as long as problems fit them."""
-        cells, local = problem.cells, self.runner.local
-        shape = (
-            len(cells.codes),
-            len(cells.slots),
-            problem.loss.tallies.shape[1],
-            cells.n_free.max(),
-        )
+        cells, local, shape = problem.cells, self.runner.local, workspace_shape(problem)
         size = (cells.codes.shape[1], problem.rules.max_depth)
         if getattr(local, "shape", None) != shape or any(map(int.__gt__, size, local.size)):
             local.shape, local.size, local.workspace = shape, size, new_workspace(problem)

@@ -14,6 +14,7 @@ from duckopt.scoring.arrays import find_leaves
 from duckopt.scoring.compiler import leaf_expression
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
 from duckopt.training.encoding import minimums
+from duckopt.training.linear_leaves import fit_formulas
 from duckopt.training.monotonic import merge_disorder
 from duckopt.training.pruning import prune
 from duckopt.training.settings import Settings
@@ -98,7 +99,10 @@ class Ledger:
                 summed.tree.nodes, summed.sums, read, self.losses(summed).tolist(), strict=True
             )
         ]
-        return Tree(tuple(nodes))
+        tree = Tree(tuple(nodes))
+        return (
+            fit_formulas(self.found, task, self._cells, tree, summed.sums) if task.linear else tree
+        )
 
     def losses(self, summed: Summed) -> Floats:
         """Each node's loss as a leaf, on the scale of the objective."""

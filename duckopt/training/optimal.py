@@ -56,7 +56,7 @@ def fit_tree(
     if cells.is_sampled:
         crew.runner.stage("Refining")
         trees += [encoding.tree(one) for one in field[1:2] if len(one.ids) <= _RIVAL_NODES]
-        if not crew.runner.is_out_of_time() and not encoding.is_monotone:
+        if not crew.runner.is_out_of_time() and not (encoding.is_monotone or task.linear):
             limits = minimums(task, settings)
             trees.insert(0, refine(found, task, cells, trees[0], settings.rules, limits))
     anchor = None if warm is None else Anchor(warm, ledger, encoding, settings)
@@ -77,6 +77,7 @@ def fit_tree(
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:
     cells, trees = encoding.table, []
+    ledger = Ledger(ledger.found, ledger.task, replace(cells, is_exact=True))
     reach = field[0].cost + _NEAR_BEST * encoding.task.baseline(cells.total)
     for draft in field[1 : 1 + _ALTERNATIVES]:
         if draft.cost <= reach:
@@ -106,6 +107,8 @@ def _is_proved(encoding: Encoding, settings: Settings, tree: Tree, value: float)
         return True
     # No tree does better than a leaf per cell, and any other than one leaf pays cp at least once.
     floor = (encoding.cells.floors.sum() + task.omitted_loss(table.total[None])[0]) / baseline
+    if encoding.has_formulas:
+        return bool(value <= floor + TOLERANCE) and task.is_concave
     if value <= min(tree.nodes[0].loss, floor + settings.cp) + TOLERANCE:
         return True
     has_one_order = len(task.searched) <= 2 and not minimums(task, settings)
