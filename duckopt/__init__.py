@@ -1,18 +1,52 @@
 """Optimal decision trees, trained and scored inside the database."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from duckopt.database.connection import connect as connect
+    from duckopt.database.connection import register as register
     from duckopt.errors import DuckoptError as DuckoptError
+    from duckopt.learners.adaboost import AdaBoostClassifier as AdaBoostClassifier
+    from duckopt.learners.boosting import GradientBoostingClassifier as GradientBoostingClassifier
+    from duckopt.learners.boosting import GradientBoostingRegressor as GradientBoostingRegressor
+    from duckopt.learners.cart import DecisionTreeClassifier as DecisionTreeClassifier
+    from duckopt.learners.cart import DecisionTreeRegressor as DecisionTreeRegressor
+    from duckopt.learners.comparison import compare as compare
     from duckopt.learners.feature_sets import All as All
     from duckopt.learners.feature_sets import Between as Between
     from duckopt.learners.feature_sets import Not as Not
+    from duckopt.learners.forest import RandomForestClassifier as RandomForestClassifier
+    from duckopt.learners.forest import RandomForestRegressor as RandomForestRegressor
+    from duckopt.learners.grid import GridSearch as GridSearch
     from duckopt.learners.optimal_classifier import OptimalTreeClassifier as OptimalTreeClassifier
+    from duckopt.learners.optimal_multi import (
+        OptimalTreeMultiClassifier as OptimalTreeMultiClassifier,
+    )
+    from duckopt.learners.optimal_multi import (
+        OptimalTreeMultiRegressor as OptimalTreeMultiRegressor,
+    )
+    from duckopt.learners.optimal_policy import (
+        OptimalTreePolicyMaximizer as OptimalTreePolicyMaximizer,
+    )
+    from duckopt.learners.optimal_policy import (
+        OptimalTreePolicyMinimizer as OptimalTreePolicyMinimizer,
+    )
+    from duckopt.learners.optimal_prescription import (
+        OptimalTreePrescriptionMaximizer as OptimalTreePrescriptionMaximizer,
+    )
+    from duckopt.learners.optimal_prescription import (
+        OptimalTreePrescriptionMinimizer as OptimalTreePrescriptionMinimizer,
+    )
     from duckopt.learners.optimal_regressor import OptimalTreeRegressor as OptimalTreeRegressor
+    from duckopt.learners.optimal_survival import (
+        OptimalTreeSurvivalLearner as OptimalTreeSurvivalLearner,
+    )
+    from duckopt.learners.resuming import resume_from_checkpoint as resume_from_checkpoint
+    from duckopt.learners.rewards import RewardEstimator as RewardEstimator
     from duckopt.learners.storage import from_json as from_json
     from duckopt.learners.storage import read_json as read_json
+    from duckopt.pushdown.csv_options import CsvFile as CsvFile
 
 __version__ = "0.1.0"
 
@@ -47,11 +81,6 @@ _MODULES = {
     "register": "database.connection",
     "from_json": "learners.storage",
     "read_json": "learners.storage",
-}
-_MODULES = {
-    name: module
-    for name, module in _MODULES.items()
-    if (Path(__file__).parent / f"{module.replace('.', '/')}.py").exists()
 }
 __all__ = list(_MODULES)
 

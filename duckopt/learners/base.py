@@ -1,5 +1,6 @@
 """What all learners share: the steps of a fit, its facts, and saving."""
 
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -120,7 +121,8 @@ class Learner(Explainer, Evaluator, ABC):
             Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
             open_inputs(data, roles, types) as inputs,
         ):
-            found = profile(inputs, None if names is None else list(names))
+            attended = dataclasses.replace(inputs, source=runner.attend(inputs.source))
+            found = profile(attended, None if names is None else list(names))
             yield (self._weigh_labels(found, sample_weight) if by_label else found), runner
 
     def _bind(

@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from duckopt.pushdown.sources import Source
+from duckopt.training.passes import shown
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -30,6 +33,7 @@ class Runner:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         wanted = n_jobs or -1
         self.n_threads = max(1, wanted if wanted > 0 else cores + 1 + wanted)
+        self._takes_all_cores = n_jobs is None
         self._deadline = np.inf if time_limit is None else time.monotonic() + time_limit
         # Kernels poll these. `halt` ends what is optional, and `abort` everything.
         self.halt, self.abort = np.zeros(1, np.int64), np.zeros(1, np.int64)
@@ -48,6 +52,16 @@ class Runner:
         self._pool.shutdown(cancel_futures=True)
         if self._bar is not None:
             self._bar.close()
+
+    def attend(self, source: Source) -> Source:
+        """Keep within the threads of the user's connection, and show the source's passes."""
+        if self._takes_all_cores and source.threads:
+            self.n_threads = min(self.n_threads, source.threads)
+        return source if self._bar is None else shown(source, self._note)
+
+    def _note(self, text: str) -> None:
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(0)
 
     def is_out_of_time(self) -> bool:
         """Whether optional work should stop. Asking when it should marks the fit as cut short."""
