@@ -23,8 +23,6 @@ from duckopt_udfs.cuts import MAX_LEVELS_ENUMERATED
 # Beyond this size, compiling a second tree takes longer than the pass that it rides on.
 _RIVAL_NODES = 256
 _ALTERNATIVES = 9
-# As a difference in the objective.
-_NEAR_BEST = 0.03
 
 
 class Fitted(NamedTuple):
@@ -76,14 +74,8 @@ def fit_tree(
 
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:
-    cells, trees = encoding.table, []
-    ledger = Ledger(ledger.found, ledger.task, replace(cells, is_exact=True))
-    reach = field[0].cost + _NEAR_BEST * encoding.task.baseline(cells.total)
-    for draft in field[1 : 1 + _ALTERNATIVES]:
-        if draft.cost <= reach:
-            tree = encoding.tree(draft)
-            trees.append(ledger.annotate(sum_cells(cells, tree)))
-    return tuple(trees)
+    trees = map(encoding.tree, field[1 : 1 + _ALTERNATIVES])
+    return tuple(ledger.annotate(sum_cells(encoding.table, tree)) for tree in trees)
 
 
 def _status(encoding: Encoding, settings: Settings, crew: Crew, tree: Tree, value: float) -> Status:
