@@ -74,6 +74,7 @@ def fit_tree(
 
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:
+    ledger = Ledger(ledger.found, ledger.task, replace(encoding.table, is_exact=True))
     trees = map(encoding.tree, field[1 : 1 + _ALTERNATIVES])
     return tuple(ledger.annotate(sum_cells(encoding.table, tree)) for tree in trees)
 
