@@ -1,5 +1,6 @@
 """Write parameters.md from the learners' declarations. A test fails if the two differ."""
 
+import re
 from pathlib import Path
 
 from duckopt.learners.parameters import declared
@@ -14,33 +15,56 @@ Python, SQL and dbt, and on the command line with dashes. Lists and mappings are
 """
 
 
-def title_of(names, classes):
-    """A heading for a set of learners."""
-    optimal = [name for name, cls in classes.items() if cls.family == "optimal"]
-    if len(names) == len(classes):
-        return "All learners"
-    if list(names) == optimal:
-        return "All optimal trees"
-    return ", ".join(f"`{name}`" for name in names)
+def short_names(names, everyone):
+    """Learners in a few words. Siblings that all have a parameter share one name."""
+    if len(names) == len(everyone):
+        return "all"
+
+    def stem(name):
+        return re.sub("(Classifier|Regressor|Learner|Minimizer|Maximizer)$", "", name)
+
+    def shorten(name):
+        is_shared = all(other in names for other in everyone if stem(other) == stem(name))
+        short = (stem(name) if is_shared else name).removeprefix("OptimalTree")
+        return short or "Classifier, Regressor"
+
+    return ", ".join(dict.fromkeys(map(shorten, names)))
 
 
-def page():
-    """The parameters, grouped by the learners that declare them alike."""
-    classes, owners = learner_classes(), {}
+def section(title, classes, skipped=()):
+    """A table of the parameters of some learners, with a row per different declaration."""
+    owners = {}
     for name, cls in classes.items():
         for one in declared(cls):
             cells = (f"`{one.name}`", f"`{one.default!r}`", one.kind.description, one.doc)
-            owners.setdefault(cells, []).append(name)
-    groups = {}
-    for cells, names in owners.items():
-        groups.setdefault(tuple(names), []).append(cells)
-    lines = [INTRODUCTION]
-    for names, rows in groups.items():
-        lines += [f"## {title_of(names, classes)}", ""]
-        lines += ["| Parameter | Default | Takes | Meaning |", "|---|---|---|---|"]
-        lines += [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in rows]
-        lines.append("")
-    return "\n".join(lines)
+            if one.name not in skipped:
+                owners.setdefault(cells, []).append(name)
+    rows = [
+        (cells[0], short_names(names, classes), *cells[1:])
+        for cells, names in sorted(owners.items(), key=lambda item: item[0][0].lower())
+    ]
+    lines = [
+        f"## {title}",
+        "",
+        "| Parameter | Learners | Default | Takes | Meaning |",
+        "|---" * 5 + "|",
+    ]
+    return "\n".join([*lines, *(f"| {' | '.join(row)} |" for row in rows), ""])
+
+
+def page():
+    """The parameters of all learners, of the optimal trees, and of the rest."""
+    classes = learner_classes()
+    names = [{one.name for one in declared(cls)} for cls in classes.values()]
+    common = set.intersection(*names) - {"max_depth"}
+    optimal = {name: cls for name, cls in classes.items() if cls.family == "optimal"}
+    greedy = {name: cls for name, cls in classes.items() if name not in optimal}
+    sections = [
+        section("Every learner", classes, set.union(*names) - common),
+        section("Optimal trees", optimal, common),
+        section("CART, forests and boosting", greedy, common),
+    ]
+    return "\n".join([INTRODUCTION, *sections])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,182 @@
+"""Every learner, operation and interface on small and large tables, to find the worst gap."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import ibis
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import duckopt
+from duckopt.learners.storage import learner_classes
+from harness import header, main, row, timed
+
+SIZES = (1_000, 1_000_000)
+NUMBERS = [f"x{index}" for index in range(9)]
+FEATURES = [*NUMBERS, "region"]
+EXAMPLE = Path(__file__).parent.parent / "examples" / "penguins.csv"
+
+
+def make_table(size, n_levels=6, n_classes=2):
+    """Skewed numbers with gaps and a text column, and targets for every task."""
+    random = np.random.default_rng(size)
+    x, region = random.lognormal(size=(9, size)), random.integers(0, n_levels, size)
+    signal = np.log(x[0]) * np.sign(x[1] - 1) + (region % 3 == 0) + np.sin(x[2])
+    amount, arm = signal + random.normal(size=size), random.integers(0, 2, size)
+    x[3, random.random(size) < 0.1] = np.nan
+    edges = np.quantile(amount, np.arange(1, n_classes) / n_classes)
+    return pa.table(
+        dict(zip(NUMBERS, x, strict=True))
+        | {"region": pa.array(region).cast(pa.string()), "label": np.searchsorted(edges, amount)}
+        | {"amount": amount, "gain": arm * signal + random.normal(size=size), "arm": arm}
+        | {"died": random.random(size) < 0.7, "days": random.exponential(np.exp(-signal / 2))}
+    )
+
+
+def targets_of(cls):
+    several = any(cls.roles.values())
+    return {
+        "classification": [["label", "arm"] if several else "label"],
+        "regression": [["amount", "gain"] if several else "amount"],
+        "survival": ["died", "days"],
+        "prescription": ["arm", "gain"],
+        "policy": [["amount", "gain"]],
+    }[cls.task]
+
+
+def fixed(cls, depth=4):
+    """A learner that tunes nothing. An ensemble has 20 trees."""
+    names = cls().get_params()
+    wanted = {"max_depth": depth, "cp": 0.001, "n_estimators": 20}
+    return cls(**{name: value for name, value in wanted.items() if name in names})
+
+
+def seconds(function, *arguments, **named):
+    return timed(function, *arguments, **named)[1]
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "duckopt", *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True)
+
+
+def learners(options):
+    """Seconds for each learner at depth 4, from Arrow, with 10 features."""
+    header("learner", "rows", "fit", "predict", "evaluate", "explain", "to_sql", "load")
+    tables = [make_table(size) for size in (300, *SIZES)]
+    for name, cls in learner_classes().items():
+        for table in tables if cls.maximizes is not False else ():
+            model, rows = fixed(cls), table.select(FEATURES)
+            times = [
+                seconds(model.fit, table, *targets_of(cls), features=FEATURES),
+                seconds(model.predict, rows),
+                seconds(model.evaluate, table),
+                seconds(model.explain, rows),
+                seconds(model.to_sql, "rows"),
+                seconds(duckopt.from_json, model.to_json()),
+            ]
+            # The first table only loads the kernels.
+            if len(table) in SIZES:
+                row(name, len(table), *times)
+
+
+def interfaces(options):
+    """Seconds for the classifier at depth 4 through each interface, with 9 numeric features."""
+    header("interface", "rows", "fit", "predict", "evaluate")
+    con, path, saved = (
+        duckopt.connect(),
+        options.scratch / "rows.parquet",
+        options.scratch / "m.json",
+    )
+    lazy = ibis.duckdb.from_connection(con)
+    fixed(duckopt.OptimalTreeClassifier).fit(make_table(300), "label")
+    for size in SIZES:
+        table = make_table(size).select([*NUMBERS, "label"])
+        pq.write_table(table, path)
+        con.execute(f"CREATE OR REPLACE TABLE t AS FROM '{path}'")
+        model, frame = fixed(duckopt.OptimalTreeClassifier), table.to_pandas()
+        inputs = {"pandas": (frame, "label"), "Arrow": (table, "label")}
+        inputs |= {
+            "NumPy": (frame[NUMBERS].to_numpy(), frame.label.to_numpy()),
+            "Ibis": (lazy.table("t"), "label"),
+        }
+        for name, (data, y) in inputs.items():
+            fit = seconds(model.fit, data, y)
+            if name == "Ibis":
+                predict = seconds(
+                    lambda m=model, t=data: con.sql(ibis.to_sql(m.predict(t))).to_arrow_table()
+                )
+            else:
+                predict = seconds(model.predict, data)
+            row(name, size, fit, predict, seconds(model.evaluate, data, y))
+        statements = [
+            "m AS FROM duckopt_train('t', 'label', max_depth := 4, cp := 0.001)",
+            "p AS SELECT predicted_label FROM duckopt_predict('m', 't')",
+            "e AS FROM duckopt_evaluate('m', 't')",
+        ]
+        row(
+            "SQL", size, *(seconds(con.execute, f"CREATE OR REPLACE TABLE {s}") for s in statements)
+        )
+        row(
+            "command line",
+            size,
+            seconds(
+                run, "train", path, "--target=label", "--max-depth=4", "--cp=0.001", "-o", saved
+            ),
+            seconds(run, "predict", saved, path, "-o", options.scratch / "scored.parquet"),
+            seconds(run, "evaluate", saved, path),
+        )
+
+
+def shapes(options):
+    """Seconds to fit the classifier, and its growth from 100,000 rows to 1 million."""
+    warnings.simplefilter("ignore", UserWarning)
+    header("shape", "1,000 rows", "100,000", "1 million", "growth")
+    tree = duckopt.OptimalTreeClassifier
+    fixed(tree).fit(make_table(300), "label")
+    for name, model, shape in [
+        ("depth 4", fixed(tree), {}),
+        ("depth 10, cp 0", tree(max_depth=10, cp=0), {}),
+        ("50 classes", fixed(tree), {"n_classes": 50}),
+        ("500 levels", fixed(tree), {"n_levels": 500}),
+        ("all defaults", tree(), {}),
+    ]:
+        tables = (make_table(size, **shape) for size in (1_000, 100_000, 1_000_000))
+        times = [seconds(model.fit, table, "label", features=FEATURES) for table in tables]
+        row(name, *times, times[2] / times[1])
+
+
+def latency(options):
+    """Seconds that a user waits on small jobs."""
+    from sklearn.tree import DecisionTreeClassifier
+
+    header("job", "seconds")
+    frame = make_table(1_000).to_pandas()
+    x, y = frame[NUMBERS].to_numpy(), frame.label.to_numpy()
+    row(
+        "20 fits of CART, 1,000 rows, depth 3",
+        20 * seconds(DecisionTreeClassifier(max_depth=3).fit, x, y, repeat=20),
+    )
+    row("one of ours, cp set", seconds(fixed(duckopt.OptimalTreeClassifier, 3).fit, x, y, repeat=5))
+    random = np.random.default_rng(0)
+    limited = duckopt.OptimalTreeClassifier(max_depth=6, time_limit=2)
+    row(
+        "time_limit=2, 5,000 rows of noise",
+        seconds(limited.fit, random.random((5000, 30)), random.integers(0, 2, 5000)),
+    )
+    row("duckopt --help", seconds(run, "--help", repeat=3))
+    train = ("train", EXAMPLE, "--target=species", "-o", options.scratch / "m.json")
+    row("duckopt train, tuned", seconds(run, *train, repeat=2))
+    row("duckopt predict", seconds(run, "predict", train[-1], EXAMPLE, repeat=2))
+    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+        row("duckopt train, first run", seconds(run, *train))
+    del os.environ["NUMBA_CACHE_DIR"]
+
+
+if __name__ == "__main__":
+    main([learners, interfaces, shapes, latency])
