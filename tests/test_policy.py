@@ -185,3 +185,15 @@ def test_a_cap_counts_weight_and_survives_a_refit(frame):
     assert 0.19 < np.average(tree.predict(frame) == "call", weights=weights) <= 0.2
     shifted = frame.assign(a=frame.a**0.2)
     assert (tree.refit_leaves(shifted, TREATMENTS).predict(shifted) == "call").mean() <= 0.2
+
+
+def test_a_hyperplane_moves_up_to_the_cap():
+    random = np.random.default_rng(0)
+    x = random.random((1000, 3))
+    rewards = np.c_[np.zeros(1000), np.sign(x[:, 0] + x[:, 1] - 1)] + random.normal(
+        0, 0.1, (1000, 2)
+    )
+    options = {"hyperplane_config": {"sparsity": "all"}, "ls_num_tree_restarts": 5}
+    tree = Maximizer(max_depth=1, cp=0.001, max_treatment_share={1: 0.4}, **options)
+    assert 0.39 < tree.fit(x, rewards).predict(x).mean() <= 0.4
+    assert tree.score(x, rewards) > 0.38

@@ -1,18 +1,20 @@
 """Moving a policy's thresholds until its treatments just fit their caps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.model.splits import Threshold
+from duckopt.model.splits import Hyperplane, Split, Threshold
 from duckopt.model.tree import Tree
 from duckopt.pushdown.cells import CellTable
 from duckopt.scoring.arrays import find_leaves
+from duckopt.scoring.formulas import projection
 from duckopt.tasks.policy import Policy
 from duckopt.tasks.task import WEIGHT, Minimum
 from duckopt.training.settings import FeatureRule
-from duckopt.training.thresholds import threshold
+from duckopt.training.thresholds import shortest_decimal, threshold
 from duckopt_udfs.layout import Floats, Ints
 
 _MOVES = 2
@@ -56,28 +58,45 @@ class Slider:
         bar = total[0] - 1e-9 * self._cells.total[WEIGHT] if all(total[1:] <= room) else np.inf
         for index, split in reversed(list(tree.splits())):
             ends[index] = ends[tree.nodes[index].upper]
-            if not isinstance(split, Threshold) or self._cells.features[split.feature].levels:
-                continue
-            is_inside = (index <= leaves) & (leaves <= ends[index])
-            picks = np.flatnonzero(is_inside & (self._cells.ranks[split.feature] > 0))
-            if self._rules[split.feature].cut_points is None and len(picks):
+            picks = self._movable(
+                split, np.flatnonzero((index <= leaves) & (leaves <= ends[index]))
+            )
+            if len(picks):
                 others = total - present[:, picks].sum(axis=1)
                 cost, moved = self._best_cut(tree, index, choices, picks, others, room)
                 moves += [(cost, index, moved)] if cost < bar else []
         return next((moved for _, _, moved in sorted(moves) if self._is_valid(moved)), None)
+
+    def _movable(self, split: Split, picks: Ints) -> Ints:
+        """Of a split's cells, those that its threshold divides, if that is free to move."""
+        if isinstance(split, Hyperplane):
+            return picks[np.isfinite(projection(self._cells.rows.take(picks), split))]
+        is_free = self._rules[split.feature].cut_points is None
+        if (
+            isinstance(split, Threshold)
+            and is_free
+            and not self._cells.features[split.feature].levels
+        ):
+            return np.asarray(picks[self._cells.ranks[split.feature, picks] > 0])
+        return picks[:0]
 
     def _best_cut(
         self, tree: Tree, index: int, choices: Ints, picks: Ints, others: Floats, room: Floats
     ) -> tuple[float, Tree]:
         """The cheapest threshold at a node, given its cells and the totals of all other cells."""
         cells, node = self._cells, tree.nodes[index]
-        assert isinstance(node.split, Threshold)
-        feature, rows = node.split.feature, cells.rows.take(picks)
+        split, rows = node.split, cells.rows.take(picks)
+        assert isinstance(split, Threshold | Hyperplane)
         lower, upper = (
             self._totals(picks, choices[top + find_leaves(_subtree(tree, top), rows)])
             for top in tree.children(index)
         )
-        ranks = cells.ranks[feature, picks].astype(np.int64)
+        if isinstance(split, Hyperplane):
+            values, ranks = np.unique(projection(rows, split), return_inverse=True)
+            place: Callable[[float, float], float] = shortest_decimal
+        else:
+            values, ranks = cells.distinct[split.feature], cells.ranks[split.feature, picks] - 1
+            place = partial(threshold, cells.features[split.feature])
         seen = np.flatnonzero(np.bincount(ranks))
         changes = np.array([np.bincount(ranks, one)[seen[:-1]] for one in lower - upper])
         totals = (others + upper.sum(axis=1))[:, None] + np.cumsum(changes, axis=1)
@@ -85,8 +104,7 @@ class Slider:
         if not len(costs):
             return np.inf, tree
         best = int(costs.argmin())
-        low, high = cells.distinct[feature][seen[best : best + 2] - 1].tolist()
-        split = replace(node.split, value=threshold(cells.features[feature], low, high))
+        split = replace(split, value=place(*values[seen[best : best + 2]].tolist()))
         nodes = (*tree.nodes[:index], replace(node, split=split), *tree.nodes[index + 1 :])
         return float(costs[best]), Tree(nodes)
 
