@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from sklearn import ensemble as peer
 from sklearn import metrics
+from sklearn.utils.estimator_checks import check_estimator
 
 import duckopt
 from duckopt import (
@@ -205,6 +206,26 @@ def test_a_constant_target_and_a_time_limit_give_a_model(learner):
     target = SIGNAL > 0 if learner.task == "classification" else COUNTS
     hurried = learner.with_params(n_estimators=9_999, time_limit=1e-6).fit(X, target)
     assert (hurried.status_, len(hurried.model_.trees)) == ("time_limit", 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "learner",
+    [
+        DecisionTreeClassifier(),
+        RandomForestRegressor(n_estimators=2, bootstrap=False),
+        GradientBoostingClassifier(n_estimators=3, learning_rate=0.5),
+    ],
+    ids=repr,
+)
+def test_scikit_learns_checks_pass(learner):
+    failed = [one for one in check_estimator(learner, on_fail=None) if one["status"] == "failed"]
+    assert {one["check_name"]: repr(one["exception"])[:400] for one in failed} == {}
+
+
+def test_a_grid_chooses_among_forests():
+    grid = duckopt.GridSearch(RandomForestRegressor(n_estimators=3), max_depth=[1, 5])
+    assert grid.fit(X, SIGNAL).best_params_["max_depth"] == 5
 
 
 def test_ensembles_train_from_sql(penguins_path):

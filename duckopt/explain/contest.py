@@ -25,8 +25,8 @@ def score_together(
     actual, weights, outputs = _predict(models, held, isinstance(head, ClassHead))
     if not isinstance(head, ClassHead):
         values = floats(actual)
-        spread = weights @ (values - np.average(values, weights=weights)) ** 2
-        scores = [skill(weights @ (values - own[0]) ** 2, spread) for own in outputs]
+        spread = float(weights @ (values - np.average(values, weights=weights)) ** 2)
+        scores = [skill(float(weights @ (values - own[0]) ** 2), spread) for own in outputs]
         return "r2", scores, [None] * len(models)
     labels = pa.array(label_array(head)).cast(actual.type)
     classes = pc.index_in(actual, labels).fill_null(-1).to_numpy()

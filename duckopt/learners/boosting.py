@@ -43,6 +43,7 @@ class BoostingLearner(GreedyLearner):
     def _train(self, found: "Profile", runner: "Runner") -> Model:
         from duckopt.training.boosting import Booster, BoostingSettings, hold_out
         from duckopt.training.objectives import objective_for
+        from duckopt.training.runner import Runner
 
         task, rows = self._read(found, runner)
         objective, n_fitted, seed = (
@@ -64,7 +65,8 @@ class BoostingLearner(GreedyLearner):
             seed=seed,
             weight_unit=found.rows.weight_unit,
         )
-        boosted = Booster(rows, n_fitted, objective, settings, runner).fit()
+        with Runner(runner.n_threads, show_progress=False) as crew:
+            boosted = Booster(rows, n_fitted, objective, settings, crew).fit(runner)
         return self._finish(
             found,
             rows,

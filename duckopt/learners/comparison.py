@@ -63,9 +63,9 @@ def compare(
     """
     from duckopt.learners.choosing import as_names, infer_task
     from duckopt.learners.comparison_options import Comparison
-    from duckopt.pushdown.holdout import hold_out
     from duckopt.pushdown.inputs import open_inputs
     from duckopt.pushdown.profile import WEIGHT_ROLE, profile
+    from duckopt.pushdown.stratified import hold_out
 
     options = Comparison(
         task=task,

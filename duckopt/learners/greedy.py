@@ -105,7 +105,7 @@ class GreedyLearner(SplittingLearner):
 
         to_split, wanted, count = self.min_samples_split, self.max_features, len(rows.books)
         if wanted is None or isinstance(wanted, str):
-            wanted = _FEATURE_COUNTS[wanted or "all"](max(count, 1))  # type: ignore[operator]
+            wanted = _FEATURE_COUNTS[wanted or "all"](max(count, 1))
         elif not is_whole(wanted):
             wanted *= count
         to_split = to_split if is_whole(to_split) else math.ceil(to_split * len(rows))

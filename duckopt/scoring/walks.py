@@ -10,9 +10,8 @@ threshold's special codes. A leaf is its own child. The nodes of all trees are n
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
@@ -49,10 +48,11 @@ class Walk:
         self._table = [np.zeros(1, bool)]
         self._size = 1
         splits = [node.split for tree in model.trees for node in tree.nodes]
-        # Trees share their splits' objects, or else equal splits still share a table.
-        known = {split: self._test(split) for split in dict.fromkeys(splits) if split is not None}
+        known: dict[Split | None, tuple[int, float, float, int, int]] = {
+            split: self._test(split) for split in dict.fromkeys(splits) if split is not None
+        }
         columns, self.signs, self.bounds, coded, offsets = np.array(
-            list(map(known.get, splits, repeat(_NEVER))), np.float64
+            [known.get(split, _NEVER) for split in splits], np.float64
         ).T.copy()
         self.columns, self.coded, self.offsets = np.array([columns, coded, offsets], np.uint32)
         self.table = np.concatenate(self._table)
@@ -115,7 +115,7 @@ class Walk:
             levels[:, place] = np.fromiter(found, np.uint32, rows.n_rows)
         return values, levels
 
-    def each_piece(self, rows: ArrayRows, read: Any) -> Iterator[Array]:
+    def each_piece(self, rows: ArrayRows, read: Callable[[Array], Array]) -> Iterator[Array]:
         """What `read` makes of the (tree, row) leaves of each piece of the rows, in order."""
         values, levels = self._inputs(rows)
         n_steps = rows.n_rows * self._n_steps
@@ -123,7 +123,7 @@ class Walk:
         find = self._compiled if is_large else self._by_level
         size = max(_PIECE // len(self.roots), _LEAST_ROWS if is_large else 1)
 
-        def work(start: int) -> Any:
+        def work(start: int) -> Array:
             return read(find(values[start : start + size], levels[start : start + size]))
 
         starts = range(0, max(rows.n_rows, 1), size)

@@ -15,7 +15,7 @@ from duckopt_udfs.binning import find_bins
 from duckopt_udfs.layout import Floats, Indices
 
 
-def quantile_places(weights: Floats, count: int) -> Array:
+def quantile_places(weights: Array, count: int) -> Array:
     """Where to cut sorted values into at most `count` bins of about equal weight."""
     if len(weights) < count:
         return np.arange(len(weights))
@@ -55,7 +55,7 @@ class Bins(Codebook):
         """The codes of some rows. Thresholds are right once every row has been encoded."""
         if self.feature.scale != "numeric":
             ranks = pc.index_in(column, self._levels.cast(column.type)).fill_null(-1).to_numpy()
-            return self.codes[ranks + 1]
+            return np.asarray(self.codes[ranks + 1])
         found = to_array(column)
         values = np.ma.getdata(found).astype(self._edges.dtype, copy=False)
         is_apart = np.ma.filled(found != found, True)
@@ -93,8 +93,9 @@ class Bins(Codebook):
         return self.values[low], self._least[high]
 
 
-def _edges(distinct: Array, weights: Floats, rule: FeatureRule, max_bins: int) -> Array:
+def _edges(distinct: Array, weights: Array, rule: FeatureRule, max_bins: int) -> Array:
     """The top of each bin, padded with the greatest number as `find_bins` needs."""
+    tops: Array
     if rule.cut_points is not None:
         has_fractions = any(isinstance(cut, float) for cut in rule.cut_points)
         tops = np.array(rule.cut_points, np.float64 if has_fractions else distinct.dtype)

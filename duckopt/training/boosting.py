@@ -18,7 +18,7 @@ from duckopt.training.saplings import Figures, Writer, sum_nodes, weighted_media
 from duckopt_udfs import losses
 from duckopt_udfs.greedy_layout import COUNT, VALUE, WEIGHT, Growth, Sapling
 from duckopt_udfs.greedy_shards import add_steps
-from duckopt_udfs.layout import Floats, Indices
+from duckopt_udfs.layout import Floats, Indices, Ints
 
 # A leaf needs this much hessian, where a row of average weight has at most about 1.
 _LEAST_HESSIAN = 1e-3
@@ -78,10 +78,11 @@ class Booster:
         n_fitted: int,
         objective: Objective,
         settings: BoostingSettings,
-        runner: Runner,
+        crew: Runner,
     ) -> None:
+        """`crew` shares out the work within a round."""
         self._rows, self._n_fitted, self._objective = rows, n_fitted, objective
-        self._settings, self._runner = settings, runner
+        self._settings, self._crew = settings, crew
         self._targets, self._weights = objective.prepare(rows.targets), rows.weights_or_ones()
         self._start = objective.start(self._targets[:n_fitted], self._weights[:n_fitted])
         self._scores = np.repeat(self._start[:, None], len(rows), axis=1)
@@ -91,77 +92,77 @@ class Booster:
         term = Term(losses.SQUARED, 0, 2, parameter=self._l2)
         loss = limited_loss(term, 1, settings.min_rows, _LEAST_HESSIAN)
         growth = settings.growth._replace(min_gain=_LEAST_GAIN, weighs_rows=False)
-        self._fitter = fitter_for(rows, loss, growth, runner)
+        self._fitter = fitter_for(rows, loss, growth, crew)
         self._writer = Writer(rows.books, cuts_at_codes=True)
+        self._random, self._greatest = np.random.default_rng(settings.seed), np.zeros((0, 2))
+        self._everyone = np.arange(len(rows), dtype=np.uint32)
+        self._trees: list[Tree] = []
         step = max(_BLOCK // len(self._start), 1024)
         bounds = [*range(0, n_fitted, step), *range(n_fitted, len(rows), step), len(rows)]
         self._blocks = list(map(slice, bounds, bounds[1:]))
 
-    def fit(self) -> Boosted:
-        """Boost until the rounds, the patience or the time run out."""
-        settings, random = self._settings, np.random.default_rng(self._settings.seed)
-        self._runner.stage("Boosting", settings.n_rounds)
-        first, greatest = self._sweep([])
-        baseline, n_kept = float(first.sum()), 0
-        trees: list[Tree] = []
+    def fit(self, runner: Runner) -> Boosted:
+        """Boost until the rounds, the patience or the runner's time run out."""
+        settings, n_kept = self._settings, 0
         history: list[Floats] = []
-        everyone = np.arange(len(self._rows), dtype=np.uint32)
-        members, others = everyone[: self._n_fitted], everyone[self._n_fitted :]
+        runner.stage("Boosting", settings.n_rounds)
+        baseline = float(self._sweep([]).sum())
         while len(history) < settings.n_rounds:
-            if settings.subsample < 1:
-                members, others = self._draw(random)
-            steps = []
-            for score, leaves in enumerate(self._leaves):
-                grid = self._fitter.steps(greatest[score])
-                slopes = self._hessians[score], self._gradients[score], grid
-                tree = self._fitter.fit(slopes, members, int(random.integers(2**63)), leaves)
-                self._fitter.route(tree, others, leaves)
-                steps.append(settings.rate * self._steps(tree, score, members))
-                trees.append(self._write(tree, score, steps[-1], members, baseline))
-            sums, greatest = self._sweep(steps)
-            history.append(sums)
-            if not n_kept or settings.patience is None or sums[1] < history[n_kept - 1][1]:
+            history += runner.map(self._round, [baseline])
+            if not n_kept or settings.patience is None or history[-1][1] < history[n_kept - 1][1]:
                 n_kept = len(history)
             elif len(history) - n_kept >= settings.patience:
                 break
-            if len(history) < settings.n_rounds and self._runner.is_out_of_time():
+            if len(history) < settings.n_rounds and runner.is_out_of_time():
                 break
         objective = self._objective
         return Boosted(
-            trees=tuple(trees[: n_kept * len(self._start)]),
+            trees=tuple(self._trees[: n_kept * len(self._start)]),
             base=tuple((objective.centre + objective.unit * self._start).tolist()),
             objective=float(history[n_kept - 1].sum() / baseline) if baseline > 0 else 0.0,
             curves=self._curves(np.array(history)),
         )
 
-    def _draw(self, random: np.random.Generator) -> tuple[Indices, Indices]:
+    def _round(self, baseline: float) -> Floats:
+        """Add a tree for each score. Returns the new losses."""
+        (members, others), steps = self._draw(), []
+        for score, leaves in enumerate(self._leaves):
+            grid = self._fitter.steps(self._greatest[score])
+            slopes = self._hessians[score], self._gradients[score], grid
+            tree = self._fitter.fit(slopes, members, int(self._random.integers(2**63)), leaves)
+            self._fitter.route(tree, others, leaves)
+            steps.append(self._settings.rate * self._steps(tree, score, members))
+            self._trees.append(self._write(tree, score, steps[-1], members, baseline))
+        return self._sweep(steps)
+
+    def _draw(self) -> tuple[Indices, Indices]:
         """The rows of one round, and all the others."""
+        if self._settings.subsample == 1:
+            return self._everyone[: self._n_fitted], self._everyone[self._n_fitted :]
         is_drawn = np.zeros(len(self._rows), bool)
-        chances = random.random(self._n_fitted, np.float32)
+        chances = self._random.random(self._n_fitted, np.float32)
         is_drawn[: self._n_fitted] = chances < self._settings.subsample
         is_drawn[chances.argmin()] = True
-        return np.flatnonzero(is_drawn).astype(np.uint32), np.flatnonzero(~is_drawn).astype(
-            np.uint32
-        )
+        return self._everyone.compress(is_drawn), self._everyone.compress(~is_drawn)
 
-    def _sweep(self, steps: list[Floats]) -> tuple[Floats, Floats]:
+    def _sweep(self, steps: list[Floats]) -> Floats:
         """Add the last trees to the scores, and compute the slopes there.
 
-        Returns the loss of the fitted and of the held rows, and (score, 2) the largest slopes.
+        Returns the loss of the fitted and of the held rows.
         """
-        count = n_shards(self._scores.size, self._runner)
+        count = n_shards(self._scores.size, self._crew)
         groups = np.array_split(np.arange(len(self._blocks)), min(count, len(self._blocks)))
 
-        def work(group: Indices) -> list[tuple[float, Floats]]:
+        def work(group: Ints) -> list[tuple[float, Floats]]:
             return list(map(partial(self._sweep_block, steps), (self._blocks[i] for i in group)))
 
-        found = [one for part in spread(self._runner, work, groups) for one in part]
+        found = [one for part in spread(self._crew, work, groups) for one in part]
         is_held = [block.start >= self._n_fitted for block in self._blocks]
         sums = np.bincount(is_held, [loss for loss, _ in found], 2).astype(np.float64)
-        greatest = np.max([greatest for _, greatest in found], axis=0)
-        if not (np.isfinite(sums).all() and np.isfinite(greatest).all()):
+        self._greatest = np.max([greatest for _, greatest in found], axis=0)
+        if not (np.isfinite(sums).all() and np.isfinite(self._greatest).all()):
             raise DuckoptError("Boosting diverged. Lower learning_rate.")
-        return sums, greatest
+        return sums
 
     def _sweep_block(self, steps: list[Floats], block: slice) -> tuple[float, Floats]:
         scores = self._scores[:, block]

@@ -94,7 +94,8 @@ class NodeFitter(GradientFitter):
     ) -> Sapling:
         nursery, plot = self._nursery, self._plot
         round_slopes(*slopes, nursery.entries.weights, nursery.entries.values)
-        tree = trimmed(extend(nursery, plot, plant(nursery, plot, members, seed)))
+        tree = plant(nursery, plot, members, seed)
+        tree = trimmed(extend(nursery, plot, tree, self._runner.abort))
         leaves[plot.rows[: len(members)]] = spanned_leaves(tree.nodes)
         return tree
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from duckopt.model.heads import Head
+from duckopt.scoring.arrays import Array
 from duckopt.tasks.classification import Classification
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import power_of_two
@@ -37,18 +38,18 @@ class Objective(ABC):
     # Whether a leaf takes the median of its residuals, and not Newton's step.
     takes_medians = False
 
-    def prepare(self, targets: Floats) -> NDArray[np.floating]:
+    def prepare(self, targets: Floats) -> Array:
         """The targets as the other methods take them."""
         return targets.astype(np.float32)
 
     @abstractmethod
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         """The best constant scores."""
 
     @abstractmethod
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         """See the module."""
 
     def limit(self, steps: Floats) -> Floats:
@@ -64,15 +65,15 @@ class _Squared(Objective):
     def prepare(self, targets: Floats) -> Floats:
         return (targets - self.centre) / self.unit
 
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         return np.array([np.average(targets, weights=weights)])
 
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         residuals = targets - scores[0]
         hessians[0], gradients[0] = 1.0, residuals
-        return residuals * residuals
+        return np.asarray(residuals * residuals)
 
 
 class _Absolute(_Squared):
@@ -82,15 +83,15 @@ class _Absolute(_Squared):
         super().__init__(task)
         self.loss_unit = self.unit
 
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         return np.array([weighted_median(targets, weights)])
 
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         residuals = targets - scores[0]
         hessians[0], gradients[0] = 1.0, np.sign(residuals)
-        return np.abs(residuals)
+        return np.asarray(np.abs(residuals))
 
 
 class _Poisson(Objective):
@@ -100,15 +101,15 @@ class _Poisson(Objective):
         self.loss_unit = self.hessian_unit = power_of_two(task.scale.mean)
         self.centre = float(np.log(self.loss_unit))
 
-    def prepare(self, targets: Floats) -> NDArray[np.floating]:
+    def prepare(self, targets: Floats) -> Array:
         return (targets / self.loss_unit).astype(np.float32)
 
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         return np.log([max(np.average(targets, weights=weights), _LEAST_SHARE)])
 
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         logs = np.minimum(scores[0].astype(np.float32), _MAX_EXPONENT)
         np.exp(logs, out=hessians[0])
         np.subtract(targets, hessians[0], out=gradients[0])
@@ -125,13 +126,13 @@ class _Softmax(Objective):
     def __init__(self, task: Classification) -> None:
         self.head, self._n_classes = replace(task.heads[0], link="softmax"), task.n_classes
 
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         sums = np.bincount(targets.astype(np.int64), weights, self._n_classes)
         return np.asarray(np.log(np.maximum(sums / sums.sum(), _LEAST_SHARE)))
 
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         logs = (scores - scores.max(axis=0)).astype(np.float32)
         shares = np.exp(logs)
         whole = shares.sum(axis=0)
@@ -152,15 +153,15 @@ class _Logistic(_Softmax):
         super().__init__(task)
         self.head = replace(task.heads[0], link="logistic")
 
-    def prepare(self, targets: Floats) -> NDArray[np.floating]:
+    def prepare(self, targets: Floats) -> Array:
         return (2 * targets - 1).astype(np.float32)
 
-    def start(self, targets: Floats, weights: Floats) -> Floats:
+    def start(self, targets: Array, weights: Floats) -> Floats:
         return np.diff(super().start((targets + 1) / 2, weights))
 
     def slopes(
-        self, scores: Floats, targets: Floats, hessians: Singles, gradients: Singles
-    ) -> NDArray[np.floating]:
+        self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
+    ) -> Array:
         odds = scores[0].astype(np.float32)
         odds *= targets
         # The odds on the wrong class, and then the probability of the right one.

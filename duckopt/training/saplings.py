@@ -167,4 +167,6 @@ class Writer:
     ) -> tuple[Split, bool]:
         sides = np.frombuffer(marks, np.uint8)
         seen = (sides < ABSENT).astype(np.float64)
-        return self._books[feature].split(Observed(sides & 1, seen, low, high, upper_is_heavier))
+        return self._books[feature].split(
+            Observed(sides & np.uint8(1), seen, low, high, upper_is_heavier)
+        )

@@ -70,7 +70,8 @@ class _Finder:
             stump = extend(nursery, self._plot, plant(nursery, self._plot, known, 0), n_splits=0)
             if stump.sizes[QUEUED]:
                 ranked.append((-round(stump.nodes["gain"][0], 9), feature, trimmed(stump)))
-        surrogates, is_known = [], is_decided.copy()
+        surrogates: list[Surrogate] = []
+        is_known = is_decided.copy()
         for _, _, stump in sorted(ranked, key=lambda one: one[:2]):
             [(split, _)] = self._writer.splits(stump, stump.nodes)
             if len(surrogates) == self._limit or not isinstance(split, Threshold | Subset):
