@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 import duckopt
 from duckopt.learners.storage import from_model
-from duckopt.model.splits import MissingOnly, Subset, Threshold
+from duckopt.model.schema import Input
+from duckopt.model.splits import Hyperplane, MissingOnly, Subset, Threshold
 from duckopt.model.tree import Node, Tree
 from duckopt.scoring import walks
 from paths import on_all_paths
@@ -68,6 +69,25 @@ def test_a_large_matrix_scores_as_its_parts_do(kind):
     shares = fitted.predict_proba(matrix)
     assert (shares[-3_000:] == fitted.predict_proba(matrix[-3_000:])).all()
     assert (shares[:1] == fitted.predict_proba(matrix[:1])).all()
+
+
+def test_many_rows_go_through_planes_and_linear_leaves_as_few_do():
+    random = np.random.default_rng(0)
+    matrix = np.where(random.random((500_000, 7)) < 0.03, np.nan, random.normal(size=(500_000, 7)))
+    inputs = tuple(Input(feature, fill=0.3) for feature in range(7))
+    leaves = [
+        Node(scores=(0.1,), choices=(0,), slopes=((0.0,) * zeros + (0.7,) * (7 - zeros),))
+        for zeros in (0, 3, 7)
+    ]
+    plane = Hyperplane(inputs[:5], (0.3, -1.0, 2.0, 0.1, 1.0), 0.2, True, 1.0, (0.2,) * 5)
+    forks = [
+        replace(leaves[0], split=s, upper=u) for s, u in ((plane, 4), (Threshold(6, 0, False), 3))
+    ]
+    model = duckopt.DecisionTreeRegressor().fit(matrix[:9], np.arange(9.0)).model_
+    fitted = from_model(replace(model, trees=(Tree((*forks, *leaves)),), inputs=inputs))
+    predicted = fitted.predict(matrix)
+    assert predicted[-2_000:].tolist() == fitted.predict(matrix[-2_000:]).tolist()
+    assert predicted[:30].tolist() == [fitted.predict(row[None])[0] for row in matrix[:30]]
 
 
 def test_ten_trees_voting_five_to_five_give_the_first_class(con):

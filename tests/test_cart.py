@@ -134,15 +134,16 @@ def test_a_chain_60_deep_scores_alike_everywhere(con):
 def test_surrogates_place_the_rows_that_lack_a_feature(con):
     con.execute(
         """CREATE TABLE t AS SELECT if(i % 5 = 0, NULL, i)::DOUBLE AS main,
-           if(i % 10 = 0, NULL, if(i IN (3, 4), -90, -i)) AS mirror,
-           if(i % 20 = 0, NULL, if((i < 40) <> (i IN (1, 2, 6, 7, 8, 9)), 'low', 'high')) AS band,
+           if(i % 10 = 0, NULL, if(i < 10 AND i <> 5, -90, -i)) AS mirror,
+           if(i % 20 = 0, NULL, if((i < 40) <> (i BETWEEN 11 AND 24 AND i <> 15),
+              'low', 'high')) AS band,
            i >= 40 AS y FROM range(100) r(i)"""
     )
     tree = DecisionTreeClassifier(max_depth=1, max_surrogates=2).fit(con.table("t"), "y")
     root = splits_of(tree)[0]
     assert [(one.split.feature, one.agreement) for one in root.surrogates] == [
-        (1, pytest.approx(78 / 80)),
-        (2, pytest.approx(74 / 80)),
+        (1, pytest.approx(72 / 80)),
+        (2, pytest.approx(68 / 80)),
     ]
     scored = on_all_paths(tree, con, "t")
     assert scored["predicted_y"] == [i >= 40 or i % 20 == 0 for i in range(100)]

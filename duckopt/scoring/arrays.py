@@ -1,6 +1,6 @@
 """Rows as NumPy arrays, for the formulas to run on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import reduce
 from typing import Any
@@ -59,6 +59,15 @@ class ArrayRows(Algebra):
     def take(self, picks: Array) -> "ArrayRows":
         """Some of the rows."""
         return ArrayRows(lambda feature: self.column(feature)[picks], len(picks))
+
+    def numbers(self, features: Iterable[int], width: int) -> Array:
+        """(row, feature) floats, of which at least some features are filled in."""
+        if self.matrix is not None and self.matrix.dtype in (np.float64, np.float32):
+            return self.matrix
+        values = np.zeros((width, self.n_rows)).T
+        for feature in features:
+            values[:, feature] = self.value(feature)
+        return values
 
     def number(self, value: float) -> Vector:
         return np.float64(value)

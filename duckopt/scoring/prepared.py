@@ -12,8 +12,9 @@ from duckopt.model.schema import NUMBERS
 from duckopt.scoring import formulas
 from duckopt.scoring.arrays import Array, ArrayRows, find_leaves, label_array
 from duckopt.scoring.formulas import Algebra, Vector
+from duckopt.scoring.linear_forms import LinearForms, leaf_terms
 from duckopt.scoring.one_row import OneRow
-from duckopt.scoring.walks import Walk, is_walkable
+from duckopt.scoring.walks import COMPILED_ROWS, COMPILED_STEPS, Walk, is_walkable
 
 
 class PreparedModel:
@@ -105,7 +106,7 @@ class PreparedModel:
     def _leaves(self, rows: ArrayRows) -> Array:
         if rows.n_rows == 1:
             return np.array([OneRow(rows).leaf(self._model.trees[0])])
-        if self._walk is None:
+        if self._walk is None or not self._walk.takes(rows):
             return find_leaves(self._model.trees[0], rows)
         return np.concatenate(list(self._walk.each_piece(rows, lambda leaves: leaves[0])))
 
@@ -115,6 +116,13 @@ class PreparedModel:
         nodes, leaves = model.trees[0].nodes, self._leaves(rows)
         if rows.n_rows == 1:
             return [formulas.leaf_score(algebra, model, nodes[leaves[0]], one) for one in scores]
+        is_large = (
+            rows.n_rows >= COMPILED_ROWS and rows.n_rows * len(model.inputs) >= COMPILED_STEPS
+        )
+        if is_large and all(term.level is None for term in model.inputs):
+            numbers = rows.numbers({term.feature for term in model.inputs}, len(model.features))
+            forms = ([leaf_terms(model, node, score) for node in nodes] for score in scores)
+            return [LinearForms(one).compute(numbers, leaves) for one in forms]
         values = self._scores.take(leaves, axis=1)
         for index, node in enumerate(nodes):
             if node.split is None and node.slopes:
@@ -150,7 +158,7 @@ class PreparedModel:
                 parts = parts[::2] + parts[1::2]
             return np.asarray(parts[0])
 
-        if self._walk is None:
+        if self._walk is None or not self._walk.takes(rows):
             sizes = np.cumsum([0, *(len(tree.nodes) for tree in self._model.trees[:-1])])
             leaves = np.array([find_leaves(tree, rows) for tree in self._model.trees])
             sums = add_up(leaves + sizes[:, None])

@@ -19,18 +19,21 @@ from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, surrogates_of
 from duckopt.scoring.arrays import Array, ArrayRows
+from duckopt.scoring.linear_forms import LinearForms, split_terms
 
 # From this many rows and steps on, compiled code repays the time that it takes to load.
 COMPILED_ROWS, COMPILED_STEPS = 20_000, 1_000_000
 # Rows times trees in one piece, which stays in the processor's cache.
-_PIECE, _LEAST_ROWS = 2**16, 1024
-_STEPS_PER_THREAD = 2_000_000
+_PIECE, _LEAST_ROWS, _MOST_ROWS = 2**16, 1024, 2**14
+_STEPS_PER_THREAD = 1_000_000
 _NEVER = (0, 1.0, math.nan, 0, 0)
 
 
 def is_walkable(split: Split) -> bool:
     """Whether a split has the one form. A double cannot tell larger integers apart."""
-    if isinstance(split, Hyperplane) or surrogates_of(split):
+    if isinstance(split, Hyperplane):
+        return all(term.level is None for term in split.inputs)
+    if surrogates_of(split):
         return False
     return not (
         isinstance(split, Threshold) and type(split.value) is int and abs(split.value) >= 2**53
@@ -56,6 +59,8 @@ class Walk:
         ).T.copy()
         self.columns, self.coded, self.offsets = np.array([columns, coded, offsets], np.uint32)
         self.table = np.concatenate(self._table)
+        has_planes = any(isinstance(split, Hyperplane) for split in known)
+        self._forms = LinearForms(list(map(split_terms, splits))) if has_planes else None
         sizes = [len(tree.nodes) for tree in model.trees]
         self.roots = np.cumsum([0, *sizes[:-1]]).astype(np.uint32)
         self.depths = np.array([tree.depth() for tree in model.trees])
@@ -76,16 +81,18 @@ class Walk:
 
     def _test(self, split: Split) -> tuple[int, float, float, int, int]:
         """A split's column, sign and bound, and the column and offset for its table."""
-        assert not isinstance(split, Hyperplane)
         listed: Sequence[Level]
         if isinstance(split, Subset):
             sign, bound, listed = 1.0, math.nan, split.levels
         elif isinstance(split, MissingOnly):
             sign, bound, listed = 1.0, -math.inf, split.codes
-        elif split.missing_upper:
-            sign, bound, listed = -1.0, -split.value, split.exceptions
         else:
-            sign, bound, listed = 1.0, math.nextafter(split.value, math.inf), split.exceptions
+            above = math.nextafter(split.value, math.inf)
+            sign, bound = (-1.0, -split.value) if split.missing_upper else (1.0, above)
+            if isinstance(split, Hyperplane):
+                self._numeric.update(term.feature for term in split.inputs)
+                return 0, sign, bound, 0, 0
+            listed = split.exceptions
         column = 0 if isinstance(split, Subset) else split.feature
         if not isinstance(split, Subset):
             self._numeric.add(column)
@@ -104,24 +111,27 @@ class Walk:
 
     def _inputs(self, rows: ArrayRows) -> tuple[Array, Array]:
         """(row, feature) numbers, and (row, column) codes of levels, whose column 0 is all 0."""
-        values = rows.matrix
-        if values is None or values.dtype.char not in "fd" or not values.dtype.isnative:
-            values = np.zeros((self.n_columns, rows.n_rows)).T
-            for feature in self._numeric:
-                values[:, feature] = rows.value(feature)
+        values = rows.numbers(self._numeric, self.n_columns)
         levels = np.zeros((rows.n_rows, len(self._coded) + 1 if self._coded else 0), np.uint32)
         for feature, (place, codes) in self._coded.items():
             found = map(codes.get, rows.column(feature).tolist(), repeat(0))
             levels[:, place] = np.fromiter(found, np.uint32, rows.n_rows)
         return values, levels
 
+    def takes(self, rows: ArrayRows) -> bool:
+        """Whether these rows can walk. Hyperplanes need the kernel."""
+        return self._forms is None or self._is_large(rows)
+
+    def _is_large(self, rows: ArrayRows) -> bool:
+        return rows.n_rows >= COMPILED_ROWS and rows.n_rows * self._n_steps >= COMPILED_STEPS
+
     def each_piece(self, rows: ArrayRows, read: Callable[[Array], Array]) -> Iterator[Array]:
         """What `read` makes of the (tree, row) leaves of each piece of the rows, in order."""
         values, levels = self._inputs(rows)
-        n_steps = rows.n_rows * self._n_steps
-        is_large = rows.n_rows >= COMPILED_ROWS and n_steps >= COMPILED_STEPS
-        find = self._compiled if is_large else self._by_level
-        size = max(_PIECE // len(self.roots), _LEAST_ROWS if is_large else 1)
+        n_steps, is_large = rows.n_rows * self._n_steps, self._is_large(rows)
+        find = self._through_planes if self._forms else self._compiled
+        find = find if is_large else self._by_level
+        size = max(min(_PIECE // len(self.roots), _MOST_ROWS), _LEAST_ROWS if is_large else 1)
 
         def work(start: int) -> Array:
             return read(find(values[start : start + size], levels[start : start + size]))
@@ -161,6 +171,19 @@ class Walk:
                 departs ^= self.table[offsets[nodes] + levels[places]]
             nodes = following[nodes + departs]
         return nodes >> 1
+
+    def _through_planes(self, values: Array, levels: Array) -> Array:
+        assert self._forms is not None
+        leaves = np.repeat(self.roots[:, None], len(values), axis=1)
+        for nodes, depth in zip(leaves, self.depths, strict=True):
+            for _ in range(depth):
+                signed = self._forms.compute(values, nodes) * self.signs.take(nodes)
+                departs = signed >= self.bounds.take(nodes)
+                if self._coded:
+                    own = levels[np.arange(len(nodes)), self.coded[nodes]]
+                    departs ^= self.table[self.offsets[nodes] + own]
+                nodes[:] = self.children.take(2 * nodes + departs)
+        return leaves
 
     def _compiled(self, values: Array, levels: Array) -> Array:
         from duckopt_udfs.walking import walk
