@@ -5,12 +5,13 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 import duckdb
 import pytest
 
 import duckopt
-from duckopt.database import handover
+from duckopt.database import claims, handover
 from duckopt.learners.choosing import Recipe, all_parameters
 
 QUICK = "max_depth := 2, cp := 0.01, ls_num_tree_restarts := 4"
@@ -114,6 +115,16 @@ def test_it_trains_once_per_statement_and_not_to_explain(con, fits, source):
     con.execute("DELETE FROM t WHERE x = 1; EXECUTE p").fetchall()
     assert fits == [90, 90, 81]
     assert not handover._spools
+
+
+def test_a_fit_runs_on_the_calling_thread_where_ctrl_c_is_heard(con, monkeypatch):
+    threads, fit = [], Recipe.fit
+    monkeypatch.setattr(claims, "_PATIENCE_SECONDS", 10)
+    monkeypatch.setattr(Recipe, "fit", lambda *a: threads.append(get_ident()) or fit(*a))
+    con.execute("SET threads = 4; CREATE VIEW v AS FROM t")
+    for source in "tvtv":
+        trained(con, source)
+    assert threads == [get_ident()] * 4
 
 
 def test_many_batches_arrive_whole(con):

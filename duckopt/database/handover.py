@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from duckopt.database.calls import Call
+from duckopt.database.claims import on_calling_thread
 from duckopt.database.sources import committed_source, file_of, is_stored_table, source_sql
 from duckopt.database.spool import Spool
 from duckopt.errors import DuckoptError
@@ -31,29 +32,34 @@ _spools_lock = threading.Lock()
 
 def handover_sql(call: Call, rows: str | None = None) -> str:
     """A query of one value: what the function's `run` gives for the source, or for `rows`."""
-    job = string(json.dumps(call))
-    if rows is None and file_of(call) is not None:
-        return _unwrap(f"SELECT __duckopt_read({job}, '') AS reply")
-    attempt = "NULL::VARCHAR AS reply"
-    if rows is None and is_stored_table(call):
-        attempt = f"""__duckopt_read({job}, {_FINGERPRINT}) AS reply
-            FROM {source_sql(call)} AS __duckopt_row"""
-    return _unwrap(f"""
-        WITH __duckopt_attempt AS MATERIALIZED (SELECT uuid()::VARCHAR AS spool, {attempt}),
+    job, is_file = string(json.dumps(call)), rows is None and file_of(call) is not None
+    with call.cursor() as cursor:
+        [(n_threads,)] = cursor.sql("SELECT current_setting('threads')").fetchall()
+    fingerprint, attempt = "''", "NULL::VARCHAR"
+    if is_file or (rows is None and is_stored_table(call)):
+        attempt = on_calling_thread(f"__duckopt_read({job}, mark)", "__duckopt_start", n_threads)
+        if not is_file:
+            fingerprint = f"(SELECT {_FINGERPRINT} FROM {source_sql(call)} AS __duckopt_row)"
+    rows = "(SELECT 1 LIMIT 0)" if is_file else rows or source_sql(call)
+    finish = on_calling_thread(
+        f"__duckopt_finish({job}, token, n_rows)", "__duckopt_sent", n_threads
+    )
+    # A reply is a JSON list, or else a message after `!`.
+    return f"""WITH
+        __duckopt_start AS MATERIALIZED (SELECT uuid()::VARCHAR AS token, {fingerprint} AS mark),
+        __duckopt_attempt AS MATERIALIZED (SELECT token, {attempt} AS reply FROM __duckopt_start),
+        __duckopt_open AS MATERIALIZED (
+            SELECT token AS __duckopt_token FROM __duckopt_attempt WHERE reply IS NULL
+        ),
         __duckopt_sent AS MATERIALIZED (
-            SELECT count(__duckopt_send(__duckopt_open.__duckopt_spool, __duckopt_row)) AS n_rows
-            FROM {rows or source_sql(call)} AS __duckopt_row,
-                (SELECT spool AS __duckopt_spool FROM __duckopt_attempt WHERE reply IS NULL)
-                AS __duckopt_open
+            SELECT __duckopt_token AS token, n_rows FROM __duckopt_open, (
+                SELECT count(__duckopt_send(__duckopt_token, __duckopt_row)) AS n_rows
+                FROM {rows} AS __duckopt_row, __duckopt_open
+            )
+        ),
+        __duckopt_reply AS MATERIALIZED (
+            SELECT coalesce(reply, {finish}) AS reply FROM __duckopt_attempt
         )
-        SELECT CASE WHEN reply IS NULL THEN __duckopt_finish({job}, spool, n_rows)
-            ELSE reply END AS reply
-        FROM __duckopt_attempt, __duckopt_sent""")
-
-
-def _unwrap(query: str) -> str:
-    """A reply is a JSON list, or else a message after `!`."""
-    return f"""WITH __duckopt_reply AS MATERIALIZED ({query})
         SELECT CASE WHEN starts_with(reply, '!') THEN error(reply[2:]) ELSE reply END
         FROM __duckopt_reply"""
 

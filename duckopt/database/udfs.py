@@ -16,7 +16,7 @@ import duckdb
 import pyarrow as pa
 
 from duckopt import database
-from duckopt.database import handover
+from duckopt.database import claims, handover
 from duckopt.database.calls import Call
 from duckopt.database.functions import TableFunction
 from duckopt.errors import DuckoptError
@@ -40,6 +40,7 @@ def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
         create: Any = cursor.create_function
         for name, function, result, has_effects in (
             ("__duckopt_plan", _plan, "VARCHAR", False),
+            ("__duckopt_claim", _claim, "BOOLEAN", True),
             ("__duckopt_read", _read, "VARCHAR", True),
             ("__duckopt_send", handover.send, "BOOLEAN", True),
             ("__duckopt_finish", _finish, "VARCHAR", True),
@@ -47,6 +48,10 @@ def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
             with suppress(duckdb.CatalogException):
                 options = {"type": "arrow", "null_handling": "special", "side_effects": has_effects}
                 create(name, function, None, result, **options)
+
+
+def _claim(tokens: pa.ChunkedArray, callers: pa.ChunkedArray) -> pa.Array:
+    return pa.array(map(claims.claim, tokens.to_pylist(), callers.to_pylist()), pa.bool_())
 
 
 def _scalar(refuse: Callable[[str], str]) -> Callable[[Callable[..., str | None]], Any]:
