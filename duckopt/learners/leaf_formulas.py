@@ -88,15 +88,15 @@ class FormulaLearner(HyperplaneParameters):
         if self.refit_learner is None:
             return model
         from duckopt.pushdown.aggregation import aggregate
-        from duckopt.pushdown.moments import describe_inputs
+        from duckopt.pushdown.moments import describe_leaves
         from duckopt.training.pruning import objective
         from duckopt.training.refitting import refit
 
         found = changed(found, features=model.features)
-        inputs = model.inputs or describe_inputs(found, self._leaf_features(found, All()))[0]
-        if not inputs:
+        linear = task.linear or describe_leaves(found, task, self._leaf_features(found, All()))
+        if linear is None:
             return model
-        cells = aggregate(found, task, max_cells)
+        cells, inputs = aggregate(found, task, max_cells), linear.inputs
         tree, heads, _ = refit(found, task, cells, model.trees[0], inputs, self._refitter(found))
         status = "local_optimum" if model.summary.status == "optimal" else model.summary.status
         summary = replace(model.summary, status=status, objective=objective(tree, model.summary.cp))

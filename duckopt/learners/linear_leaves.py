@@ -23,14 +23,12 @@ class LinearLeafParameters(OptimalTreeLearner):
     )
 
     def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
-        import numpy as np
-
-        from duckopt.pushdown.moments import describe_inputs
-        from duckopt.tasks.linear import LinearLeaves
-
         features = self._leaf_features(found, None)
-        inputs, units = describe_inputs(found, features) if features else ((), np.zeros(0))
-        return LinearLeaves(inputs, units, np.zeros(0)) if inputs else None
+        if not features:
+            return None
+        from duckopt.pushdown.moments import describe_leaves
+
+        return describe_leaves(found, task, features)
 
 
 @learner
@@ -56,8 +54,6 @@ class LassoParameters(LinearLeafParameters):
     )
 
     def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
-        from duckopt.pushdown.moments import spread_of
-
         if not self.regression_intercept and (self.normalize_X or self.normalize_y):
             raise DuckoptError(
                 "regression_intercept=False needs normalize_X=False and normalize_y=False."
@@ -69,12 +65,7 @@ class LassoParameters(LinearLeafParameters):
             raise DuckoptError(
                 f"regression_features fits squared error, not the criterion {task.criterion!r}."
             )
-        targets = [
-            one.value for one in task.statistics if one.is_searched and one.value is not None
-        ]
-        names = [head.outputs()[0].name for head in task.heads]
         return linear._replace(
-            deviations=spread_of(found, targets, [None] * len(targets), names)[1],
             strength=float(self.regression_lambda),
             is_weighted=bool(self.regression_weighted_betas),
             has_intercept=bool(self.regression_intercept),

@@ -13,7 +13,7 @@ from duckopt.model.schema import Input
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import floats, group, level_keys, project, read_slots
 from duckopt.scoring.formulas import Vector, input_value
-from duckopt.tasks.linear import MAX_FORMULA_LEVELS, shortest_within
+from duckopt.tasks.linear import MAX_FORMULA_LEVELS, MAX_LEAF_INPUTS, LinearLeaves, shortest_within
 from duckopt.tasks.rows import Rows, steady
 from duckopt.tasks.task import Task
 from duckopt_udfs.layout import Floats
@@ -24,19 +24,34 @@ _METRICS_PER_QUERY = 1500
 _FILL_ERROR = 1e-6
 
 
-def describe_inputs(found: Profile, features: Sequence[int]) -> tuple[tuple[Input, ...], Floats]:
-    """The inputs of these features that vary, each with its mean, and their deviations."""
+def describe_leaves(found: Profile, task: Task, features: Sequence[int]) -> LinearLeaves | None:
+    """Leaves on the inputs of these features that vary, if there are any."""
     terms = [term for index in features for term in _inputs_of(found, index)]
-    values = [input_value(found.columns, term) for term in terms]
-    gaps = [found.columns.is_missing(one.feature) if one.level is None else None for one in terms]
-    names = [found.features[term.feature].name for term in terms]
-    means, deviations = spread_of(found, values, gaps, names)
-    inputs = tuple(
-        Input(term.feature, term.level, shortest_within(mean, _FILL_ERROR * deviation))
-        for term, mean, deviation in zip(terms, means.tolist(), deviations.tolist(), strict=True)
-        if deviation
-    )
-    return inputs, deviations[deviations > 0]
+    if len(terms) > MAX_LEAF_INPUTS:
+        raise DuckoptError(
+            f"A leaf's formula can have {MAX_LEAF_INPUTS} terms, and these features give "
+            f"{len(terms):,}. Choose fewer with regression_features."
+        )
+    if not terms:
+        return None
+    targets = [one.value for one in task.statistics if one.is_searched and one.value is not None]
+    means, deviations = _spread(found, [*(_nullable(found, term) for term in terms), *targets])
+    if bad := [term for term, size in zip(terms, deviations, strict=False) if not size < 1e150]:
+        raise DuckoptError(
+            f"Column {found.features[bad[0].feature].name!r} contains infinity or numbers too "
+            "large to square, so a leaf's formula cannot use it."
+        )
+    kept = np.flatnonzero(deviations[: len(terms)])
+    fills = shortest_within(means, _FILL_ERROR * deviations).tolist()
+    inputs = tuple(Input(terms[i].feature, terms[i].level, fills[i]) for i in kept)
+    return LinearLeaves(inputs, deviations[kept], deviations[len(terms) :]) if inputs else None
+
+
+def _nullable(found: Profile, term: Input) -> Vector:
+    """An input with NULL for NaN too, which aggregates then skip."""
+    value, kind = input_value(found.columns, term), found.columns.column(term.feature).type()
+    has_nan = term.level is None and kind.is_floating() and found.source.dialect.has_nan
+    return value.nullif(double(math.nan)) if has_nan else value
 
 
 def _inputs_of(found: Profile, index: int) -> list[Input]:
@@ -51,44 +66,27 @@ def _inputs_of(found: Profile, index: int) -> list[Input]:
     return [Input(index, level) for level in levels[len(seen) == len(levels) == 2 :]]
 
 
-def spread_of(
-    found: Profile, values: Sequence[Vector], gaps: Sequence[Vector | None], names: Sequence[str]
-) -> tuple[Floats, Floats]:
-    """Weighted means, and standard deviations once the rows in `gaps` are filled with those."""
-    rows, cases = found.rows, found.columns.cases
-
-    def filled(value: Vector, gap: Vector | None, filler: float = 0.0) -> Vector:
-        return value if gap is None else cases([(gap, double(filler))], value)
+def _spread(found: Profile, values: Sequence[Vector]) -> tuple[Floats, Floats]:
+    """Weighted means, and standard deviations once missing values are filled with those."""
+    rows = found.rows
 
     def totals(columns: Sequence[Vector]) -> Floats:
         metrics = {f"m{index}": one for index, one in enumerate(columns)}
-        found = [floats(one)[0] for part in _fetch(rows, {}, metrics) for one in part.columns]
-        return np.array(found)
+        parts = _fetch(rows, {}, metrics)
+        return np.array([one[0].as_py() or 0.0 for part in parts for one in part.columns], float)
 
-    pairs, whole = list(zip(values, gaps, strict=True)), rows.total()
-    firsts = [
-        metric
-        for value, gap in pairs
-        for metric in (
-            filled(value, gap).abs().max(),
-            rows.total(filled(value, gap)),
-            whole if gap is None else rows.total(filled(double(1), gap)),
-        )
+    counts = [
+        one.count() if rows.weight is None else rows.weight.sum(where=one.notnull())
+        for one in values
     ]
-    sizes, sums, weights = totals(firsts).reshape(-1, 3).T
-    for name, size in zip(names, sizes, strict=True):
-        if not size < 1e150:
-            raise DuckoptError(
-                f"Column {name!r} contains infinity or a number over 1e150, "
-                "so a leaf's formula cannot use it."
-            )
-    means = sums / np.maximum(weights, 1e-300)
-    offsets = [
-        filled(v - double(m), gap) for (v, gap), m in zip(pairs, means.tolist(), strict=True)
-    ]
-    weight, *squares = totals([whole, *(rows.total(one * one) for one in offsets)])
-    deviations = np.sqrt(np.array(squares) / weight)
-    return means, np.where(deviations > 1e-13 * sizes, steady(deviations), 0.0)
+    sums, weights = totals([*map(rows.total, values), *counts]).reshape(2, -1)
+    is_finite = np.abs(sums) < 1e150 * np.maximum(weights, 1)
+    means = np.where(is_finite, sums, 0.0) / np.maximum(weights, 1e-300)
+    offsets = [value - double(mean) for value, mean in zip(values, means.tolist(), strict=True)]
+    weight, *squares = totals([rows.total(), *(rows.total(one * one) for one in offsets)])
+    deviations = np.where(is_finite, np.minimum(np.sqrt(np.array(squares) / weight), 1e150), 1e150)
+    is_kept = deviations > 1e-13 * np.abs(means)
+    return means, np.where(deviations < 1e150, steady(deviations) * is_kept, np.inf)
 
 
 def _fetch(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Iterator[pa.Table]:

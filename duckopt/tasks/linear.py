@@ -1,9 +1,10 @@
 """What a task needs to have a formula in each leaf, in place of a constant."""
 
-import math
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import ArrayLike
 
 from duckopt.model.heads import ClassHead, Head, ValueHead
 from duckopt.model.schema import Input
@@ -11,6 +12,8 @@ from duckopt_udfs.layout import Floats
 
 # A formula has an input for each of this many of a feature's commonest levels.
 MAX_FORMULA_LEVELS = 50
+# A leaf's moments grow with the square of its inputs.
+MAX_LEAF_INPUTS = 500
 
 
 class LinearLeaves(NamedTuple):
@@ -31,13 +34,23 @@ class LinearLeaves(NamedTuple):
     treatment_rows: int = 0
 
 
-def shortest_within(value: float, reach: float) -> float:
-    """The decimal with the fewest digits that is at most `reach` from a value."""
-    if abs(value) <= reach:
-        return 0.0
-    first = -math.floor(math.log10(abs(value))) - 1
-    rounded = (round(value, digits) for digits in range(first, first + 18))
-    return next((one for one in rounded if abs(one - value) <= reach), value)
+def shortest_within(values: ArrayLike, reaches: ArrayLike) -> Floats:
+    """For each value, the decimal with the fewest digits that is at most its reach away."""
+    values = np.asarray(values, np.float64)
+    leading = np.floor(np.log10(np.maximum(np.abs(values), 1e-280)))
+    found, is_open = values, np.ones(values.shape, bool)
+    for digits in range(-1, 16):
+        # Powers of ten are exact, and their reciprocals are not.
+        up, down = (
+            10.0 ** np.maximum(digits - 1 - leading, 0),
+            10.0 ** np.maximum(leading + 1 - digits, 0),
+        )
+        rounded = np.rint(values * up / down) * down / up + 0.0
+        fits = is_open & (np.abs(rounded - values) <= reaches)
+        found, is_open = np.where(fits, rounded, found), is_open & ~fits
+        if not is_open.any():
+            break
+    return found
 
 
 def linked(head: Head, is_logarithmic: bool = False) -> Head:

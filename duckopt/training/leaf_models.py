@@ -125,7 +125,9 @@ class LeafModels:
     def moments(self, places: Ints, n_places: int, shares: Floats | float = 1.0) -> Floats:
         """The moments of each place, given each cell's and the share of it that counts."""
         moments = new_moments(self._task, n_places)
-        sum_moments(self._cells(shares), np.arange(len(places), dtype=np.uint32), places, moments)
+        members = np.argsort(places, kind="stable").astype(np.uint32)
+        starts = np.r_[0, np.cumsum(np.bincount(places, minlength=n_places))]
+        sum_moments(self._cells(shares), new_desk(0, moments.shape[2], 0), members, starts, moments)
         return moments
 
     def costs(self, models: Floats, cells: Ints, places: Ints, criterion: str) -> Floats:

@@ -1,7 +1,5 @@
 """Giving every node of a finished tree its formulas, fitted to the moments of all its rows."""
 
-import math
-
 import numpy as np
 from msgspec.structs import replace
 
@@ -44,22 +42,14 @@ def fit_formulas(
         moments = LeafModels(task, cells).moments(find_leaves(tree, cells.rows), len(tree.nodes))
     for index, _ in reversed(list(tree.splits())):
         moments[index] = moments[index + 1] + moments[tree.nodes[index].upper]
-    sources = list(range(len(tree.nodes)))
+    is_filled, read = sums[:, COUNT] > 0, np.arange(len(sums))
     for index, _ in tree.splits():
         for child in tree.children(index):
-            sources[child] = child if sums[child, COUNT] else sources[index]
-    models, rounder = fit_moments(task, moments)[0], _Rounder(task, moments[0])
-    fits = {
-        index: rounder.fit(moments[index], models[index], sums[index]) for index in set(sources)
-    }
-    nodes = [
-        with_formulas(node, fits[source][0])
-        for node, source in zip(tree.nodes, sources, strict=True)
-    ]
-    tree = replace(tree, nodes=tuple(nodes))
-    errors, penalties = np.array(
-        [fits[i][1:] if i in fits else (0, 0) for i in range(len(nodes))]
-    ).T
+            read[child] = child if is_filled[child] else read[index]
+    models = _Models(task, moments[read])
+    rows = models.shorten(task.omitted_loss(sums[read]))
+    tree = replace(tree, nodes=tuple(map(with_formulas, tree.nodes, rows)))
+    errors, penalties = models.errors() * is_filled, models.penalties() * is_filled
     if any(part.term.kind != losses.SQUARED for part in parts_of(task)):
         errors = formula_losses(found, task, cells, Formulas(tree, task.heads, task.linear.inputs))
     return with_losses(tree, task, sums, errors + penalties)
@@ -72,68 +62,70 @@ def with_formulas(node: Node, rows: Floats) -> Node:
     return replace(node, scores=tuple(rows[:, 0].tolist()), slopes=slopes, details=details)
 
 
-class _Rounder:
-    """Turns a kernel's model into short numbers in the user's units."""
+class _Models:
+    """Every node's model, as the kernels have it. Results have a row per node."""
 
-    def __init__(self, task: Task, root: Floats) -> None:
+    def __init__(self, task: Task, moments: Floats) -> None:
         assert task.linear is not None
-        self._task, self._linear, self._n_sums = task, task.linear, len(task.searched)
-        self._rules = leaf_rules(task, root[self._n_sums, 0])
-        self._fills = np.array([term.fill for term in task.linear.inputs])
+        self._linear, self._parts, self._moments = task.linear, parts_of(task), moments
+        self._models, n_sums = fit_moments(task, moments)[0], len(task.searched)
+        self._squares, self._weights = moments[:, n_sums], moments[:, n_sums, 0]
+        self._rules = leaf_rules(task, self._weights[0])
+        size, width = len(moments), moments.shape[2]
+        lower = np.tril(moments[:, n_sums + 1 :].reshape(size, self._rules.n_grams, width, width))
+        self._grams = lower + np.tril(lower, -1).swapaxes(2, 3)
 
-    def fit(self, moments: Floats, model: Floats, sums: Floats) -> tuple[Floats, float, float]:
-        """A node's formulas, their squared error less the omitted loss, and their penalty."""
-        parts, rules, formulas, penalty = parts_of(self._task), self._rules, [], 0.0
-        weight = moments[self._n_sums, 0]
-        error = self._task.omitted_loss(sums[None])[0] + self._error(moments, model)
-        for part in parts:
-            share = _ERROR_SHARE * max(error, 0) / weight / max(part.error_scale, TINY) / len(parts)
-            reach = math.sqrt(share + _LEAST_ERROR**2) if part.is_numeric else _LOG_ODDS
-            for slot in part.slots:
-                formulas.append(self._round(part, moments, model, slot, reach))
-                strength = rules.strengths[slot] * (rules.total_weight or weight)
-                penalty += part.error_scale * strength * float(rules.factors @ np.abs(model[slot]))
-        return np.array(formulas), self._error(moments, model), penalty
+    def errors(self) -> Floats:
+        """The squared error, less the task's omitted loss."""
+        errors = np.zeros(len(self._models))
+        for part in (one for one in self._parts if one.is_numeric):
+            own = self._models[:, part.slots]
+            fitted = np.einsum("ngij,ngj->ngi", self._grams, own)
+            errors += part.error_scale * (own * (fitted - 2 * self._moments[:, part.slots])).sum(
+                (1, 2)
+            )
+        return errors
 
-    def _gram(self, moments: Floats, group: int) -> Floats:
-        width = moments.shape[1]
-        lower = np.tril(moments[self._n_sums + 1 + group * width :][:width])
-        return np.asarray(lower + np.tril(lower, -1).T)
+    def penalties(self) -> Floats:
+        """The lasso's penalty."""
+        sizes = np.abs(self._models) @ self._rules.factors * self._rules.strengths
+        total = sum(part.error_scale * sizes[:, part.slots].sum(axis=1) for part in self._parts)
+        return np.asarray(total * (self._rules.total_weight or self._weights))
 
-    def _error(self, moments: Floats, model: Floats) -> float:
-        error = 0.0
-        for part in parts_of(self._task):
-            for group, slot in enumerate(part.slots if part.is_numeric else ()):
-                own = model[slot]
-                error += (
-                    part.error_scale * own @ (self._gram(moments, group) @ own - 2 * moments[slot])
-                )
-        return float(error)
+    def shorten(self, omitted: Floats) -> Floats:
+        """Round the models, and give them in the user's units: (node, score, 1 + input)."""
+        spare = _ERROR_SHARE * np.maximum(omitted + self.errors(), 0) / self._weights
+        found = []
+        for part in self._parts:
+            share = spare / max(part.error_scale, TINY) / len(self._parts)
+            reach = np.sqrt(share + _LEAST_ERROR**2) if part.is_numeric else 0 * spare + _LOG_ODDS
+            found += [self._round(part, slot, reach * abs(part.unit)) for slot in part.slots]
+        return np.stack(found, axis=1)
 
-    def _round(self, part: Part, moments: Floats, model: Floats, slot: int, reach: float) -> Floats:
-        """One formula, whose scores move by at most `reach` in root mean square. Updates `model`.
+    def _round(self, part: Part, slot: int, reach: Floats) -> Floats:
+        """One formula, whose scores move by at most `reach` in root mean square.
 
-        Slopes turn about the leaf's mean row, so the intercept makes up for their rounding there.
+        Slopes turn about the node's mean row, so the intercept makes up for their rounding there.
         """
-        own, units, has_intercept = model[slot], self._linear.units, self._linear.has_intercept
-        squares = moments[self._n_sums] / moments[self._n_sums, 0]
+        own, units, has_intercept = (
+            self._models[:, slot],
+            self._linear.units,
+            self._linear.has_intercept,
+        )
+        fills, weights = (
+            np.array([term.fill for term in self._linear.inputs]),
+            self._weights[:, None],
+        )
         # A term's sums start with its weights: one, or one per class or treatment.
-        firsts = moments[part.term.start :][: len(part.slots)].sum(axis=0)
-        means = firsts[1:] / firsts[0]
-        pivot = means if has_intercept else -self._fills / units
-        spreads = np.sqrt(np.maximum(squares[1:] - means**2, 0) + (means - pivot) ** 2) * units
-        reach *= abs(part.unit) / (1 + np.count_nonzero(own[1:]))
-        exact = own[1:] * part.unit / units
-        pairs = zip(exact.tolist(), (reach / np.maximum(spreads, 1e-300)).tolist(), strict=True)
-        slopes = np.array([shortest_within(slope, room) for slope, room in pairs])
-        level = part.centre + part.unit * (own[0] + own[1:] @ pivot)
-        intercept = (
-            shortest_within(float(level - slopes @ (self._fills + pivot * units)), reach)
-            if has_intercept
-            else 0.0
-        )
-        own[0], own[1:] = (
-            (intercept + slopes @ self._fills - part.centre) / part.unit,
-            slopes * units / part.unit,
-        )
-        return np.array([intercept, *slopes])
+        means = self._moments[:, part.term.start :][:, : len(part.slots), 1:].sum(axis=1) / weights
+        pivot = means if has_intercept else -fills / units
+        variances = np.maximum(self._squares[:, 1:] / weights - means**2, 0)
+        spreads = np.maximum(np.sqrt(variances + (means - pivot) ** 2) * units, 1e-150)
+        reach = reach / (1 + np.count_nonzero(own[:, 1:], axis=1))
+        slopes = shortest_within(own[:, 1:] * part.unit / units, reach[:, None] / spreads)
+        level = part.centre + part.unit * (own[:, 0] + (own[:, 1:] * pivot).sum(axis=1))
+        exact = level - (slopes * (fills + pivot * units)).sum(axis=1)
+        intercepts = shortest_within(exact * has_intercept, reach)
+        own[:, 0] = (intercepts + slopes @ fills - part.centre) / part.unit
+        own[:, 1:] = slopes * units / part.unit
+        return np.column_stack([intercepts, slopes])

@@ -108,8 +108,8 @@ def _read_formulas(refitter: Refitter, fitted: Any, rows: Floats) -> Floats | No
     found = np.zeros((len(level), 1 + len(centre)))
     for own, value, exact, spread in zip(found, level, slopes.T, scores.std(axis=0), strict=True):
         reach = _ROUNDING * spread / len(own) + noise
-        own[1:] = list(map(shortest_within, exact.tolist(), (reach / steps).tolist()))
-        own[0] = shortest_within(float(value - own[1:] @ centre), reach)
+        own[1:] = shortest_within(exact, reach / steps)
+        own[0] = shortest_within(value - own[1:] @ centre, reach)
     return found
 
 

@@ -12,6 +12,8 @@ SCAN_BINS = 512
 SAMPLE = 256
 # Thresholds or groups of levels that a stump with linear leaves compares, per feature.
 MODEL_BLOCKS = 16
+# Cells whose moments are summed together.
+RUN = 128
 
 
 class Sheet(NamedTuple):
@@ -49,6 +51,10 @@ class Desk(NamedTuple):
     """For fitting linear leaves. `leaf_models` describes the rows of a matrix of moments."""
 
     leaves: Ints  # (cell,)
+    ends: Ints  # (node,)
+    columns: Floats  # (regressor, position in a run)
+    weights: Floats  # (position in a run,)
+    weighted: Floats  # (position in a run,)
     moments: Floats  # (node, row, regressor)
     blocks: Floats  # (MODEL_BLOCKS + 3, row, regressor)
     models: Floats  # (2, sum, regressor)
@@ -80,6 +86,10 @@ def new_desk(n_sums: int, width: int, n_grams: int, n_cells: int = 0, n_nodes: i
     n_rows = n_sums + 1 + n_grams * width
     return Desk(
         leaves=np.zeros(n_cells, np.int64),
+        ends=np.zeros(n_nodes, np.int64),
+        columns=np.zeros((width, RUN + 8)),
+        weights=np.zeros(RUN),
+        weighted=np.zeros(RUN),
         moments=np.zeros((n_nodes, n_rows, width)),
         blocks=np.zeros((MODEL_BLOCKS + 3, n_rows, width)),
         models=np.zeros((2, n_sums, width)),

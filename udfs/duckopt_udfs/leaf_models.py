@@ -13,8 +13,8 @@ import math
 
 import numpy as np
 
-from duckopt_udfs.algebra import fill
-from duckopt_udfs.benches import Desk
+from duckopt_udfs.algebra import dot, fill
+from duckopt_udfs.benches import RUN, Desk
 from duckopt_udfs.jit import entry, inline, kernel, reassociated
 from duckopt_udfs.lasso import (
     PIVOT,
@@ -24,7 +24,7 @@ from duckopt_udfs.lasso import (
     descend_residuals,
     set_pivot,
 )
-from duckopt_udfs.layout import TINY, Cells, Floats, Indices, Ints, LeafRules, Loss, Tree
+from duckopt_udfs.layout import LEAF, TINY, Cells, Floats, Indices, Ints, LeafRules, Loss, Tree
 from duckopt_udfs.losses import (
     COST_MATRIX,
     ENTROPY,
@@ -43,25 +43,57 @@ ABSENT = -50.0
 
 
 @kernel
-def add_moments(cells: Cells, rows: Indices, moments: Floats, has_grams: bool) -> None:
-    """Add cells to a matrix of moments."""
+def _add_firsts(cells: Cells, desk: Desk, rows: Indices, index: int, moments: Floats) -> None:
+    """Add one entry of each cell of a run, times its regressors."""
+    slots, values, columns = cells.slots[index], desk.weighted[: len(rows)], desk.columns
+    first, is_keyed = slots[rows[0]], False
+    for position in range(len(rows)):
+        values[position] = cells.values[index, rows[position]]
+        is_keyed |= slots[rows[position]] != first
+    for column in range(len(columns)):
+        if is_keyed:
+            for position in range(len(rows)):
+                product = values[position] * columns[column, position]
+                moments[slots[rows[position]], column] += product
+        else:
+            moments[first, column] += dot(values, columns[column])
+
+
+@reassociated
+def _add_seconds(desk: Desk, count: int, squares: Floats, gram: Floats) -> None:
+    """Add a run's products of regressors, weighted by `desk.weights`. `gram` may have no rows."""
+    columns, weighted, weights = desk.columns, desk.weighted[:count], desk.weights
+    for row in range(len(columns)):
+        own = columns[row]
+        for position in range(count):
+            weighted[position] = weights[position] * own[position]
+        square = dot(weighted, own)
+        squares[row] += square
+        if len(gram):
+            gram[row, row] += square
+            for column in range(row):
+                gram[row, column] += dot(weighted, columns[column])
+
+
+@kernel
+def add_moments(cells: Cells, desk: Desk, rows: Indices, moments: Floats, has_grams: bool) -> None:
+    """Add cells to a matrix of moments. Runs of them are transposed, so that the sums vectorise."""
     regressors, n_grams = cells.formulas.regressors, cells.formulas.leaves.n_grams
-    width = regressors.shape[1]
+    width, columns = regressors.shape[1], desk.columns
     n_sums = len(moments) - 1 - n_grams * width
-    for cell in rows:
-        own, weight = regressors[cell], cells.weights[cell]
-        for index in range(len(cells.slots)):
-            firsts, value = moments[cells.slots[index, cell]], cells.values[index, cell]
+    for start in range(0, len(rows), RUN):
+        run = rows[start : start + RUN]
+        for position in range(len(run)):
             for column in range(width):
-                firsts[column] += value * own[column]
-        squares = moments[n_sums]
-        for column in range(width):
-            squares[column] += weight * own[column] * own[column]
-        start = n_sums + 1 + (width * np.int64(cells.slots[0, cell]) if n_grams > 1 else 0)
-        for row in range(width if has_grams and n_grams else 0):
-            products, value = moments[start + row], weight * own[row]
-            for column in range(row + 1):
-                products[column] += value * own[column]
+                columns[column, position] = regressors[run[position], column]
+        for index in range(len(cells.slots)):
+            _add_firsts(cells, desk, run, index, moments)
+        for group in range(max(n_grams, 1)):
+            for position in range(len(run)):
+                is_member = n_grams < 2 or cells.slots[0, run[position]] == group
+                desk.weights[position] = cells.weights[run[position]] * is_member
+            gram = moments[n_sums + 1 + group * width :][: width * has_grams]
+            _add_seconds(desk, len(run), moments[n_sums], gram)
 
 
 @reassociated
@@ -249,17 +281,30 @@ def _list_members(desk: Desk, node: int, rows: Indices) -> int:
     return count
 
 
+@inline
+def _sum_leaves(cells: Cells, desk: Desk, tree: Tree, nodes: Ints, rows: Indices) -> None:
+    """Give each leaf its moments, and each split none."""
+    ends, count = desk.ends, 0
+    for node in nodes:
+        blend(desk.moments[node], 0.0, desk.moments[node], 0.0)
+        ends[node] = count
+        count += tree.nodes[node]["size"] * (tree.nodes[node]["feature"] == LEAF)
+    for cell in rows:
+        desk.within[ends[desk.leaves[cell]]] = cell
+        ends[desk.leaves[cell]] += 1
+    count = 0
+    for node in nodes:
+        own, count = desk.within[count : ends[node]], ends[node]
+        add_moments(cells, desk, own, desk.moments[node], not cells.formulas.leaves.is_naive)
+
+
 @kernel
 def fit_nodes(cells: Cells, loss: Loss, desk: Desk, tree: Tree, nodes: Ints, rows: Indices) -> None:
     """Give each node of a tallied subtree its model and its cost, given `desk.leaves`."""
     is_naive, is_exact = cells.formulas.leaves.is_naive, True
     for number in range(len(loss.terms)):
         is_exact &= loss.terms[number]["kind"] == SQUARED
-    for node in nodes:
-        blend(desk.moments[node], 0.0, desk.moments[node], 0.0)
-    for position in range(len(rows)):
-        moments = desk.moments[desk.leaves[rows[position]]]
-        add_moments(cells, rows[position : position + 1], moments, not is_naive)
+    _sum_leaves(cells, desk, tree, nodes, rows)
     for position in range(len(nodes) - 1, -1, -1):
         node = nodes[position]
         record, model = tree.nodes[node], tree.models[node]
@@ -282,11 +327,12 @@ def fit_nodes(cells: Cells, loss: Loss, desk: Desk, tree: Tree, nodes: Ints, row
 
 
 @entry
-def sum_moments(cells: Cells, members: Indices, places: Ints, moments: Floats) -> None:
-    """Add each of some cells to the moments of its place."""
-    shared = by_reference(cells)
-    for position in range(len(members)):
-        add_moments(shared, members[position : position + 1], moments[places[position]], True)
+def sum_moments(cells: Cells, desk: Desk, members: Indices, starts: Ints, moments: Floats) -> None:
+    """Add the cells `members[starts[i] : starts[i + 1]]` to each `moments[i]`."""
+    shared, buffers = by_reference(cells), by_reference(desk)
+    for place in range(len(moments)):
+        own = members[starts[place] : starts[place + 1]]
+        add_moments(shared, buffers, own, moments[place], True)
 
 
 @entry

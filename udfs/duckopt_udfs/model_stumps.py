@@ -89,7 +89,7 @@ def _sum_blocks(problem: Problem, scratch: Scratch, feature: int, rows: Indices)
         if start < before and count < MODEL_BLOCKS - 1 and stop - before > before - start:
             stop = before
         blend(blocks[count], 0.0, blocks[count], 0.0)
-        add_moments(cells, rows[start:stop], blocks[count], True)
+        add_moments(cells, scratch.bench.desk, rows[start:stop], blocks[count], True)
         scratch.tags[2, count], start, count = stop, stop, count + 1
     return count
 
