@@ -123,7 +123,11 @@ class Race:
     ) -> list[Draft]:
         """Shake the leaders, in rounds of fewer trees and more shakes."""
         # Shakes are cheap on a small table, and there a few cells decide which tree is best.
-        boost = min(max(_SMALL_TABLE / problems[0].cells.codes.size, 1) ** 0.7, _MOST_BOOST)
+        cells = problems[0].cells
+        entries = 1 if self._encoding.has_formulas else len(cells.slots)
+        boost = (_SMALL_TABLE / (cells.codes.size * entries)) ** 0.7
+        # Each entry of a cell is another pass over it, so tasks with many get fewer shakes.
+        boost = min(max(boost, entries**-0.7), _MOST_BOOST)
         work = share * boost * self._settings.restarts / 100
         for size, shakes in _SHAKES:
             # At depth 2 every tree is shaken into the same few.
