@@ -102,6 +102,8 @@ def test_every_kind_of_split_and_leaf_is_explained(seed, is_linear):
 
 CLASSES, TWO, MASS = ["species"], ["sex"], ["body_mass_g"]
 SHALLOW, FEW = {"max_depth": 2, "cp": 0}, {"max_depth": 2, "n_estimators": 3}
+QUICK = {"max_depth": 1, "cp": 0, "ls_num_tree_restarts": 2}
+LINEAR = {"regression_features": ["bill_depth_mm"]}
 
 
 @pytest.mark.parametrize(
@@ -111,6 +113,11 @@ SHALLOW, FEW = {"max_depth": 2, "cp": 0}, {"max_depth": 2, "n_estimators": 3}
         ("OptimalTreeMultiClassifier", SHALLOW, [["species", "sex"]]),
         ("OptimalTreePrescriptionMaximizer", SHALLOW, TWO + MASS),
         ("OptimalTreePolicyMinimizer", SHALLOW, [["bill_length_mm", "bill_depth_mm"]]),
+        ("OptimalTreeClassifier", QUICK | {"hyperplane_config": {"sparsity": 2}}, TWO),
+        ("OptimalTreeClassifier", QUICK | LINEAR, CLASSES),
+        ("OptimalTreeClassifier", QUICK | LINEAR, TWO),
+        ("OptimalTreeRegressor", QUICK | {"regression_features": ["sex", "year"]}, MASS),
+        ("OptimalTreePrescriptionMinimizer", QUICK | LINEAR, TWO + MASS),
         ("DecisionTreeClassifier", {"max_depth": 3}, CLASSES),
         ("RandomForestClassifier", FEW, CLASSES),
         ("RandomForestRegressor", FEW, MASS),
@@ -143,6 +150,14 @@ def test_a_row_is_explained_by_its_own_class(penguins):
     tree = duckopt.OptimalTreeClassifier(**SHALLOW).fit(penguins, "species")
     found = tree.explain(penguins).to_pydict()
     assert found["explained_output"] == [f"proba_{one}" for one in found["predicted_species"]]
+
+
+def test_survival_is_explained_by_hazard_or_at_a_horizon():
+    rows = pa.table({"x": [0, 1] * 20, "died": [True] * 40, "time": [1, 5, 2, 9] * 10})
+    tree = duckopt.OptimalTreeSurvivalLearner(**QUICK).fit(rows, "died", "time")
+    for output in (None, tree.model_.columns()[-1].name):
+        found = explained_on_all_paths(tree, rows, output=output)
+        assert found["explained_value"].to_pylist() == found[output or "hazard"].to_pylist()
 
 
 def test_no_rows_give_no_rows_with_every_column(loans):

@@ -85,11 +85,14 @@ def _names_missing(split: Split, after: Region) -> bool:
 
 def _plane_branch(model: Model, plane: Hyperplane, upper: bool) -> Branch:
     pairs = zip(plane.inputs, plane.weights, strict=True)
-    terms = _signed(
-        f"{number_text(weight)} {TIMES} {input_name(model, term)}" for term, weight in pairs
-    )
+    terms = _signed(_product(weight, input_name(model, term)) for term, weight in pairs)
     test = f"{'>' if upper else '<='} {number_text(plane.value)}"
     return Branch(" ".join(terms), test, upper == plane.missing_upper, terms)
+
+
+def _product(weight: float, name: str) -> str:
+    is_bare = weight == 1 and not name.startswith("-")
+    return name if is_bare else f"{number_text(weight)} {TIMES} {name}"
 
 
 def _test(split: Split, upper: bool, before: Region, after: Region) -> str:
@@ -167,10 +170,26 @@ def percent(share: float) -> str:
     return "<0.1%" if share < 0.0005 else ">99.9%" if share >= 0.9995 else f"{share:.1%}"
 
 
-def formula_text(formula: Formula, digits: int = 4, times: str = TIMES) -> str:
-    """The right-hand side of a linear leaf's equation."""
+def formula_terms(formula: Formula, digits: int = 6, times: str = TIMES) -> tuple[str, ...]:
+    """The right-hand side of a linear leaf's equation, term by term."""
     terms = [f"{slope:.{digits}g} {times} {name}" for name, slope in formula.coefficients.items()]
-    return " ".join(_signed([f"{formula.intercept:.{digits}g}", *terms]))
+    return _signed([f"{formula.intercept:.{digits}g}", *terms])
+
+
+def formula_text(formula: Formula, digits: int = 6, times: str = TIMES) -> str:
+    """The same on one line."""
+    return " ".join(formula_terms(formula, digits, times))
+
+
+def flowed(parts: Iterable[str], fits: Callable[[str], bool]) -> list[str]:
+    """Lines that each hold as many whole parts as fit, and at least one."""
+    lines: list[str] = []
+    for part in map(printable, parts):
+        if lines and fits(f"{lines[-1]} {part}"):
+            lines[-1] += f" {part}"
+        else:
+            lines.append(part)
+    return lines
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:

@@ -1,16 +1,21 @@
 """A model as text."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from duckopt.explain.importance import importances
 from duckopt.explain.nodes import formulas_of, readings
 from duckopt.explain.phrases import (
+    MISSING_MARK,
+    Branch,
     branches,
     counted,
     figures,
-    formula_text,
+    flowed,
+    formula_terms,
     level_text,
     missing_notes,
     percent,
@@ -27,8 +32,8 @@ _STATUS = {
 }
 # With more classes or treatments than this, only the chosen one's figure is shown.
 _MOST_COLUMNS = 4
-# A longer condition gets a line to itself, so that it does not push every figure to the right.
-_WIDEST_CONDITION = 64
+# A longer condition runs on below, so that it does not push every figure to the right.
+_WIDEST_CONDITION, _WIDEST_FORMULA = 60, 92
 _TOP_FEATURES = 10
 
 
@@ -99,24 +104,30 @@ def tree_lines(model: Model) -> list[str]:
     for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
         rails = ["   " if upper else "│  " for _, upper in path]
         fork = "" if not path else "└─ " if path[-1][1] else "├─ "
-        line = "".join(rails[:-1]) + fork + printable(str(tests[index]))
-        if _width(line) > _WIDEST_CONDITION + 3 * len(path):
-            rows.append([line])
-            line = "".join(rails) + ("" if node.split is None else "│")
+        first, *rest = _condition_lines(tests[index])
+        below = "".join(rails) + ("  " if node.split is None else "│ ")
+        *above, line = ["".join(rails[:-1]) + fork + first, *(below + one for one in rest)]
+        rows += [[one] for one in above]
         rows.append([line, f"{node.n_rows:,}", *by_leaf.get(index, blank)])
     heads = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
     lines = _align(heads, rows) + _formula_lines(model)
     return [*lines, "", *missing_notes(model, tests)]
 
 
+def _condition_lines(branch: Branch) -> list[str]:
+    """Broken only between a hyperplane's terms, or after a comma."""
+    parts = [*(branch.terms or [branch.subject]), *re.split("(?<=,) ", branch.test)]
+    parts[-1] += f" {MISSING_MARK}" * branch.takes_missing
+    return flowed(filter(None, parts), lambda line: _width(line) <= _WIDEST_CONDITION)
+
+
 def _formula_lines(model: Model) -> list[str]:
-    tree = model.trees[0]
-    lines = [
-        f"leaf {leaf}: {formula.name} = {formula_text(formula)}"
-        for leaf in tree.leaves()
-        for head in range(len(model.heads))
-        for formula in formulas_of(model, tree.nodes[leaf], head)
-    ]
+    tree, lines = model.trees[0], []
+    for leaf, head in product(tree.leaves(), range(len(model.heads))):
+        for formula in formulas_of(model, tree.nodes[leaf], head):
+            parts = [f"leaf {leaf}: {formula.name} =", *formula_terms(formula)]
+            first, *rest = flowed(parts, lambda line: _width(line) <= _WIDEST_FORMULA)
+            lines += [first, *(f"    {line}" for line in rest)]
     return ["", "The figures above are means. Each row follows a formula:", *lines] if lines else []
 
 

@@ -152,7 +152,7 @@ def _held_out(model: Model, holdout: "Holdout") -> list[TextColumn]:
         title = main[0].name.removeprefix("predicted_")
         if isinstance(head, ClassHead):
             is_binary = len(head.labels) == 2
-            title = f"P({level_text(head.labels[1])})" if is_binary else "share right"
+            title = f"P({level_text(head.labels[1])})" if is_binary else "share of its class"
         elif isinstance(head, LabelledHead):
             title = "outcome"
         columns.append(TextColumn(f"held-out {title}", cells))

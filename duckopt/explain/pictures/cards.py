@@ -10,7 +10,8 @@ from duckopt.explain.phrases import (
     Branch,
     counted,
     figure,
-    formula_text,
+    flowed,
+    formula_terms,
     level_text,
     number_format,
     percent,
@@ -157,7 +158,7 @@ class Cards:
         label = level_text(kind.labels[choice])
         if isinstance(kind, TreatmentHead):
             return label, "on average" * bool(mean)
-        return label, percent(scores[choice])
+        return label, percent(scores[choice]) + " of rows" * bool(mean)
 
     def _headline(self, node: int, head: int, room: float) -> Group:
         (main, more), shapes, x = self.headline(node, head), list[Shape](), 0.0
@@ -256,23 +257,24 @@ def _coefficients(formula: Formula) -> Group:
     terms = list(formula.coefficients.items())
     lines = [
         (
-            f"{formula.intercept:.4g}",
+            f"{formula.intercept:.6g}",
             formula.name if formula.name.startswith("log_") else "intercept",
         )
     ]
-    lines += [(f"{slope:+.4g}", f"{TIMES} {name}") for name, slope in terms[:_MOST_TERMS]]
+    lines += [(f"{slope:+.5g}", f"{TIMES} {name}") for name, slope in terms[:_MOST_TERMS]]
     if len(terms) > _MOST_TERMS:
         lines.append(("+", counted(len(terms) - _MOST_TERMS, "more term")))
     shapes = list[Shape]()
     for row, (value, name) in enumerate(lines, 1):
-        shapes.append(Text(62, _LINE * row + 2, value, 11, is_bold=True, anchor="end"))
-        shapes.append(fitted(Text(67, _LINE * row + 2, name, 11, MUTED), _INNER - 67))
+        shapes.append(Text(66, _LINE * row + 2, value, 11, is_bold=True, anchor="end"))
+        shapes.append(fitted(Text(71, _LINE * row + 2, name, 11, MUTED), _INNER - 71))
     return Group(_INNER, _LINE * len(lines) + 3, shapes)
 
 
 def _equation(formula: Formula) -> Group:
     """One of several formulas, as running text."""
-    lines = wrap(formula_text(formula, 3), _INNER - 8, 10.5, False, 3)
+    lines = flowed(formula_terms(formula, 4), lambda line: text_width(line, 10.5) <= _INNER - 8)
+    lines[_MOST_BARS - 1 :] = [" ".join(lines[_MOST_BARS - 1 :])] * (len(lines) >= _MOST_BARS)
     shapes = [fitted(Text(0, _LINE + 2, f"{formula.name} =", 10.5, is_bold=True), _INNER)]
     for row, line in enumerate(lines, 2):
         shapes.append(fitted(Text(8, 13 * row + 3, line, 10.5, MUTED), _INNER - 8))
