@@ -45,7 +45,7 @@ class _Painter:
         with matplotlib.rc_context({"font.sans-serif": [*FONTS, "DejaVu Sans"]}):
             self._font = font_manager.get_font(font_manager.findfont("sans")).family_name
         # Boxes were sized for Helvetica, so a wider font is drawn smaller.
-        font = font_manager.FontProperties([self._font], size=100)
+        font = font_manager.FontProperties(family=[self._font], size=100)
         drawn = textpath.text_to_path.get_text_width_height_descent(_SAMPLE, font, False)[0]
         self._shrink = min(1, text_width(_SAMPLE, 100) / drawn)
 
