@@ -5,14 +5,14 @@ python benchmarks/oblique.py --data FOLDER [hyperplanes] [linear_leaves] [plante
 
 import duckdb
 import numpy as np
-from harness import CLASSIFICATION, REGRESSION, header, isolated, load, main, row, timed
 
 import duckopt
+from harness import CLASSIFICATION, REGRESSION, header, isolated, load, main, row, timed
 
 PLANES = {"sparsity": "all"}
 SPLITS = 3
-# STreeD's default cost of a split, on the same scale as cp, and a light lasso for both.
-CP, LAMBDA = 0.0, 1e-4
+# STreeD has no lasso penalty by default, so a light one is the fair match.
+LAMBDA = 1e-4
 
 
 def compare(options, tables, makers, n_splits):
@@ -41,7 +41,7 @@ def score(target, learner, features, table):
 
 
 def compile_kernels():
-    rows = np.random.default_rng(0).random((100, 3))
+    rows = np.random.default_rng(0).random((7000, 3))
     for parameters in ({"hyperplane_config": PLANES}, {"regression_features": duckopt.All()}):
         duckopt.OptimalTreeRegressor(max_depth=2, cp=0, **parameters).fit(rows, rows.sum(axis=1))
 
@@ -77,7 +77,7 @@ def linear_leaves(options):
     from pystreed import STreeDPiecewiseLinearRegressor
 
     compile_kernels()
-    linear = {"max_depth": 3, "cp": CP, "regression_features": duckopt.All()}
+    linear = {"max_depth": 3, "cp": 0, "regression_features": duckopt.All()}
     makers = {
         "duckopt": lambda: duckopt.OptimalTreeRegressor(**linear, regression_lambda=LAMBDA),
         "default lambda": lambda: duckopt.OptimalTreeRegressor(**linear),

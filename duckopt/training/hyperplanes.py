@@ -82,14 +82,12 @@ class PlaneInputs:
         inputs = tuple(self.inputs[index] for index in used)
         columns = np.stack([formulas.input_value(rows, term) for term in inputs], axis=1)
         is_whole = ~np.isnan(columns).any(axis=1)
-        if len(set(is_upper[is_whole])) < 2:
+        if is_upper[is_whole].all() or not is_upper[is_whole].any():
             sizes = np.abs(plane[used])
         else:
-            sizes = np.abs(plane[used]) * self.matrix[picks[is_whole]][:, used].std(axis=0)
-        weights, allowed = (
-            plane[used] / self._units[used],
-            self._families[int(plane[layout.FAMILY])].values,
-        )
+            sizes = np.abs(plane[used]) * self.matrix[np.ix_(picks[is_whole], used)].std(axis=0)
+        weights = plane[used] / self._units[used]
+        allowed = self._families[int(plane[layout.FAMILY])].values
         if allowed == "continuous":
             factor = 1 / weights[sizes.argmax()]
             weights = _shorten(

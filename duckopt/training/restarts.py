@@ -31,6 +31,8 @@ _OPENING_CELLS, _MAIN_CELLS, _GROWTH = 4_000, 16_000, 4
 # With formulas: the efforts, the cells for the restarts, and the shares of restarts and of shakes.
 _QUICK_FORMULAS, _FULL_FORMULAS = FULL._replace(passes=3), FULL._replace(passes=6)
 _FORMULA_CELLS, _FORMULA_RESTARTS, _FORMULA_SHAKES = 2_000, 0.4, 0.3
+# Linear leaves make up for much of a misplaced parallel split, so their search is lighter still.
+_LINEAR_CELLS, _LINEAR_SHARE = 4_000, 0.5
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -73,31 +75,36 @@ class Race:
         # The greedy tree always goes on, so that no result is worse than it.
         leaders = [*field, *starts, *opened[: math.ceil(settings.restarts * _KEPT)]]
         field = self._perturb(problems, self._settle(problems, leaders, FULL) or field)
-        return self._grow_samples(problems, field)
+        return self._grow_samples(problems, field, _MAIN_CELLS, 2)
 
     def _run_with_formulas(self, greedy: Order, starts: Sequence[Draft]) -> list[Draft]:
         """Each move costs more, so the field is smaller. Parallel trees lead the way for planes."""
         settings, parallel = self._settings, []
+        size, share = _MAIN_CELLS, min((settings.max_depth or 0) / 3, 1)
         if self._encoding.planes.inputs:
             with self._crew.runner.sparing(0.3):
                 plain = self._encoding.without_planes()
                 parallel = Race(plain, settings, self._crew, self._given_shares).run()[:2]
-        problems, share = self._sample(_MAIN_CELLS), min((settings.max_depth or 0) / 3, 1)
+        else:
+            size, share = _LINEAR_CELLS, share * _LINEAR_SHARE
+        problems = self._sample(size)
         field = self._round(problems, [greedy])
         count = math.ceil(settings.restarts * _FORMULA_RESTARTS * share)
         opened = self._round(self._sample(_FORMULA_CELLS), self._openings(count, _QUICK_FORMULAS))
         leaders = [*field, *parallel, *starts, *opened[: math.ceil(count * _KEPT)]]
         field = self._settle(problems, leaders, _FULL_FORMULAS) or field
         field = self._perturb(problems, field, _FULL_FORMULAS, _FORMULA_SHAKES * share)
-        field = self._grow_samples(problems, field)
+        field = self._grow_samples(problems, field, size, 1)
         return ranked([*parallel[:1], *field], self.problems)
 
-    def _grow_samples(self, problems: Problems, field: list[Draft]) -> list[Draft]:
-        """Settle ever fewer leaders on ever more of the cells."""
-        whole, size = self.problems, _MAIN_CELLS
+    def _grow_samples(
+        self, problems: Problems, field: list[Draft], size: int, n_last: int
+    ) -> list[Draft]:
+        """Settle ever fewer leaders on ever more of the cells, and `n_last` on all."""
+        whole = self.problems
         while problems is not whole:
             problems = self._sample(size := size * _GROWTH)
-            leaders = field[: 2 if problems is whole else 4]
+            leaders = field[: n_last if problems is whole else 2 * n_last]
             # Out of time, the leaders stay as the last sample left them.
             field = self._settle(problems, leaders, FULL._replace(passes=3)) or field
         return field
