@@ -23,6 +23,7 @@ def models(matrix, target):
     """Each kind of model, fitted, with scikit-learn's nearest one."""
     matrix, target = matrix[:N_FITTED], target[:N_FITTED]
     quick = {"max_depth": 5, "cp": 0, "ls_num_tree_restarts": 4}
+    shallow = quick | {"max_depth": 3, "ls_num_tree_restarts": 1}
     pairs = {
         "optimal tree, depth 5": (
             duckopt.OptimalTreeClassifier(**quick),
@@ -31,6 +32,14 @@ def models(matrix, target):
         "optimal regression tree, depth 5": (
             duckopt.OptimalTreeRegressor(**quick),
             tree.DecisionTreeRegressor(max_depth=5),
+        ),
+        "hyperplanes, depth 3": (
+            duckopt.OptimalTreeClassifier(**shallow, hyperplane_config={"sparsity": "all"}),
+            tree.DecisionTreeClassifier(max_depth=3),
+        ),
+        "linear leaves, depth 3": (
+            duckopt.OptimalTreeRegressor(**shallow, regression_features=duckopt.All()),
+            tree.DecisionTreeRegressor(max_depth=3),
         ),
         "CART, no depth limit": (duckopt.DecisionTreeClassifier(), tree.DecisionTreeClassifier()),
         "forest, 100 trees of depth 10": (

@@ -112,6 +112,13 @@ def test_1500_stumps_and_2000_levels_run_with_default_settings(con):
     assert scored.to_pylist() == fitted.predict(ROWS).tolist()
 
 
+def test_a_model_too_large_to_read_back_is_not_written(monkeypatch):
+    tree = duckopt.DecisionTreeClassifier().fit([[0], [1]], [0, 1])
+    monkeypatch.setattr("duckopt.model.serial.MAX_MODEL_BYTES", 100)
+    with pytest.raises(duckopt.DuckoptError, match="smaller trees"):
+        tree.to_json()
+
+
 def test_an_array_model_finds_its_columns_whatever_their_case():
     tree = duckopt.DecisionTreeClassifier().fit([[0, 0], [0, 1]], [0, 1])
     assert tree.predict(pa.table({"X1": [0, 1], "other": [0, 0]})).tolist() == [0, 1]

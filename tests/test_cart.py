@@ -145,6 +145,7 @@ def test_surrogates_place_the_rows_that_lack_a_feature(con):
         (1, pytest.approx(72 / 80)),
         (2, pytest.approx(68 / 80)),
     ]
+    assert_rules_select_their_leaves(tree, con, "t")
     scored = on_all_paths(tree, con, "t")
     assert scored["predicted_y"] == [i >= 40 or i % 20 == 0 for i in range(100)]
     assert [node.n_rows for node in tree.model_.trees[0].nodes[1:]] == [38, 62]

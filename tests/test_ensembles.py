@@ -206,6 +206,7 @@ def test_a_constant_target_and_a_time_limit_give_a_model(learner):
     target = SIGNAL > 0 if learner.task == "classification" else COUNTS
     hurried = learner.with_params(n_estimators=9_999, time_limit=1e-6).fit(X, target)
     assert (hurried.status_, len(hurried.model_.trees)) == ("time_limit", 1)
+    assert hurried.get_n_leaves() > 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -277,6 +278,7 @@ def test_compare_divides_repeated_rows():
         (lambda: GradientBoostingRegressor(loss="poisson").fit(X, SIGNAL), "no negative"),
         (lambda: GradientBoostingRegressor(learning_rate=1e9).fit(X, SIGNAL), "diverged"),
         (lambda: GradientBoostingRegressor(early_stopping_rounds=1).fit(X[:5], SIGNAL[:5]), "none"),
+        (lambda: RandomForestRegressor(oob_importance=True).fit([[1]], [1]), "left a row out"),
         (lambda: AdaBoostClassifier().fit([[1], [1]], [0, 1]), "chance"),
         (lambda: duckopt.compare(X[:2], [0, 1]), "too few"),
         (lambda: duckopt.compare(X, COUNTS), "Set task"),

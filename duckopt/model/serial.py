@@ -24,7 +24,13 @@ class _Version(msgspec.Struct):
 def encode(model: Model) -> str:
     """The JSON text of a model: indented for a single tree, so that versions diff well."""
     text = msgspec.json.encode(model)
-    return (text if model.is_ensemble else msgspec.json.format(text, indent=1)).decode()
+    text = text if model.is_ensemble else msgspec.json.format(text, indent=1)
+    if len(text) >= MAX_MODEL_BYTES:
+        raise DuckoptError(
+            f"This model would take {len(text):,} bytes, and the limit is {MAX_MODEL_BYTES:,}. "
+            "Fit fewer or smaller trees."
+        )
+    return text.decode()
 
 
 def decode(text: str | bytes) -> Model:

@@ -11,7 +11,8 @@ from duckopt.model.splits import Split
 Key = TypeVar("Key")
 
 
-class Node(Record, frozen=True):
+# A forest has millions, which hold no cycle for the garbage collector to look for.
+class Node(Record, frozen=True, gc=False):
     """A split or a leaf, with what it would predict as a leaf. The model's heads read that."""
 
     split: Split | None = None

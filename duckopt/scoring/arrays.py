@@ -62,8 +62,10 @@ class ArrayRows(Algebra):
 
     def numbers(self, features: Iterable[int], width: int) -> Array:
         """(row, feature) floats, of which at least some features are filled in."""
-        if self.matrix is not None and self.matrix.dtype in (np.float64, np.float32):
-            return self.matrix
+        if self.matrix is not None:
+            return (
+                self.matrix if self.matrix.dtype == np.float32 else np.asarray(self.matrix, float)
+            )
         values = np.zeros((width, self.n_rows)).T
         for feature in features:
             values[:, feature] = self.value(feature)

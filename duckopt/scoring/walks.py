@@ -40,6 +40,20 @@ def is_walkable(split: Split) -> bool:
     )
 
 
+def _children(model: Model, roots: Sequence[int]) -> Array:
+    """Per node, the child of the rows that stay with the missing, then that of those who depart."""
+    found: list[int] = []
+    for root, tree in zip(roots, model.trees, strict=True):
+        for own, node in enumerate(tree.nodes, root):
+            if node.split is None:
+                found += own, own
+            elif node.split.missing_upper:
+                found += root + node.upper, own + 1
+            else:
+                found += own + 1, root + node.upper
+    return np.array(found, np.uint32)
+
+
 class Walk:
     """The arrays of a model whose splits are all walkable."""
 
@@ -64,14 +78,7 @@ class Walk:
         sizes = [len(tree.nodes) for tree in model.trees]
         self.roots = np.cumsum([0, *sizes[:-1]]).astype(np.uint32)
         self.depths = np.array([tree.depth() for tree in model.trees])
-        own = np.arange(len(splits))
-        uppers = np.array([node.upper for tree in model.trees for node in tree.nodes])
-        pairs = np.stack([own + 1, uppers + np.repeat(self.roots, sizes)], axis=1)
-        pairs = np.where(
-            np.array([[bool(s and s.missing_upper)] for s in splits]), pairs[:, ::-1], pairs
-        )
-        is_leaf = np.array([[split is None] for split in splits])
-        self.children = np.where(is_leaf, own[:, None], pairs).ravel().astype(np.uint32)
+        self.children = _children(model, self.roots.tolist())
         # NumPy is quickest with its own type of index, and with each node at twice its number.
         signed = self.columns + self.n_columns * (self.signs < 0)
         doubled = (signed, self.bounds, self.coded.astype(np.intp), self.offsets.astype(np.intp))

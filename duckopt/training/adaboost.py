@@ -36,7 +36,7 @@ def boost_by_weights(
     votes, errors = [], []
     runner.stage("Boosting", n_trees)
     for own_seed in np.random.default_rng(seed).integers(2**63, size=n_trees).tolist():
-        [grown] = runner.map(partial(grower.grow, weights), [own_seed])
+        [grown] = runner.map(partial(grower.grow, weights, is_essential=True), [own_seed])
         chosen = _predict(grower, grown, weights)
         is_wrong = chosen != rows.targets
         error = float(np.average(is_wrong, weights=weights))

@@ -55,8 +55,8 @@ class Grower:
         self.rows, self.impurity, self.settings, self.runner = rows, impurity, settings, runner
         self._table, self._plots = rows.table, threading.local()
 
-    def grow(self, weights: Floats, seed: int) -> Grown:
-        """A tree on the rows with a positive weight."""
+    def grow(self, weights: Floats, seed: int, is_essential: bool = False) -> Grown:
+        """A tree on the rows with a positive weight. An essential one outlasts the time limit."""
         impurity, settings, total = self.impurity, self.settings, float(weights.sum())
         nursery = Nursery(
             table=self._table,
@@ -73,7 +73,8 @@ class Grower:
         if not hasattr(self._plots, "plot"):
             self._plots.plot = new_plot(nursery, len(self.rows))
         plot, chosen = self._plots.plot, np.flatnonzero(weights > 0).astype(np.uint32)
-        tree, halt = plant(nursery, plot, chosen, seed), self.runner.halt
+        tree = plant(nursery, plot, chosen, seed)
+        halt = self.runner.abort if is_essential else self.runner.halt
         if settings.max_surrogates:
             tree, surrogates = grow_with_surrogates(
                 self.rows, nursery, plot, tree, settings.max_surrogates, halt

@@ -72,12 +72,14 @@ class Forester:
                 rises += [] if member.rises is None else [member.rises]
             if runner.halt[0]:
                 break
+        if (plan.scores_out_of_bag or plan.permutes) and not (rises or n_outside.any()):
+            raise DuckoptError("No tree left a row out of its bag. Fit more rows or trees.")
         figures: dict[str, tuple[float, ...]] = {}
         if outside is not None:
             figures["oob_score"] = (self._score(outside, n_outside),)
         if plan.permutes:
             importance = np.zeros(len(self._rows.features))
-            importance[[book.index for book in self._rows.books]] = np.mean(rises or 0, axis=0)
+            importance[[book.index for book in self._rows.books]] = np.mean(rises, axis=0)
             figures["oob_importance"] = tuple(importance.tolist())
         everyone = np.arange(len(self._rows))
         return Forest(tuple(trees), self._relative_error(votes / len(trees), everyone), figures)
@@ -91,7 +93,7 @@ class Forester:
         if self._plan.n_draws is not None:
             draws = random.integers(size, size=self._plan.n_draws)
             weights = weights * np.bincount(draws, minlength=size)
-        grown = self._grower.grow(weights, int(random.integers(2**63)))
+        grown = self._grower.grow(weights, int(random.integers(2**63)), is_essential=not index)
         if index and halt[0]:
             return None
         is_left_out, leaves = weights == 0, np.empty(size, np.uint32)
@@ -130,8 +132,6 @@ class Forester:
     def _score(self, votes: Floats, counts: Floats) -> float:
         """The accuracy or R squared of the rows that some tree left out."""
         rows = np.flatnonzero(counts)
-        if not len(rows):
-            raise DuckoptError("oob_score needs more rows or trees: no tree left a row out.")
         votes = votes[:, rows] / counts[rows]
         if not self._n_classes:
             return 1 - self._relative_error(votes, rows)
