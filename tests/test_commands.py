@@ -91,3 +91,11 @@ def test_sql_stops_at_a_mistake_and_names_it(tmp_path):
     message = run("sql", database := tmp_path / "shop.duckdb", "-c", script, code=1)
     assert "'maxdepth'. Did you mean 'max_depth'?" in message
     assert run("sql", database, "--format", "csv", "-c", "SHOW TABLES") == "name\na\n"
+
+
+def test_a_forest_scores_alike_in_memory_and_as_sql(penguins_path, tmp_path, monkeypatch):
+    options = ["--learner", "forest", "--n-estimators", 2, "--max-depth", 2]
+    run("train", penguins_path, "--target", "species", *options, "-o", model := tmp_path / "f.json")
+    in_memory = run("predict", model, penguins_path)
+    monkeypatch.setattr("duckopt.explain.metrics.MAX_SCORED_VALUES", 0)
+    assert run("predict", model, penguins_path) == in_memory

@@ -30,7 +30,7 @@ Figures = dict[str, Callable[[], float]]
 _OUTPUT = "__duckopt_output_"
 # Keeps the log loss of a class that the model ruled out finite.
 _LEAST_PROBABILITY = 1e-15
-_MAX_SCORED_VALUES = 50_000_000
+MAX_SCORED_VALUES = 50_000_000
 
 
 class Metrics(ABC):
@@ -72,7 +72,7 @@ class Metrics(ABC):
         """The table with the outputs, and what runs queries on it."""
         model, rows = self.model, self.unscored
         used = [find_column(table.columns, model.features[i].name) for i in model.used_features()]
-        is_small = rows.n_rows * (len(used) + len(model.columns())) <= _MAX_SCORED_VALUES
+        is_small = rows.n_rows * (len(used) + len(model.columns())) <= MAX_SCORED_VALUES
         if not (self.score_arrays and is_small and self.dialect is DUCKDB and used and all(used)):
             return score_table(model, table, self.dialect, _OUTPUT), rows.fetch
         scored = self.score_arrays(rows.fetch(table.select(*used, *kept)), _OUTPUT)

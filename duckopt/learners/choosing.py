@@ -100,12 +100,12 @@ class Recipe:
 
     def fit(self, source: "Source", **parameters: Any) -> Learner:
         """Fit a copy of the learner, with some parameters changed."""
-        chosen, arguments = self.learner.with_params(**parameters), (source, *self.targets.values())
+        chosen, targets = self.learner.with_params(**parameters), self.targets.values()
         if not self.grid and not self.tuning:
-            return chosen.fit(*arguments, **self.keywords)
+            return chosen.fit(source, *targets, **self.keywords)
         search = GridSearch(chosen, **self.grid)
         fit = search.fit_cv if "n_folds" in self.tuning else search.fit
-        return fit(*arguments, **self.keywords, **self.tuning).best_estimator_
+        return fit(source, *targets, **self.keywords, **self.tuning).best_estimator_
 
 
 def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
