@@ -11,7 +11,7 @@ from duckopt.literals import double, is_among, literal
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, find_column
 from duckopt.model.splits import Split
 from duckopt.scoring.dialects import Dialect, builtin, exact_text
-from duckopt.scoring.formulas import Algebra, Vector, departs
+from duckopt.scoring.formulas import Algebra, Vector, departs, total
 
 # Ibis has no annotations that mypy can use.
 Table = Any
@@ -26,6 +26,7 @@ IBIS_TYPES: dict[FeatureType, str] = {
     "text": "string",
     "boolean": "boolean",
 }
+_SPARK_COMPILED_TREES = 16
 _STAND_INS: dict[FeatureType, tuple[str, ...]] = {
     "integer": NUMBERS,
     "float": NUMBERS,
@@ -154,6 +155,15 @@ class TableRows(Algebra):
             return default
         conditions, results = zip(*branches, strict=True)
         return ops.SearchedCase(conditions, results, default).to_expr()
+
+    def add_trees(self, parts: Sequence[Vector]) -> Vector:
+        if self.dialect.name != "pyspark" or len(parts) <= _SPARK_COMPILED_TREES:
+            return total(parts)
+        # Spark parses nested calls far faster than nested parentheses. Inside a lambda, it
+        # interprets the sum instead of generating one huge Java method for it.
+        value = total(parts, builtin("try_add", ("float64", "float64"), "float64"))
+        once = ibis.array([0]).map(lambda _: value)
+        return builtin("element_at", ("array<float64>", "int32"), "float64")(once, 1)
 
     def exp(self, value: Vector) -> Vector:
         return value.exp()

@@ -32,11 +32,12 @@ from duckopt_udfs.layout import Floats, Ints
 
 Cut = Threshold | Hyperplane
 
-_QUERIES = 2
+# A tree with more leaves gets one query and not two.
+_ZOOMED_LEAVES = 128
 _BINS = 1024
 _WINDOW_SHARE, _WINDOW_CELLS = 0.015, 20
-# Deeper splits move few rows, and each would lengthen the query by the size of its subtree.
-_MAX_DEPTH = 6
+# Deeper splits move few rows. Each level repeats every leaf in the query, which Ibis must compile.
+_MAX_DEPTH, _MAX_WRITTEN_LEAVES = 6, 600
 # A minimum is sharp if this many bins either way cost this many standard errors more.
 _SHARP_BINS, _SHARP_ERRORS = 4, 3
 # A row counts only in the first window that it meets, so leaves aim a little above their minimums.
@@ -88,7 +89,7 @@ def refine(
 ) -> Tree:
     """The tree with each threshold at its best place on all rows that keeps the leaf minimums."""
     windows = _first_windows(tree, cells, rules)
-    for _ in range(_QUERIES):
+    for _ in range(2 if len(tree.leaves()) <= _ZOOMED_LEAVES else 1):
         if not windows:
             break
         by_leaf, histograms = _count(found, task, tree, windows)
@@ -116,9 +117,10 @@ def _first_windows(
 ) -> dict[int, Window]:
     windows, paths, ends = {}, tree.paths(), list(range(1, len(tree.nodes) + 1))
     leaves = find_leaves(tree, cells.rows)
+    depth = min(_MAX_DEPTH, _MAX_WRITTEN_LEAVES // len(tree.leaves()))
     for index, split in reversed(list(tree.splits())):
         ends[index] = ends[tree.nodes[index].upper]
-        if not isinstance(split, Cut) or len(paths[index]) >= _MAX_DEPTH:
+        if not isinstance(split, Cut) or len(paths[index]) >= depth:
             continue
         if isinstance(split, Threshold) and rules[split.feature].cut_points is not None:
             continue
