@@ -55,8 +55,8 @@ def extend(
         larger = new_sapling(
             len(tree.nodes) * (2 if is_full else 1), tree.sums.shape[1], 2 * len(tree.sides)
         )
-        for old, new in zip(tree, larger, strict=True):
-            new[: len(old)] = old
+        for name, old in tree._asdict().items():
+            getattr(larger, name)[: len(old)] = old
         tree = larger
     return tree
 
