@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import duckdb
 import ibis
+
 from harness import header, isolated, main, planted_parquet, row, timed
 from large_tables import DEPTH, fit_duckopt, warm_tree
 
@@ -78,6 +79,7 @@ def mllib(options):
     """2 million rows, depth 5, on one local Spark. Target: no more errors, twice as fast."""
     from pyspark.ml.classification import DecisionTreeClassifier
     from pyspark.ml.feature import VectorAssembler
+
     from servers import running_spark
 
     def fit_mllib(frame):
