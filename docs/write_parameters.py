@@ -10,8 +10,8 @@ PAGE = Path(__file__).with_name("parameters.md")
 INTRODUCTION = """# Parameters
 
 `docs/write_parameters.py` writes this page from the code. Every parameter has the same name in
-Python, SQL and dbt, and on the command line with dashes. Lists and mappings are JSON outside Python.
-[Optimal trees](optimal-trees.md#naming-features) defines FeatureSets.
+Python, SQL and dbt, and on the command line with dashes. Outside Python, lists and mappings are
+JSON. [Optimal trees](optimal-trees.md#naming-features) defines FeatureSets.
 """
 
 

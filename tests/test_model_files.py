@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paths import assert_same
 
 import duckopt
 from duckopt import DuckoptError, OptimalTreeClassifier
 from duckopt.learners.storage import learner_classes
+from paths import assert_same
 
 SAVED = Path(__file__).parent / "saved"
 MODELS = sorted(SAVED.glob("v*/*.json"))
@@ -44,7 +44,9 @@ def places(value, path=()):
 @given(st.sampled_from(MODELS), st.data())
 def test_a_damaged_model_is_refused_or_still_works(penguins, path, data):
     model = parent = json.loads(path.read_text())
-    *steps, last = data.draw(st.sampled_from([p for p in places(model) if p and p[0] != "parameters"]))
+    *steps, last = data.draw(
+        st.sampled_from([p for p in places(model) if p and p[0] != "parameters"])
+    )
     for step in steps:
         parent = parent[step]
     parent[last] = data.draw(st.sampled_from(JUNK))
@@ -96,10 +98,15 @@ def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, handler):
 
 
 def test_scoring_a_saved_model_imports_neither_numba_nor_scikit_learn(tmp_path, penguins_path):
-    OptimalTreeClassifier(max_depth=2, cp=0).fit(penguins_path, "species").write_json(tmp_path / "m")
+    OptimalTreeClassifier(max_depth=2, cp=0).fit(penguins_path, "species").write_json(
+        tmp_path / "m"
+    )
     code = (
         "import sys, duckopt; model = duckopt.read_json(sys.argv[1]); print(model);"
-        "model.predict(sys.argv[2]); model.to_sql('t'); print({'numba', 'sklearn'} & set(sys.modules))"
+        "model.predict(sys.argv[2]); model.to_sql('t');"
+        "print({'numba', 'sklearn'} & set(sys.modules))"
     )
-    done = subprocess.run([sys.executable, "-c", code, tmp_path / "m", penguins_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "m", penguins_path], capture_output=True, text=True
+    )
     assert done.stdout.splitlines()[-1] == "set()"

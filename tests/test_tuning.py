@@ -40,7 +40,8 @@ def test_defaults_find_a_planted_tree_and_next_to_none_in_noise():
 def test_a_feature_with_many_levels_is_dropped_only_if_it_is_noise():
     frame = planted(800, noise=0.2).assign(town=(np.arange(800) % 90).astype(str))
     tree = quick().fit(frame, "y")
-    assert tree.get_n_leaves() == 4
+    assert "many levels overfit: town" in str(tree)
+    assert 3 not in tree.model_.used_features()
     assert tree.split_features is None
     assert quick().fit(frame.assign(y=np.arange(800) % 90 % 7 < 3), "y").get_n_leaves() == 2
 

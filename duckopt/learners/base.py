@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from duckopt.errors import DuckoptError, unknown
+from duckopt.errors import DuckoptError
 from duckopt.files import PathLike, write_text
 from duckopt.learners.estimator import learner
 from duckopt.learners.evaluator import Evaluator
@@ -33,8 +33,6 @@ from duckopt.model.serial import FORMAT_VERSION, encode
 if TYPE_CHECKING:
     from duckopt.pushdown.profile import Profile
     from duckopt.pushdown.sources import Types
-    from duckopt.scoring.dialects import Dialect
-    from duckopt.tasks.rows import Rows
     from duckopt.training.runner import Runner
 
 
@@ -142,12 +140,6 @@ class Learner(Explainer, Evaluator, ABC):
     @staticmethod
     def _is_by_label(weight: Any) -> bool:
         return isinstance(weight, Mapping) or (isinstance(weight, str) and weight == "autobalance")
-
-    def _score_rows(self, rows: "Rows", dialect: "Dialect", criterion: str | None) -> float:
-        scores = self._metrics(rows, dialect).scores()
-        if criterion is not None and criterion not in scores:
-            raise unknown("validation_criterion", criterion, scores)
-        return scores[criterion or next(iter(scores))]()
 
     def _weigh_labels(self, found: "Profile", weights: Any) -> "Profile":
         """Apply a weight per class: those given, or those that make the classes equal."""

@@ -63,9 +63,9 @@ def compare(
     """
     from duckopt.learners.choosing import as_names, infer_task
     from duckopt.learners.comparison_options import Comparison
+    from duckopt.pushdown.holdouts import divide
     from duckopt.pushdown.inputs import open_inputs
     from duckopt.pushdown.profile import WEIGHT_ROLE, profile
-    from duckopt.pushdown.stratified import hold_out
 
     options = Comparison(
         task=task,
@@ -86,7 +86,8 @@ def compare(
         named = replace(source, table=source.table.select(**{argument.name: argument.column}))
         task = task or infer_task(named, argument.name)
         found = profile(inputs, None if features is None else as_names(features))
-        fitting, held = hold_out(found, float(holdout), task == "classification", int(random_state))
+        by_class = task == "classification"
+        [(fitting, held)] = divide(found, None, float(holdout), by_class, int(random_state))
         return _table(_fit_all(fitting, task, options), held)
 
 

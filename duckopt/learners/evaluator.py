@@ -58,10 +58,14 @@ class Evaluator(Predictor):
         self, data: Any, targets: Mapping[str, Any], sample_weight: Any, criterion: str | None
     ) -> float:
         with self._measuring(data, targets, sample_weight) as metrics:
-            scores = metrics.scores()
-            if criterion is not None and criterion not in scores:
-                raise unknown("criterion", criterion, scores)
-            return scores[criterion or next(iter(scores))]()
+            return self._pick_score(metrics, criterion)
+
+    @staticmethod
+    def _pick_score(metrics: "Metrics", criterion: str | None) -> float:
+        scores = metrics.scores()
+        if criterion is not None and criterion not in scores:
+            raise unknown("criterion", criterion, scores)
+        return scores[criterion or next(iter(scores))]()
 
     @contextmanager
     def _measuring(

@@ -13,7 +13,7 @@ from duckopt.learners.base import Learner
 from duckopt.learners.optimal import OptimalTreeLearner
 from duckopt.learners.optimal_fit import fit_candidates
 from duckopt.learners.parameters import declared, is_number, json_form
-from duckopt.pushdown.holdouts import FLAG_COLUMN, narrow, stacked, validation_tests
+from duckopt.pushdown.holdouts import FLAG_COLUMN, divide, stacked
 from duckopt.pushdown.profile import WEIGHT_ROLE, Profile
 from duckopt.training.folds import Validation, default_plan
 from duckopt.training.runner import Runner
@@ -126,17 +126,16 @@ def _search_by_refitting(
 ) -> tuple[Learner, list[Point]]:
     """Fit each candidate on each fold in the database. The loss is 1 less its `score`."""
     plan = default_plan(plan, found.rows.n_rows)
-    tests = validation_tests(found, plan.n_folds, plan.holdout, plan.seed)
-    folds = [(narrow(found, ~test), narrow(found, test)) for test in tests]
+    by_class = grid.learner.estimator_type == "classifier"
+    folds = divide(found, plan.n_folds, plan.holdout, by_class, plan.seed)
     points: list[Point] = []
     with runner.sparing(0.6):
         for candidate in candidates:
             losses = []
             for fitting, held in folds:
                 fitted = candidate.with_params()._adopt(candidate._train(fitting, runner))
-                losses.append(
-                    1 - fitted._score_rows(held.rows, found.source.dialect, plan.criterion)
-                )
+                metrics = fitted._metrics(held.rows, found.source.dialect)
+                losses.append(1 - fitted._pick_score(metrics, plan.criterion))
             error = np.std(losses, ddof=1) / len(losses) ** 0.5 if len(losses) > 1 else np.nan
             point = {name: getattr(candidate, name) for name in grid.grid}
             points.append((point, float(np.mean(losses)), float(error)))

@@ -12,7 +12,7 @@ from duckopt.errors import DuckoptError
 from duckopt.literals import double, literal
 from duckopt.model.schema import FeatureType
 from duckopt.pushdown.engine import private_cursor
-from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.hashing import digest, fraction
 from duckopt.pushdown.inputs import Inputs, open_inputs
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sources import Source, is_lazy, open_source
@@ -23,20 +23,39 @@ FLAG_COLUMN = "duckopt_validates"
 MAX_FOLDS = 100
 # The share of rows that validate by default, and under a date column the latest.
 HOLDOUT = 0.3
+# From this many rows on, a plain draw gives every class close to its share, and needs no sort.
+_LARGE, _NEARLY_ALL = 100_000, 0.99
 
 
-def validation_tests(
-    found: Profile, n_folds: int | None, holdout: float | None, seed: int
-) -> list[Expression]:
-    """Per fold, whether a row validates: by the validation column, or else by a hash of the row."""
+def divide(
+    found: Profile, n_folds: int | None, holdout: float | None, by_class: bool, seed: int
+) -> list[tuple[Profile, Profile]]:
+    """Per fold, the rows to fit on and to score on: by the validation column, or at random."""
     if found.fold is not None:
-        return column_tests(found)
-    targets = [target.column for ones in found.rows.targets.values() for target in ones]
-    values = [*map(found.columns.column, range(len(found.features))), *targets]
-    draw = chance(values, found.source.dialect, salt=seed % 2**31 + 1)
+        tests = column_tests(found)
+    else:
+        tests = _random_tests(found, n_folds, holdout or HOLDOUT, by_class, seed)
+    return [(_narrow(found, ~test), _narrow(found, test)) for test in tests]
+
+
+def _random_tests(
+    found: Profile, n_folds: int | None, share: float, by_class: bool, seed: int
+) -> list[Expression]:
+    """Per fold, whether a row is held out. Each takes its share of every class and repeated row."""
+    rows, [target] = found.rows, found.rows.targets["y"]
+    values = [*map(found.columns.column, range(len(found.features))), target.column]
+    values += [] if rows.weight is None else [rows.weight]
+    key = digest(values, found.source.dialect, seed % 2**31)
+    if rows.n_rows >= _LARGE and rows.aggregate(n=key.nunique())["n"] >= _NEARLY_ALL * rows.n_rows:
+        if n_folds is None:
+            return [fraction(key) < double(share)]
+        return [(fraction(key) * n_folds).floor() == fold for fold in range(n_folds)]
+    # Rows are lined up by class and hash, and evenly spaced ones are held out.
+    window = ibis.window(group_by=target.column if by_class else None, order_by=key)
+    place = ibis.row_number().over(window)
     if n_folds is None:
-        return [draw < double(holdout or HOLDOUT)]
-    return [(draw * n_folds).floor() == fold for fold in range(n_folds)]
+        return [((place + 1) * double(share)).floor() > (place * double(share)).floor()]
+    return [place % n_folds == fold for fold in range(n_folds)]
 
 
 def column_tests(found: Profile) -> list[Expression]:
@@ -74,8 +93,8 @@ def with_numbered_folds(found: Profile) -> Profile:
     return replace(found, fold=ibis.cases(*folds, else_=-1))
 
 
-def narrow(found: Profile, condition: Expression) -> Profile:
-    """The rows that meet a condition. Their classes stay those of all rows."""
+def _narrow(found: Profile, condition: Expression) -> Profile:
+    """The rows that meet a condition."""
     rows, table = found.rows, found.rows.table.filter(condition)
 
     def moved(value: Expression) -> Expression:
@@ -83,7 +102,7 @@ def narrow(found: Profile, condition: Expression) -> Profile:
 
     n_rows = rows.fetch(table.aggregate(n=table.count()))["n"][0].as_py()
     if not n_rows:
-        raise DuckoptError("A fold has no rows. Use fewer folds, or more rows.")
+        raise DuckoptError(f"{rows.n_rows:,} rows are too few to hold some out in this way.")
     targets = {
         role: tuple(target._replace(column=moved(target.column)) for target in ones)
         for role, ones in rows.targets.items()

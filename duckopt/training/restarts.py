@@ -71,10 +71,13 @@ class Race:
             return self._round(whole, [greedy._replace(effort=FULL)])
         problems = self._sample(_MAIN_CELLS)
         field = self._round(problems, [greedy])
-        opened = self._round(self._sample(_OPENING_CELLS), self._openings(settings.restarts, QUICK))
+        first = self._sample(_OPENING_CELLS)
+        opened = self._round(first, self._openings(settings.restarts, QUICK))
         # The greedy tree always goes on, so that no result is worse than it.
         leaders = [*field, *starts, *opened[: math.ceil(settings.restarts * _KEPT)]]
         field = self._perturb(problems, self._settle(problems, leaders, FULL) or field)
+        # Shallow trees all settle into the best, which would leave no runners-up.
+        field = ranked([*field, *opened], whole) if first is whole else field
         return self._grow_samples(problems, field, _MAIN_CELLS, 2)
 
     def _run_with_formulas(self, greedy: Order, starts: Sequence[Draft]) -> list[Draft]:
