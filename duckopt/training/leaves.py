@@ -75,8 +75,11 @@ class Ledger:
                     targets[index] = valid[0] if has_more else None
             if not targets:
                 return summed
+            # Moving a child up changes no sum if its sibling was empty.
+            counts = summed.sums[:, COUNT]
+            moves_rows = any(to and counts[to] != counts[at] for at, to in targets.items())
             summed = summed.edit(targets)
-            if any(target is not None for target in targets.values()):
+            if moves_rows:
                 [summed] = self.sum([summed.tree])
 
     def annotate(self, summed: Summed) -> Tree:

@@ -53,10 +53,10 @@ def fit_tree(
     trees, ledger = [encoding.tree(field[0])], Ledger(found, task, cells)
     if cells.is_sampled:
         crew.runner.stage("Refining")
-        trees += [encoding.tree(one) for one in field[1:2] if len(one.ids) <= _RIVAL_NODES]
+        trees += map(encoding.tree, _rivals(field))
         if not crew.runner.is_out_of_time() and not (encoding.is_monotone or task.linear):
             limits = minimums(task, settings)
-            trees.insert(0, refine(found, task, cells, trees[0], settings.rules, limits))
+            trees[0] = refine(found, task, cells, trees[0], settings.rules, limits)
     anchor = None if warm is None else Anchor(warm, ledger, encoding, settings)
     if anchor is not None:
         trees = anchor.candidates(trees[0], crew)
@@ -71,6 +71,12 @@ def fit_tree(
     if anchor and status == "optimal":
         status = "local_optimum"
     return Fitted(best, status, value, settings.cp, _alternatives(ledger, encoding, field))
+
+
+def _rivals(field: Sequence[Draft]) -> list[Draft]:
+    """The runner-up, for all rows to judge too, if it is more than a variant of the leader."""
+    tops = [draft.nodes["feature"][:3].tolist() for draft in field[:2]]
+    return [one for one in field[1:2] if tops[0] != tops[1] and len(one.ids) <= _RIVAL_NODES]
 
 
 def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) -> tuple[Tree, ...]:

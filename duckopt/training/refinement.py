@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from duckopt.literals import double
 from duckopt.model.schema import TIMES, Feature
 from duckopt.model.splits import Hyperplane, Threshold
-from duckopt.model.tree import Tree
+from duckopt.model.tree import Node, Tree
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import sum_by
@@ -26,6 +26,8 @@ from duckopt.scoring.columns import TableRows
 from duckopt.scoring.compiler import integer, leaf_expression
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.task import COUNT, Minimum, Task
+from duckopt.training.leaves import add_up
+from duckopt.training.pruning import prune
 from duckopt.training.settings import FeatureRule
 from duckopt.training.thresholds import shortest_decimal, threshold
 from duckopt_udfs.layout import Floats, Ints
@@ -109,7 +111,25 @@ def refine(
             if following:
                 windows[index] = following
         tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
+        tree, windows = _without_idle(task, tree, by_leaf, windows)
     return tree
+
+
+def _without_idle(
+    task: Task, tree: Tree, by_leaf: Floats, windows: dict[int, Window]
+) -> tuple[Tree, dict[int, Window]]:
+    """Drop the subtrees that save nothing on all rows, so that later queries read fewer columns."""
+    sums = add_up(tree, by_leaf)
+    losses = task.losses(sums) / max(task.baseline(sums[0]), 1e-300)
+    costed = [replace(node, loss=loss) for node, loss in zip(tree.nodes, losses, strict=True)]
+    # A node's `n_rows` carries its old id through the pruning.
+    kept = prune(Tree(tuple(replace(n, n_rows=i) for i, n in enumerate(costed))), 0, True)
+    moved = {
+        i: windows[kept.nodes[i].n_rows]
+        for i, _ in kept.splits()
+        if kept.nodes[i].n_rows in windows
+    }
+    return Tree(tuple(Node(node.split, node.upper) for node in kept.nodes)), moved
 
 
 def _first_windows(

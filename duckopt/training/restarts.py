@@ -19,6 +19,9 @@ from duckopt_udfs.workspace import GREEDY_CUT, Effort
 GREEDY = Effort(0, 0, 0, axes=0, resolution=0.0, shakes=0, margin=0.0, noise=0.0)
 QUICK = Effort(1, 1, 1, axes=12, resolution=0.3, shakes=0, margin=0.1, noise=0.0)
 FULL = Effort(20, 5, 1, axes=10, resolution=0.25, shakes=0, margin=0.02, noise=1.0)
+# For leaders that move to more cells. Beyond this many values, only thresholds and stumps adapt.
+_SETTLE, _POLISH = FULL._replace(passes=3), FULL._replace(passes=2, polishes=2, proposals=0)
+_LARGE_TABLE, _WIDE_TABLE = 2_000_000, 400_000
 
 # The share of the restarts that go on after their first pass.
 _KEPT = 0.2
@@ -75,7 +78,9 @@ class Race:
         opened = self._round(first, self._openings(settings.restarts, QUICK))
         # The greedy tree always goes on, so that no result is worse than it.
         leaders = [*field, *starts, *opened[: math.ceil(settings.restarts * _KEPT)]]
-        field = self._perturb(problems, self._settle(problems, leaders, FULL) or field)
+        field = self._settle(problems, leaders, FULL) or field
+        # The last few rows that shakes win on a sample are chance.
+        field = self._perturb(problems, field, share=1.0 if problems is whole else 0.5)
         # Shallow trees all settle into the best, which would leave no runners-up.
         field = ranked([*field, *opened], whole) if first is whole else field
         return self._grow_samples(problems, field, _MAIN_CELLS, 2)
@@ -109,7 +114,8 @@ class Race:
             problems = self._sample(size := size * _GROWTH)
             leaders = field[: n_last if problems is whole else 2 * n_last]
             # Out of time, the leaders stay as the last sample left them.
-            field = self._settle(problems, leaders, FULL._replace(passes=3)) or field
+            is_large = problems[0].cells.codes.size > _LARGE_TABLE
+            field = self._settle(problems, leaders, _POLISH if is_large else _SETTLE) or field
         return field
 
     def _openings(self, count: int, effort: Effort) -> list[Order]:
@@ -138,6 +144,8 @@ class Race:
         boost = (_SMALL_TABLE / (cells.codes.size * entries)) ** 0.7
         # Each entry of a cell is another pass over it, so tasks with many get fewer shakes.
         boost = min(max(boost, entries**-0.7), _MOST_BOOST)
+        # On a very wide one, the same number would take most of the fit.
+        boost *= min(_WIDE_TABLE / cells.codes.size, 1) ** 0.7
         work = share * boost * self._settings.restarts / 100
         for size, shakes in _SHAKES:
             # At depth 2 every tree is shaken into the same few.

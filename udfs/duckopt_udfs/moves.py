@@ -237,7 +237,7 @@ def improve_bottom(
     if record["feature"] != LEAF:
         copy_subtree(work.tree, node, work.trial, node, work.scratch.nodes)
         _polish_bottom(problem, work, effort, node, span)
-    if record["searched"] or not can_gain(problem, work.tree, node):
+    if record["searched"] or not effort.proposals or not can_gain(problem, work.tree, node):
         return
     record["searched"], record["searched_signature"] = True, record["signature"]
     n_axes = survey_splits(problem, work, grid, effort, node, span)
