@@ -112,7 +112,7 @@ def test_subtracting_histograms_gives_the_trees_of_a_plain_search(monkeypatch, o
 def test_boosting_on_squared_error_is_scikit_learns():
     options = {"n_estimators": 15, "min_samples_leaf": 10}
     ours = GradientBoostingRegressor(**options).fit(X, SIGNAL, WEIGHTS)
-    theirs = peer.GradientBoostingRegressor(**options).fit(X, SIGNAL, WEIGHTS)
+    theirs = peer.GradientBoostingRegressor(**options, random_state=0).fit(X, SIGNAL, WEIGHTS)
     np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-5)
 
 
@@ -170,7 +170,7 @@ def test_early_stopping_keeps_the_best_round():
 def test_adaboost_is_scikit_learns(edges):
     target, options = np.digitize(SIGNAL, edges), {"n_estimators": 12, "learning_rate": 0.7}
     ours = AdaBoostClassifier(**options).fit(X, target, WEIGHTS)
-    theirs = peer.AdaBoostClassifier(**options).fit(X, target, WEIGHTS)
+    theirs = peer.AdaBoostClassifier(**options, random_state=0).fit(X, target, WEIGHTS)
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
     np.testing.assert_allclose(ours.feature_importances_, theirs.feature_importances_, atol=1e-9)
 

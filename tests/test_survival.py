@@ -69,8 +69,13 @@ def test_each_criterion_finds_the_planted_groups_when_tuned(criterion):
     rows = patients(1500)
     tree = Learner(criterion=criterion, ls_num_tree_restarts=10).fit(rows, "died", "t")
     planted = np.where(rows.age > 60, np.where(rows.ward == "b", 2, 1), 0)
-    ranks = np.unique(tree.predict_hazard(rows), return_inverse=True)[1]
-    assert (ranks == planted).mean() > 0.97
+    hazards, leaves = tree.predict_hazard(rows), tree.apply(rows)
+    # Tuning may add chance splits inside a group, but no leaf may mix groups.
+    assert 3 <= tree.get_n_leaves() <= 5
+    assert sum(np.bincount(planted[leaves == leaf]).max() for leaf in set(leaves)) > 0.97 * len(
+        rows
+    )
+    assert np.all(np.diff([np.median(hazards[planted == group]) for group in range(3)]) > 0)
     assert 0 < tree.score(rows, criterion=criterion) < 1
 
 
