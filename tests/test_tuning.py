@@ -46,6 +46,13 @@ def test_a_feature_with_many_levels_is_dropped_only_if_it_is_noise():
     assert quick().fit(frame.assign(y=np.arange(800) % 90 % 7 < 3), "y").get_n_leaves() == 2
 
 
+def test_a_noisy_target_gets_large_leaves_unless_its_signal_is_in_a_small_one():
+    assert quick().fit(planted(1600, noise=0.3), "y").model_.summary.minbucket == 80
+    assert quick().fit(planted(1600, noise=0.05), "y").model_.summary.minbucket == 6
+    pocket = planted(1600, noise=0.5).eval("y = y + 2 * (c > 0.98)")
+    assert OptimalTreeRegressor(max_depth=2).fit(pocket, "y").model_.summary.minbucket == 6
+
+
 def test_sorted_labels_reach_every_fold_and_rows_with_none_are_counted():
     x, y = load_iris(return_X_y=True)
     labels = [*np.array(["a", "b", "c"])[y].tolist(), None, None]

@@ -21,12 +21,17 @@ from duckopt.training.folds import Validation
 from duckopt.training.jobs import Crew
 from duckopt.training.runner import Runner
 from duckopt.training.settings import Settings
-from duckopt.training.tuning import Trial, Tuner, best_trial, tuning_curves
+from duckopt.training.tuning import Trial, Tuner, best_trial, gain, tuning_curves
 
 # Under a time limit, tuning leaves the rest to the final search.
 _TUNING_SHARE = 0.6
 # Automatic tuning also tries doing without the features that have more levels than this.
 _MANY_LEVELS = 12
+# Where a tree saves less than this share of a single leaf's held-out loss, small leaves are mostly
+# chance. Much larger ones are then preferred, if they keep this share of the saving.
+_NOISY, _NEARLY_AS_GOOD = 0.3, 0.9
+
+Trials = list[tuple[OptimalTreeLearner, Trial]]
 
 
 class Outcome(NamedTuple):
@@ -34,7 +39,7 @@ class Outcome(NamedTuple):
 
     model: Model
     winner: OptimalTreeLearner
-    trials: list[tuple[OptimalTreeLearner, Trial]]
+    trials: Trials
 
 
 class _Aggregates:
@@ -84,22 +89,17 @@ def fit_candidates(
     crew = Crew(runner, _journal(winner, found, search), winner.ls_ignore_errors)
     aggregates = _Aggregates(found, crew)
     encoding, settings = aggregates.encode(winner)
-    trials: list[tuple[OptimalTreeLearner, Trial]] = []
-    starts, curves, notes = [], None, []
-    given = winner
-    if plan is None and settings.cp is None and (wide := _wide_features(encoding, settings)):
-        kept = [book.index for book in encoding.books if book.feature.name not in wide]
-        candidates = [given, given.with_params(split_features=kept)]
-    if plan is not None or settings.max_depth is None or settings.cp is None:
-        with runner.sparing(_TUNING_SHARE):
-            trials = _validate(candidates, aggregates, crew, plan or Validation())
-        best = best_trial([trial for _, trial in trials])
-        winner = next(candidate for candidate, trial in trials if trial is best)
-        encoding, settings, starts = best.encoding, best.settings, best.drafts
-        curves = tuning_curves(best, [trial for _, trial in trials])
-        if plan is None and winner is not given:
-            winner = given
-            notes.append(f"Not used, since their many levels overfit: {', '.join(wide)}")
+    trials: Trials = []
+    best, notes = None, []
+    with runner.sparing(_TUNING_SHARE):
+        if plan is not None:
+            trials = _validate(candidates, aggregates, crew, plan)
+            winner, best = _best_of(trials)
+        elif settings.max_depth is None or settings.cp is None:
+            trials, best, notes = _tune_alone(winner, aggregates, crew)
+    if best is not None:
+        encoding, settings = best.encoding, best.settings
+    starts = best.drafts if best else []
     winner._warn_of_levels(encoding.features, settings.rules)
     fitted = winner._fit_tree(found, encoding, settings, crew, starts)
     if crew.journal:
@@ -112,7 +112,7 @@ def fit_candidates(
         "minbucket": settings.minbucket,
         "sampled": encoding.table.is_sampled,
         "notes": (*notes, *_report(crew.failures)),
-        "curves": curves,
+        "curves": tuning_curves(best, [trial for _, trial in trials]) if best else None,
     }
     model = winner._assemble(
         found,
@@ -123,6 +123,34 @@ def fit_candidates(
         alternatives=fitted.alternatives,
     )
     return Outcome(winner._finish(model, found, encoding.task), winner, trials)
+
+
+def _best_of(trials: Trials) -> tuple[OptimalTreeLearner, Trial]:
+    best = best_trial([trial for _, trial in trials])
+    return next(pair for pair in trials if pair[1] is best)
+
+
+def _tune_alone(
+    learner: OptimalTreeLearner, aggregates: _Aggregates, crew: Crew
+) -> tuple[Trials, Trial, list[str]]:
+    """Automatic tuning, with its notes. With cp open, it also tries two guards on overfitting."""
+    encoding, settings = aggregates.encode(learner)
+    candidates, wide = [learner], _wide_features(encoding, settings)
+    if wide and settings.cp is None:
+        kept = [book.index for book in encoding.books if book.feature.name not in wide]
+        candidates.append(learner.with_params(split_features=kept))
+    trials = _validate(candidates, aggregates, crew, Validation())
+    winner, best = _best_of(trials)
+    notes = [f"Not used, since their many levels overfit: {', '.join(wide)}"]
+    n_rows, saved = encoding.table.counts.sum(), gain(best.curve) if best.curve else 1.0
+    large = round(min(2 * n_rows**0.5, n_rows / 20))
+    is_open = settings.cp is None and learner.minbucket is None and learner.estimator_type
+    if is_open and saved < _NOISY and large > settings.minbucket and not crew.runner.halt[0]:
+        others = _validate([winner.with_params(minbucket=large)], aggregates, crew, Validation())
+        sturdy = _best_of(others)[1]
+        if sturdy.curve and gain(sturdy.curve) >= _NEARLY_AS_GOOD * saved:
+            trials, best = others, sturdy
+    return trials, best, [] if winner is learner else notes
 
 
 def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:
@@ -159,7 +187,7 @@ def _report(failures: Sequence[str]) -> tuple[str, ...]:
 
 def _validate(
     candidates: Sequence[OptimalTreeLearner], aggregates: _Aggregates, crew: Crew, plan: Validation
-) -> list[tuple[OptimalTreeLearner, Trial]]:
+) -> Trials:
     """Candidates that differ only in depth form a family, which deepens one search."""
     families: dict[str, dict[int | None, OptimalTreeLearner]] = {}
     for candidate in candidates:

@@ -64,7 +64,7 @@ class Tuner:
             at_depth = replace(settings, max_depth=depth)
             curve, fields = self._validate(replace(at_depth, cp=search_cp), fields)
             if settings.cp is None:
-                least = 0.0 if depths else min(_LEAST_CP, _LEAST_SHARE * _gain(curve))
+                least = 0.0 if depths else min(_LEAST_CP, _LEAST_SHARE * gain(curve))
                 # The curve knows nothing of a cp below that of the search.
                 least = max(least, search_cp)
                 choice = self._choose(curve, least)
@@ -113,7 +113,7 @@ class Tuner:
         ]
 
 
-def _gain(curve: Curve) -> float:
+def gain(curve: Curve) -> float:
     """The share of a single leaf's validation loss that the best cp saves."""
     means = curve.losses.mean(axis=1)
     return float(min((means[-1] - means.min()) / abs(means[-1]), 1)) if means[-1] else 0.0
