@@ -133,7 +133,10 @@ def test_a_rare_level_with_common_labels_is_in_the_sample(con):
         ("DATE '1900-01-01' + (i // 3)::INTEGER", "DATE '1955-11-05'"),
         ("TIMESTAMP '2024-01-01' + to_minutes(i)", "TIMESTAMP '2024-02-12 12:34:00'"),
         ("TIMESTAMP '2024-01-01' + to_milliseconds(i)", "TIMESTAMP '2024-01-01 00:01:01.234'"),
-        ("TIMESTAMPTZ '2024-01-01 00:00:00+00' + to_minutes(i)", "TIMESTAMPTZ '2024-02-12 12:34:00+00'"),
+        (
+            "TIMESTAMPTZ '2024-01-01 00:00:00+00' + to_minutes(i)",
+            "TIMESTAMPTZ '2024-02-12 12:34:00+00'",
+        ),
     ],
 )
 def test_refinement_finds_the_exact_boundary_that_the_sample_misses(con, value, cut):

@@ -26,7 +26,7 @@ from duckopt.scoring.columns import TableRows
 from duckopt.scoring.compiler import integer, leaf_expression
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.task import COUNT, Minimum, Task
-from duckopt.training.leaves import add_up
+from duckopt.training.leaves import add_up, sum_cells
 from duckopt.training.pruning import prune
 from duckopt.training.settings import FeatureRule
 from duckopt.training.thresholds import shortest_decimal, threshold
@@ -40,6 +40,9 @@ _BINS = 1024
 _WINDOW_SHARE, _WINDOW_CELLS = 0.015, 20
 # Deeper splits move few rows. Each level repeats every leaf in the query, which Ibis must compile.
 _MAX_DEPTH, _MAX_WRITTEN_LEAVES = 6, 600
+# A subtree gets no window if it saves less than this many sampled cells weigh, and less than this
+# share of a single leaf's loss.
+_CHANCE_CELLS, _SLIGHT = 5, 1e-4
 # A minimum is sharp if this many bins either way cost this many standard errors more.
 _SHARP_BINS, _SHARP_ERRORS = 4, 3
 # A row counts only in the first window that it meets, so leaves aim a little above their minimums.
@@ -91,6 +94,10 @@ def refine(
 ) -> Tree:
     """The tree with each threshold at its best place on all rows that keeps the leaf minimums."""
     windows = _first_windows(tree, cells, rules)
+    if not limits:
+        gains, chance = _gains(task, cells, tree), _CHANCE_CELLS * float(np.median(cells.weights))
+        least = min(chance, _SLIGHT * task.baseline(cells.total))
+        windows = {index: window for index, window in windows.items() if gains[index] > least}
     for _ in range(2 if len(tree.leaves()) <= _ZOOMED_LEAVES else 1):
         if not windows:
             break
@@ -113,6 +120,12 @@ def refine(
         tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
         tree, windows = _without_idle(task, tree, by_leaf, windows)
     return tree
+
+
+def _gains(task: Task, cells: CellTable, tree: Tree) -> Floats:
+    """Per node, what its subtree saves on the sample."""
+    losses = task.losses(sum_cells(cells, tree).sums)
+    return losses - add_up(tree, losses.copy())
 
 
 def _without_idle(

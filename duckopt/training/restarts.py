@@ -20,7 +20,7 @@ GREEDY = Effort(0, 0, 0, axes=0, resolution=0.0, shakes=0, margin=0.0, noise=0.0
 QUICK = Effort(1, 1, 1, axes=12, resolution=0.3, shakes=0, margin=0.1, noise=0.0)
 FULL = Effort(20, 5, 1, axes=10, resolution=0.25, shakes=0, margin=0.02, noise=1.0)
 # For leaders that move to more cells. Beyond this many values, only thresholds and stumps adapt.
-_SETTLE, _POLISH = FULL._replace(passes=3), FULL._replace(passes=2, polishes=2, proposals=0)
+_SETTLE, _POLISH = FULL._replace(passes=3), FULL._replace(passes=1, polishes=2, proposals=0)
 _LARGE_TABLE, _WIDE_TABLE = 2_000_000, 400_000
 
 # The share of the restarts that go on after their first pass.
