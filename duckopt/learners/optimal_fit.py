@@ -90,7 +90,8 @@ def fit_candidates(
     aggregates = _Aggregates(found, crew)
     encoding, settings = aggregates.encode(winner)
     trials: Trials = []
-    best, notes = None, []
+    best: Trial | None = None
+    notes: list[str] = []
     with runner.sparing(_TUNING_SHARE):
         if plan is not None:
             trials = _validate(candidates, aggregates, crew, plan)
