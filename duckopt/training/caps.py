@@ -20,11 +20,11 @@ from duckopt.tasks.policy import Policy
 from duckopt.tasks.rows import steady
 from duckopt.tasks.task import WEIGHT
 from duckopt.training.drafts import Draft
-from duckopt.training.encoding import TOLERANCE, Encoding, minimums
+from duckopt.training.encoding import Encoding, minimums
 from duckopt.training.jobs import Crew
 from duckopt.training.leaves import Ledger, Summed, is_negligible, sum_cells
 from duckopt.training.optimal import Fitted
-from duckopt.training.pruning import objective
+from duckopt.training.pruning import first_best, objective
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
 from duckopt.training.sliding import Slider
@@ -113,7 +113,7 @@ def fit_capped(
         for summed in ledger.sum(list(dict.fromkeys(trees)))
     ]
     values = [objective(tree, settings.cp) for tree in finished]
-    best = next(index for index, value in enumerate(values) if value <= min(values) + TOLERANCE)
+    best = first_best(values)
     return Fitted(finished[best], _status(settings, crew), values[best], settings.cp, ())
 
 

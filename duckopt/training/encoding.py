@@ -17,6 +17,7 @@ from duckopt.training.codebooks import Codebook, Observed
 from duckopt.training.drafts import UNSEEN, Draft, Survey
 from duckopt.training.hyperplanes import PlaneInputs
 from duckopt.training.leaf_models import LeafModels, leaf_rules
+from duckopt.training.pruning import TOLERANCE
 from duckopt.training.settings import PlaneSettings, Settings
 from duckopt_udfs.layout import (
     NO_FEATURE,
@@ -32,8 +33,6 @@ from duckopt_udfs.layout import (
     Rules,
 )
 
-# Gains below this share of a single leaf's loss are rounding noise.
-TOLERANCE = 1e-11
 # Sums of weights that reach a minimum may fall short of it in their last digits.
 _SLACK = 1 - 1e-9
 

@@ -10,10 +10,10 @@ from duckopt.model.model import Status
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
 from duckopt.training.drafts import Draft
-from duckopt.training.encoding import TOLERANCE, Encoding, minimums
+from duckopt.training.encoding import Encoding, minimums
 from duckopt.training.jobs import Crew
 from duckopt.training.leaves import Ledger, finish, sum_cells
-from duckopt.training.pruning import objective
+from duckopt.training.pruning import TOLERANCE, first_best, objective
 from duckopt.training.refinement import refine
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
@@ -65,7 +65,7 @@ def fit_tree(
         for summed in ledger.sum(list(dict.fromkeys(trees)))
     ]
     values = [objective(t, settings.cp) + (anchor.charge(t) if anchor else 0) for t in finished]
-    best = next(t for t, v in zip(finished, values, strict=True) if v <= min(values) + TOLERANCE)
+    best = finished[first_best(values)]
     value = objective(best, settings.cp)
     status = _status(encoding, settings, crew, best, value)
     if anchor and status == "optimal":

@@ -1,6 +1,6 @@
 """Cutting back a tree whose nodes carry their losses."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from msgspec.structs import replace
 
@@ -8,7 +8,7 @@ from duckopt.model.splits import complexity_of
 from duckopt.model.tree import Tree
 
 # Gains below this share of a single leaf's loss are rounding noise.
-_TOLERANCE = 1e-11
+TOLERANCE = 1e-11
 
 
 def objective(tree: Tree, cp: float) -> float:
@@ -17,12 +17,18 @@ def objective(tree: Tree, cp: float) -> float:
     return loss + cp * sum(complexity_of(split) for _, split in tree.splits())
 
 
+def first_best(objectives: Sequence[float]) -> int:
+    """The position of the least objective. Among those equal but for rounding, the first."""
+    least = min(objectives)
+    return next(index for index, value in enumerate(objectives) if value <= least + TOLERANCE)
+
+
 def prune(tree: Tree, cp: float, keeps_root: bool = False) -> Tree:
     """The best subtree of an annotated tree for this cp."""
     costs, dropped = [node.loss for node in tree.nodes], set()
     for index, split in reversed(list(tree.splits())):
         cost = sum(costs[child] for child in tree.children(index)) + cp * complexity_of(split)
-        if cost < costs[index] - _TOLERANCE or (keeps_root and not index):
+        if cost < costs[index] - TOLERANCE or (keeps_root and not index):
             costs[index] = cost
         else:
             dropped.add(index)
