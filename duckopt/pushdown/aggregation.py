@@ -6,7 +6,6 @@ is its mass times the threshold, and dividing its statistics by that keeps every
 """
 
 import math
-from dataclasses import replace
 
 import ibis
 import numpy as np
@@ -15,7 +14,7 @@ import pyarrow as pa
 from duckopt.literals import double
 from duckopt.pushdown.cells import CellTable, RawCells, arrange
 from duckopt.pushdown.census import Census, take_census
-from duckopt.pushdown.hashing import digest, fraction
+from duckopt.pushdown.hashing import fraction
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.stability import check_count
 from duckopt.pushdown.sums import (
@@ -25,6 +24,8 @@ from duckopt.pushdown.sums import (
     project,
     read_slots,
     read_totals,
+    row_values,
+    staged,
     sum_of,
 )
 from duckopt.scoring.compiler import integer
@@ -54,32 +55,58 @@ def aggregate(found: Profile, task: Task, max_cells: int | None = None) -> CellT
     keys |= level_keys(task) | ({} if found.fold is None else {"fold": found.fold})
     if found.rows.n_rows <= budget:
         return _distinct_rows(found, task, keys)
-    keys["digest"] = digest(list(keys.values()), found.source.dialect)
-    census = take_census(found, task, keys["digest"], budget)
+    census = take_census(found, task, list(keys.values()), budget)
+    if census.is_distinct and census.rate < _EARLY_RATE:
+        return _draw_rows(census, task, keys, budget)
     values = [one.value for one in task.statistics if one.is_searched and one.value is not None]
-    cells = _draw(census, task, keys | ({"part": _part(values)} if values else {}), budget)
+    cells = _draw_cells(census, task, keys | ({"part": _part(values)} if values else {}), budget)
     if values and cells.is_sampled and census.least_cells <= budget:
-        undivided = _draw(census, task, keys, budget)
+        undivided = _draw_cells(census, task, keys, budget)
         return cells if undivided.is_sampled else undivided
     return cells
 
 
 def _distinct_rows(found: Profile, task: Task, keys: dict[str, Vector]) -> CellTable:
     """A cell per distinct row, so that nothing is added up and no digit depends on threads."""
-    rows, statistics = found.rows, task.all_statistics
-    numbers = {f"sum{i}": one.value for i, one in enumerate(statistics) if one.value is not None}
-    weight = {} if rows.weight is None else {"weight": rows.weight}
-    result = rows.fetch(group(rows, keys | numbers | weight, {"n": rows.table.count()}))
+    rows = found.rows
+    result = rows.fetch(group(rows, keys | row_values(rows, task), {"n": rows.table.count()}))
     counts = floats(result["n"])
     check_count(counts.sum(), rows.n_rows)
-    weights = counts * floats(result["weight"]) if weight else counts
+    return arrange(found.features, _read_rows(found, task, result, counts), task, None, True)
+
+
+def _draw_rows(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
+    """The rows of lowest priority. With none repeated, the engine need not group or sort them."""
+    found, mass = census.found, census.importance.cast("float64")
+    priority = fraction(census.digest) / mass
+    columns = keys | row_values(found.rows, task) | {"mass": mass, "priority": priority}
+    drawn = project(found.rows.table, columns, priority < double(census.rate))
+    result, chances = _lowest(found.rows.fetch(drawn), census.rate, budget)
+    raw = _read_rows(found, task, result, np.ones(len(result)))
+    return arrange(found.features, raw, task, chances, False)
+
+
+def _lowest(result: pa.Table, threshold: float, budget: int) -> tuple[pa.Table, Floats | None]:
+    """At most `budget` cells under a threshold, and their chances unless all cells are kept."""
+    priorities = floats(result["priority"])
+    if len(result) > budget:
+        threshold = min(threshold, np.partition(priorities, budget)[budget])
+    if threshold == math.inf:
+        return result, None
+    result = result.filter(pa.array(priorities < threshold))
+    return result, np.minimum(floats(result["mass"]) * threshold, 1)
+
+
+def _read_rows(found: Profile, task: Task, result: pa.Table, counts: Floats) -> RawCells:
+    """Cells from a result with `row_values`, each row of which stands for `counts` equal ones."""
+    weights = counts if found.rows.weight is None else counts * floats(result["weight"])
     values = [
         (weights if statistic.is_weighted else counts)
-        * (1.0 if statistic.value is None else floats(result[f"sum{index}"]))
-        for index, statistic in enumerate(statistics)
+        * (1.0 if statistic.value is None else floats(result[f"value{index}"]))
+        for index, statistic in enumerate(task.all_statistics)
     ]
-    raw = _read(found, task, result, np.array(values), list(numbers))
-    return arrange(found.features, raw, task.offsets[-1], None, True)
+    variants = [name for name in result.column_names if name.startswith("value")]
+    return _read(found, task, result, np.array(values), variants)
 
 
 def _part(values: list[Vector]) -> Vector:
@@ -88,17 +115,12 @@ def _part(values: list[Vector]) -> Vector:
     return mixed.abs().floor().cast("int64") % _PARTS
 
 
-def _draw(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
+def _draw_cells(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
     """The cells of lowest priority, each with its sums."""
     found = census.found
     threshold = census.rate if census.rate < _EARLY_RATE else math.inf
-    result = found.rows.fetch(_by_priority(census, task, keys, threshold).limit(budget + 1))
-    priorities, chances = floats(result["priority"]), None
-    if len(result) > budget:
-        threshold = min(threshold, priorities.max())
-    if threshold < math.inf:
-        result = result.filter(pa.array(priorities < threshold))
-        chances = np.minimum(floats(result["mass"]) * threshold, 1)
+    ranked = _by_priority(census, task, keys, threshold).limit(budget + 1)
+    result, chances = _lowest(found.rows.fetch(ranked), threshold, budget)
     values = read_totals(task, result)
     if chances is None:
         check_count(values[COUNT].sum(), found.rows.n_rows)
@@ -112,7 +134,7 @@ def _draw(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> C
     values = np.where(np.c_[is_count], values, rounded)
     raw = _read(found, task, result, values, ["part"] if "part" in keys else [])
     is_exact = chances is None and all(is_count)
-    return arrange(found.features, raw, task.offsets[-1], chances, is_exact)
+    return arrange(found.features, raw, task, chances, is_exact)
 
 
 def _by_priority(census: Census, task: Task, keys: dict[str, Vector], threshold: float) -> Vector:
@@ -122,24 +144,22 @@ def _by_priority(census: Census, task: Task, keys: dict[str, Vector], threshold:
     own, is_drawn = integer(0), None
     if threshold < math.inf:
         own = importance
-        is_drawn = fraction(keys["digest"]) < importance.cast("float64") * double(threshold)
+        is_drawn = fraction(census.digest) < importance.cast("float64") * double(threshold)
         if census.is_heavy is not None:
             own = census.found.columns.cases([(census.is_heavy, integer(0))], importance)
             is_drawn |= census.is_heavy
-    statistics = task.all_statistics
-    numbers = {f"v{i}": one.value for i, one in enumerate(statistics) if one.value is not None}
-    weight = {} if rows.weight is None else {"weight": rows.weight}
-    masses = {"own": own, "importance": importance}
-    table = project(rows.table, keys | numbers | weight | masses, is_drawn)
-    drawn = replace(rows, table=table, weight=table.weight if weight else None)
-    metrics = {
-        f"sum{i}": sum_of(drawn, one if one.value is None else one._replace(value=table[f"v{i}"]))
-        for i, one in enumerate(statistics)
-    }
-    by = {name: table[name] for name in (*keys, "own")}
+    masses = {"digest": census.digest, "own": own, "importance": importance}
+    drawn = staged(rows, task, keys | masses, is_drawn)
+    table = drawn.table
+    statistics = [
+        one if one.value is None else one._replace(value=table[f"value{index}"])
+        for index, one in enumerate(task.all_statistics)
+    ]
+    metrics = {f"sum{index}": sum_of(drawn, one) for index, one in enumerate(statistics)}
+    by = {name: table[name] for name in (*keys, "digest", "own")}
     cells = group(drawn, by, metrics | {"summed": table.importance.sum()})
     mass = ibis.ifelse(cells.own > 0, cells.own, cells.summed).cast("float64")
-    kept = {name: cells[name] for name in (*keys, *metrics) if name != "digest"}
+    kept = {name: cells[name] for name in (*keys, *metrics)}
     ranked = project(cells, kept | {"mass": mass, "priority": fraction(cells.digest) / mass})
     return ranked.order_by("priority")
 

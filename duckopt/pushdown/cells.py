@@ -14,7 +14,7 @@ from duckopt.model.schema import Feature
 from duckopt.pushdown.profile import too_many_levels
 from duckopt.pushdown.sums import scatter
 from duckopt.scoring.arrays import Array, ArrayRows, to_array
-from duckopt.tasks.task import COUNT, WEIGHT
+from duckopt.tasks.task import COUNT, WEIGHT, Task
 from duckopt_udfs.layout import Floats, Indices, Ints
 
 
@@ -87,7 +87,7 @@ class CellTable:
 
 
 def arrange(
-    features: tuple[Feature, ...], raw: RawCells, n_sums: int, chances: Floats | None, exact: bool
+    features: tuple[Feature, ...], raw: RawCells, task: Task, chances: Floats | None, exact: bool
 ) -> CellTable:
     """Rank the values, merge cells that differ only in weight, and sort by a hash of the ranks.
 
@@ -117,7 +117,7 @@ def arrange(
         ranks=ranks.take(first, axis=1),
         slots=raw.slots.take(first, axis=1),
         values=np.add.reduceat(values.take(order, axis=1), starts, axis=1),
-        n_sums=n_sums,
+        n_sums=task.offsets[-1],
         n_rows=np.add.reduceat(raw.values[COUNT][order], starts).astype(np.int64),
         folds=(folds[1][first], folds[0]) if folds else None,
         is_sampled=chances is not None,

@@ -3,6 +3,8 @@
 Rows are counted by level, and by a few bits of their hash. Without repeats, those buckets' counts
 have a variance equal to their mean. Repeats raise it by the typical number of copies of a row, and
 a heavily repeated row makes its bucket stand out.
+
+Rows that differ in a few columns differ in all, so the hash first reads only a few.
 """
 
 import math
@@ -17,13 +19,14 @@ import sqlglot.expressions as sge
 
 from duckopt.literals import double, is_among
 from duckopt.model.limits import MAX_LEVELS
+from duckopt.pushdown.hashing import digest
 from duckopt.pushdown.profile import Profile, too_many_levels
 from duckopt.pushdown.stability import check_count
 from duckopt.pushdown.sums import floats, level_keys, project
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.rows import power_of_two
 from duckopt.tasks.task import Task
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.layout import Flags, Floats
 
 _BUCKETS = 2**14
 # A bucket is heavy from this many standard deviations above the median on.
@@ -33,6 +36,10 @@ _MAX_HEAVY = 1024
 _ROWS_PER_LEVEL = 400
 # Spark takes at most 64 grouping sets, and its work grows with the square of their number.
 _SETS_PER_QUERY = 32
+# The first hash reads a quarter of the numeric features, within these bounds.
+_FEWEST_HASHED, _MOST_HASHED = 4, 12
+# Chance alone puts the estimate of a row's copies within this of 1.
+_NO_COPIES = 1.05
 
 
 class Census(NamedTuple):
@@ -40,6 +47,10 @@ class Census(NamedTuple):
 
     # With the levels of every categoric feature listed.
     found: Profile
+    # Per row, a whole number that looks random and is the same throughout a cell.
+    digest: Vector
+    # Whether next to no two rows share a cell.
+    is_distinct: bool
     # Per row, a whole number: how many times likelier than a plain row it should be drawn.
     importance: Vector
     # No more than the number of cells.
@@ -50,13 +61,18 @@ class Census(NamedTuple):
     rate: float
 
 
-def take_census(found: Profile, task: Task, digested: Vector, budget: int) -> Census:
-    """Count the rows, given the digest of each one's cell."""
-    features, bucket = list(found.features), digested & (_BUCKETS - 1)
+def take_census(found: Profile, task: Task, cell_keys: Sequence[Vector], budget: int) -> Census:
+    """Count the rows, given the columns that tell cells apart."""
+    features = list(found.features)
     categoric = [index for index, one in enumerate(features) if one.scale != "numeric"]
     keys = list({key.op(): key for key in level_keys(task).values()}.values())
     columns = [*map(found.columns.column, categoric), *keys]
-    buckets, *tallies = _count_each(found, [bucket, *columns])
+    few = _few_numbers(found)
+    digested = digest([*few, *columns] if few else cell_keys, found.source.dialect)
+    buckets, *tallies = _count_each(found, [_bucket(digested), *columns])
+    if few and not _are_distinct(_counts(buckets)):
+        digested = digest(cell_keys, found.source.dialect)
+        [buckets] = _count_each(found, [_bucket(digested)])
     for index, tally in zip(categoric, tallies, strict=False):
         if len(tally) > MAX_LEVELS:
             raise too_many_levels(features[index])
@@ -81,16 +97,36 @@ def take_census(found: Profile, task: Task, digested: Vector, budget: int) -> Ce
     factors.append(task.emphasis())
     greatest = found.columns.greatest([double(1), *(one for one in factors if one is not None)])
 
-    counts = np.bincount(buckets["level"].to_numpy(), floats(buckets["n"]), _BUCKETS)
+    counts = _counts(buckets)
     check_count(counts.sum(), found.rows.n_rows)
-    heavy, rate = _plan(counts.astype(np.float64), budget)
+    heavy, rate = _plan(counts, budget)
     return Census(
         found=replace(found, features=tuple(features)),
+        digest=digested,
+        is_distinct=_are_distinct(counts),
         importance=(greatest + double(0.5)).floor().cast("int64"),
-        least_cells=_least_cells(counts.astype(np.float64)),
-        is_heavy=is_among(bucket, heavy) if heavy else None,
+        least_cells=_least_cells(counts),
+        is_heavy=is_among(_bucket(digested), heavy) if heavy else None,
         rate=rate,
     )
+
+
+def _few_numbers(found: Profile) -> list[Vector]:
+    """Numeric features from across the table, or none if they would be much of it."""
+    numeric = [index for index, one in enumerate(found.features) if one.scale == "numeric"]
+    count = min(max(len(numeric) // 4, _FEWEST_HASHED), _MOST_HASHED)
+    if len(numeric) < 2 * count:
+        return []
+    return [found.columns.column(numeric[i * len(numeric) // count]) for i in range(count)]
+
+
+def _bucket(digested: Vector) -> Vector:
+    return digested & (_BUCKETS - 1)
+
+
+def _counts(buckets: pa.Table) -> Floats:
+    counts = np.bincount(buckets["level"].to_numpy(), floats(buckets["n"]), _BUCKETS)
+    return counts.astype(np.float64)
 
 
 def _count_each(found: Profile, columns: Sequence[Vector]) -> list[pa.Table]:
@@ -127,11 +163,19 @@ def _rarity(found: Profile, column: Vector, tally: pa.Table, wanted: float) -> V
 
 def _plan(counts: Floats, budget: int) -> tuple[list[int], float]:
     """The heavy buckets, and the rate at which to sample the others."""
-    median = float(np.median(counts))
-    is_heavy = counts > median + _HEAVY_DEVIATIONS * math.sqrt(median + 2)
+    is_heavy = _are_heavy(counts)
     if is_heavy.sum() > _MAX_HEAVY:
         return [], math.inf
     return np.flatnonzero(is_heavy).tolist(), budget / _least_cells(counts[~is_heavy])
+
+
+def _are_heavy(counts: Floats) -> Flags:
+    median = float(np.median(counts))
+    return counts > median + _HEAVY_DEVIATIONS * math.sqrt(median + 2)
+
+
+def _are_distinct(counts: Floats) -> bool:
+    return bool(counts.sum() < _NO_COPIES * _least_cells(counts) and not _are_heavy(counts).any())
 
 
 def _least_cells(counts: Floats) -> float:

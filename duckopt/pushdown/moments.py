@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ from duckopt.errors import DuckoptError
 from duckopt.literals import double
 from duckopt.model.schema import Input
 from duckopt.pushdown.profile import Profile
-from duckopt.pushdown.sums import floats, group, level_keys, project, read_slots
+from duckopt.pushdown.sums import floats, group, level_keys, read_slots, staged
 from duckopt.scoring.formulas import Vector, input_value
 from duckopt.tasks.linear import MAX_FORMULA_LEVELS, MAX_LEAF_INPUTS, LinearLeaves, shortest_within
 from duckopt.tasks.rows import Rows, steady
@@ -93,15 +92,6 @@ def _fetch(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> I
     names = list(metrics)
     for part in np.array_split(names, math.ceil(len(names) / _METRICS_PER_QUERY)) if names else ():
         yield rows.fetch(group(rows, keys, {str(name): metrics[name] for name in part}))
-
-
-def staged(rows: Rows, task: Task, columns: dict[str, Vector]) -> Rows:
-    """The rows as these columns, with each statistic's key and value and the weight beside them."""
-    statistics = enumerate(task.all_statistics)
-    values = {f"value{index}": one.value for index, one in statistics if one.value is not None}
-    weight = {} if rows.weight is None else {"weight": rows.weight}
-    table = project(rows.table, columns | level_keys(task) | values | weight)
-    return replace(rows, table=table, weight=table.weight if weight else None)
 
 
 def sum_moments(

@@ -12,6 +12,8 @@ from pyspark.sql.functions import lit
 
 from duckopt.errors import DuckoptError
 
+_METHOD_LIMIT = "spark.sql.codegen.hugeMethodLimit"
+
 
 class Cluster(NamedTuple):
     """A session in which the temporary view `view` holds the persisted rows."""
@@ -51,9 +53,26 @@ def snapshot(session: Any, sql: str) -> Iterator[Cluster]:
         # Spark caches by plan. The constant keeps this one apart from any that the user cached.
         session.sql(sql).withColumn(view, lit(True)).persist().createTempView(view)
         try:
-            yield Cluster(session, view)
+            with _short_methods(session):
+                yield Cluster(session, view)
         finally:
             # This unpersists it too.
             session.catalog.dropTempView(view)
     except PySparkException as error:
         raise DuckoptError(f"Spark: {str(error).strip().splitlines()[0]}") from error
+
+
+@contextmanager
+def _short_methods(session: Any) -> Iterator[None]:
+    """Java interprets a method of over 8,000 bytes, which makes a tree's CASE five times slower.
+
+    Under this limit Spark splits such a method up. A limit that the user has set stays.
+    """
+    if session.conf.get(_METHOD_LIMIT, None) is not None:
+        yield
+        return
+    session.conf.set(_METHOD_LIMIT, 8000)
+    try:
+        yield
+    finally:
+        session.conf.unset(_METHOD_LIMIT)

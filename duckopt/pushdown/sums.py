@@ -1,6 +1,7 @@
 """Sums of a task's statistics by any keys: leaf sums, histograms and repeated cells."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,19 @@ def project(table: Vector, columns: dict[str, Vector], where: Vector | None = No
         return Project(table.op(), values).to_expr()
     selected = Project(table.op(), values | {"where": where.op()}).to_expr()
     return Filter(selected.op(), (selected["where"].op(),)).to_expr()
+
+
+def row_values(rows: Rows, task: Task) -> dict[str, Vector]:
+    """The weight and the value of each statistic that has one, by their names in a result."""
+    statistics = enumerate(task.all_statistics)
+    values = {f"value{index}": one.value for index, one in statistics if one.value is not None}
+    return values | ({} if rows.weight is None else {"weight": rows.weight})
+
+
+def staged(rows: Rows, task: Task, columns: dict[str, Vector], where: Vector | None = None) -> Rows:
+    """The rows as these columns, with the `level_keys` and `row_values` beside them."""
+    table = project(rows.table, columns | level_keys(task) | row_values(rows, task), where)
+    return replace(rows, table=table, weight=None if rows.weight is None else table.weight)
 
 
 def floats(column: pa.ChunkedArray) -> Floats:

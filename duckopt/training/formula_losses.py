@@ -14,9 +14,8 @@ from duckopt.model.schema import Input
 from duckopt.model.serial import FORMAT_VERSION
 from duckopt.model.tree import Tree
 from duckopt.pushdown.cells import CellTable
-from duckopt.pushdown.moments import staged
 from duckopt.pushdown.profile import Profile
-from duckopt.pushdown.sums import floats, group, project
+from duckopt.pushdown.sums import floats, group, project, staged
 from duckopt.scoring import formulas
 from duckopt.scoring.arrays import ArrayScorer, find_leaves
 from duckopt.scoring.compiler import TableScorer, integer, leaf_expression

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import ibis
 import numpy as np
 from msgspec.structs import replace
 
@@ -211,7 +212,8 @@ def _key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) 
             inside &= ~rows.is_in(split.feature, codes)
         # A value such as 0.07 belongs below its edge, though 0.07 / 0.01 is a little over 7.
         place = value / double(window.step) - double(window.first) - double(1e-6)
-        bin_ = place.floor().clip(0, window.n_bins - 1)
+        # Ibis's `clip` would write the value six times.
+        bin_ = ibis.least(ibis.greatest(place.floor(), 0), window.n_bins - 1)
         lower, upper = (leaf_expression(rows, tree, child) for child in children)
         side = rows.cases([(value > double(split.value), integer(1))], integer(0))
         key = (((bin_ + top * (_BINS + 2)) * size + lower) * size + upper) * 2 + side
