@@ -14,12 +14,19 @@ def double(value: float) -> Any:
     return ops.Cast(ops.Literal(repr(float(value)), "string"), "float64").to_expr()
 
 
+def integer(value: int) -> Any:
+    """A whole number."""
+    return ops.Literal(value, "int64" if value < 2**63 else "uint64").to_expr()
+
+
 def literal(value: object) -> Any:
-    """A level, label or threshold."""
+    """A level, label or threshold. An expression stays as it is."""
+    if isinstance(value, ibis.Expr):
+        return value
     if isinstance(value, float):
         return double(value)
     if type(value) is int:
-        return ops.Literal(value, "int64" if value < 2**63 else "uint64").to_expr()
+        return integer(value)
     if isinstance(value, str) and "\0" in value:
         raise DuckoptError(f"SQL cannot hold the NUL character in {value!r}.")
     if isinstance(value, str) and "${" in value:

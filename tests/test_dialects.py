@@ -20,7 +20,22 @@ from paths import assert_same_values
 
 pytest_plugins = ["servers"]
 
-LEVELS = ["don't", "a\\b", "", "NULL", "{{ x }}", "<b>", "${x}", "%s", "a", "A", "a ", None]
+LEVELS = [
+    "don't",
+    "a\\b",
+    "",
+    "NULL",
+    "{{ x }}",
+    "<b>",
+    "${x}",
+    "%s",
+    "{0}",
+    "a\n b",
+    "a",
+    "A",
+    "a ",
+    None,
+]
 
 
 @pytest.fixture(params=["duckdb", "sqlite", "postgres", "spark"])
@@ -140,7 +155,6 @@ def test_a_tie_goes_to_the_first_class(engine):
     assert scored(engine, voters(), [1, 9]) == ["a", "b"]
 
 
-@pytest.mark.parametrize("engine", ["duckdb", "sqlite", "postgres"], indirect=True)
 def test_many_stumps(engine):
     tree = fit([0.0, 1.0], [0.0, 1.0], learner=OptimalTreeRegressor)
     sizes = np.geomspace(1e-9, 1e6, 1500).tolist()
@@ -148,10 +162,8 @@ def test_many_stumps(engine):
         stump(Threshold(0, n / 1500, False), (size,), (-size / 3,)) for n, size in enumerate(sizes)
     ]
     boosted = with_trees(tree, stumps, is_ensemble=True)
-    x = np.array([0, 0.5, 1])
-    rows = engine.rows(boosted.to_sql(engine.load(pa.table({"x": x})), engine.dialect))
-    found = [row["predicted_y"] for row in sorted(rows, key=lambda row: row["x"])]
-    assert_same_values(found, boosted.predict(x[:, None]).tolist())
+    x = [0.0, 0.5, 1.0]
+    assert scored(engine, boosted, x) == boosted.predict(np.c_[x]).tolist()
 
 
 def test_a_long_chain_and_many_levels(engine):

@@ -10,7 +10,8 @@ from duckopt.model.heads import label_text
 from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, surrogates_of
-from duckopt.scoring.rules import Region, Wording, number_text
+from duckopt.scoring.names import number_text
+from duckopt.scoring.rules import Region, Wording
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MISSING_MARK = "*"

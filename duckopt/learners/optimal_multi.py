@@ -73,8 +73,8 @@ class MultiTaskLearner(OptimalTreeLearner):
         """The task of one target."""
 
     def _task(self, rows: "Rows") -> "Task":
+        from duckopt.literals import integer
         from duckopt.pushdown.sums import sum_by
-        from duckopt.scoring.compiler import integer
         from duckopt.tasks.multi import MultiTask
 
         targets = rows.targets["y"]

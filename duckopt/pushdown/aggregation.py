@@ -11,7 +11,7 @@ import ibis
 import numpy as np
 import pyarrow as pa
 
-from duckopt.literals import double
+from duckopt.literals import double, integer
 from duckopt.pushdown.cells import CellTable, RawCells, arrange
 from duckopt.pushdown.census import Census, take_census
 from duckopt.pushdown.hashing import fraction
@@ -21,14 +21,13 @@ from duckopt.pushdown.sums import (
     floats,
     group,
     level_keys,
-    project,
     read_slots,
     read_totals,
     row_values,
     staged,
     sum_of,
 )
-from duckopt.scoring.compiler import integer
+from duckopt.scoring.compiler import project
 from duckopt.scoring.formulas import Vector, total
 from duckopt.tasks.task import COUNT, Task
 from duckopt_udfs.layout import Floats
@@ -76,11 +75,14 @@ def _distinct_rows(found: Profile, task: Task, keys: dict[str, Vector]) -> CellT
 
 
 def _draw_rows(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
-    """The rows of lowest priority. With none repeated, the engine need not group or sort them."""
+    """The rows of lowest priority. With none repeated, the engine need not group them."""
     found, mass = census.found, census.importance.cast("float64")
     priority = fraction(census.digest) / mass
     columns = keys | row_values(found.rows, task) | {"mass": mass, "priority": priority}
     drawn = project(found.rows.table, columns, priority < double(census.rate))
+    if mass.op().relations:
+        # The rate alone keeps to the budget only if all rows are equally likely.
+        drawn = drawn.order_by("priority").limit(budget + 1)
     result, chances = _lowest(found.rows.fetch(drawn), census.rate, budget)
     raw = _read_rows(found, task, result, np.ones(len(result)))
     return arrange(found.features, raw, task, chances, False)

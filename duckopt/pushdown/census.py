@@ -22,7 +22,8 @@ from duckopt.model.limits import MAX_LEVELS
 from duckopt.pushdown.hashing import digest
 from duckopt.pushdown.profile import Profile, too_many_levels
 from duckopt.pushdown.stability import check_count
-from duckopt.pushdown.sums import floats, level_keys, project
+from duckopt.pushdown.sums import floats, level_keys
+from duckopt.scoring.compiler import project
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.rows import power_of_two
 from duckopt.tasks.task import Task

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -27,7 +27,8 @@ from duckopt.pushdown.engine import (
 from duckopt.pushdown.frames import Categories
 from duckopt.pushdown.tables import open_file, write_file
 from duckopt.scoring.columns import IBIS_TYPES, Table
-from duckopt.scoring.dialects import DIALECTS, DUCKDB, Dialect, compile_sql
+from duckopt.scoring.dialects import DIALECTS, DUCKDB, Dialect
+from duckopt.scoring.writing import compile_sql
 
 Types = Mapping[str, FeatureType]
 Relate = Callable[[str], duckdb.DuckDBPyRelation]
@@ -113,7 +114,7 @@ def dialect_of(table: Table) -> Dialect:
     """The dialect of the backend that an Ibis table would run on."""
     backends, _ = table._find_backends()
     name = backends[0].name if backends else "duckdb"
-    return DIALECTS.get(name, Dialect(name))
+    return replace(DIALECTS.get(name, Dialect(name)), is_lazy=True)
 
 
 @contextmanager

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from ibis.expr.operations import Aggregate, Filter, Project
+from ibis.expr.operations import Aggregate
 
 from duckopt.pushdown.stability import check_count, disagreement
+from duckopt.scoring.compiler import project
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.rows import Rows
 from duckopt.tasks.task import COUNT, Statistic, Task
@@ -37,15 +38,6 @@ def group(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Ve
     """GROUP BY, without Ibis's walk over every node of each key."""
     groups, values = ({name: one.op() for name, one in part.items()} for part in (keys, metrics))
     return Aggregate(rows.table.op(), groups, values).to_expr()
-
-
-def project(table: Vector, columns: dict[str, Vector], where: Vector | None = None) -> Vector:
-    """SELECT, without that walk either."""
-    values = {name: one.op() for name, one in columns.items()}
-    if where is None:
-        return Project(table.op(), values).to_expr()
-    selected = Project(table.op(), values | {"where": where.op()}).to_expr()
-    return Filter(selected.op(), (selected["where"].op(),)).to_expr()
 
 
 def row_values(rows: Rows, task: Task) -> dict[str, Vector]:

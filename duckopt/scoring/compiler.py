@@ -1,7 +1,6 @@
 """A model as Ibis expressions, and as SQL."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import ibis
 import ibis.expr.operations as ops
@@ -12,58 +11,10 @@ from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Column, Model
 from duckopt.model.tree import Tree
 from duckopt.scoring import formulas
+from duckopt.scoring.cases import case_expression, leaf_expression
 from duckopt.scoring.columns import Table, TableRows
 from duckopt.scoring.dialects import Dialect, builtin
 from duckopt.scoring.formulas import Vector
-
-Result = TypeVar("Result", bound=Hashable)
-
-# Past this nesting, the larger subtree always goes in the ELSE, which a CASE continues flat.
-_MAX_NESTING = 12
-
-
-def case_expression(
-    rows: TableRows,
-    tree: Tree,
-    result: Callable[[int], Result],
-    render: Callable[[Result], Vector],
-    top: int = 0,
-) -> Vector:
-    """A CASE that gives `render(result(leaf))`. A subtree with one result is written as a leaf."""
-    sizes = [1] * len(tree.nodes)
-    results: dict[int, Result] = {}
-    for index in range(len(tree.nodes) - 1, top - 1, -1):
-        lower, upper = tree.children(index)
-        if tree.nodes[index].split is None:
-            results[index] = result(index)
-        elif lower in results and upper in results and results[lower] == results[upper]:
-            results[index] = results[lower]
-        else:
-            sizes[index] = sizes[lower] + sizes[upper]
-
-    def write(index: int, nesting: int) -> Vector:
-        branches = []
-        while index not in results:
-            split = tree.nodes[index].split
-            assert split is not None
-            away, index = tree.children(index)[:: 1 if split.missing_upper else -1]
-            condition = rows.departs(split)
-            if nesting >= _MAX_NESTING and sizes[away] > sizes[index]:
-                condition, away, index = ~condition.fill_null(False), index, away
-            branches.append((condition, write(away, nesting + 1)))
-        return rows.cases(branches, render(results[index]))
-
-    return write(top, 0)
-
-
-def integer(value: int) -> Vector:
-    """A whole number in SQL."""
-    return ops.Literal(value, "int64").to_expr()
-
-
-def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
-    """The id of the leaf that a row reaches from node `top`."""
-    return case_expression(rows, tree, int, integer, top)
 
 
 def label_literals(head: LabelledHead) -> list[Vector]:
@@ -174,23 +125,31 @@ def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") 
     scorer, columns = TableScorer(model, table, dialect), model.columns()
     if model.is_lookup:
         values = [*scorer.outputs(columns), scorer.leaf_id()]
-        return _extend(table, table.columns, dict(zip(names, values, strict=True)))
+        return extend(table, table.columns, dict(zip(names, values, strict=True)))
 
     # Each score gets a column of its own first, since several outputs read it.
     raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
     raw += [] if model.is_ensemble else [scorer.leaf_id()]
     staging = {f"__duckopt_score_{index}": score for index, score in enumerate(raw)}
-    staged = _extend(table, table.columns, staging)
+    staged = extend(table, table.columns, staging)
     scores, starts = [staged[name] for name in staging], model.starts()
     values = [
         finish(scorer.rows, model, column, scores[starts[column.head] : starts[column.head + 1]])
         for column in columns
     ]
     values += scores[starts[-1] :]
-    return _extend(staged, table.columns, dict(zip(names, values, strict=True)))
+    return extend(staged, table.columns, dict(zip(names, values, strict=True)))
 
 
-def _extend(table: Table, kept: Sequence[str], added: dict[str, Vector]) -> Table:
-    """`Table.select`, without its walk over every node of each new column."""
-    values = {name: ops.Field(table.op(), name) for name in kept}
-    return ops.Project(table.op(), values | {n: v.op() for n, v in added.items()}).to_expr()
+def extend(table: Table, kept: Sequence[str], added: dict[str, Vector]) -> Table:
+    """Some of a table's columns, and new ones."""
+    return project(table, {name: ops.Field(table.op(), name).to_expr() for name in kept} | added)
+
+
+def project(table: Table, columns: dict[str, Vector], where: Vector | None = None) -> Table:
+    """`Table.select` and `filter`, without their walk over every node of each column."""
+    values = {name: one.op() for name, one in columns.items()}
+    if where is None:
+        return ops.Project(table.op(), values).to_expr()
+    selected = ops.Project(table.op(), values | {"where": where.op()}).to_expr()
+    return ops.Filter(selected.op(), (selected["where"].op(),)).to_expr()

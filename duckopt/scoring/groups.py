@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import ibis
 
+from duckopt.literals import integer
 from duckopt.model.model import Model
 from duckopt.scoring.columns import Table
-from duckopt.scoring.compiler import TableScorer, _extend, integer, output_names
+from duckopt.scoring.compiler import TableScorer, extend, output_names
 from duckopt.scoring.dialects import Dialect
 from duckopt.scoring.formulas import Vector
 
@@ -36,4 +37,4 @@ def score_groups(models: Sequence[Model], table: Table, dialect: Dialect, prefix
         null = ibis.null(example.type())
         values = [own.get(name, null) for own in outputs]
         added[name] = cases([(group.isnull(), null)], search(values, 0))
-    return _extend(table, table.columns, added)
+    return extend(table, table.columns, added)

@@ -1,4 +1,4 @@
-"""Users' names and text in hand-assembled DuckDB SQL. sqlglot does the quoting."""
+"""Users' names, text and numbers in hand-assembled DuckDB SQL. sqlglot does the quoting."""
 
 import re
 from functools import cache
@@ -26,6 +26,17 @@ def string(text: str) -> str:
     from sqlglot import exp
 
     return exp.Literal.string(text).sql("duckdb")
+
+
+def number_text(value: float) -> str:
+    """The shortest text that reads back as this number."""
+    return repr(value).removesuffix(".0")
+
+
+def exponent_text(value: float) -> str:
+    """A literal that DuckDB reads as exactly this double. Without an exponent, it is a DECIMAL."""
+    text = number_text(value)
+    return text if "e" in text else f"{text}e0"
 
 
 @cache

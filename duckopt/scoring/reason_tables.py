@@ -8,11 +8,12 @@ import ibis
 import ibis.expr.operations as ops
 from sqlglot import exp
 
-from duckopt.literals import double, literal
+from duckopt.literals import double, integer, literal
 from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Model
+from duckopt.scoring.cases import case_expression
 from duckopt.scoring.columns import Table, TableRows
-from duckopt.scoring.compiler import _extend, case_expression, integer, label_literals, score_table
+from duckopt.scoring.compiler import extend, label_literals, score_table
 from duckopt.scoring.dialects import Dialect, builtin
 from duckopt.scoring.formulas import Vector
 from duckopt.scoring.reasons import Reasons, Request, Sheet
@@ -37,7 +38,7 @@ class _TableSheet(Sheet):
 
     def put(self, columns: Mapping[str, Vector]) -> None:
         added = {_STAGED + name: value for name, value in columns.items()}
-        self._move_to(_extend(self.table, self.table.columns, added))
+        self._move_to(extend(self.table, self.table.columns, added))
 
     def by_leaf(self, tree: int, values: Sequence[float]) -> Vector:
         return case_expression(self._rows, self._model.trees[tree], values.__getitem__, double)
@@ -82,7 +83,7 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
         else:
             columns[name] = sheet.by_position(sheet.table[prefix + LEAF_ID], by_leaf)
     added = {prefix + name: value for name, value in (columns | computed).items()}
-    return _extend(sheet.table, scored.columns, added)
+    return extend(sheet.table, scored.columns, added)
 
 
 def explaining_sql(model: Model, source: exp.Expression, dialect: Dialect, request: Request) -> str:

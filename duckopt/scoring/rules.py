@@ -15,7 +15,7 @@ from duckopt.model.splits import (
 )
 from duckopt.model.tree import Tree
 from duckopt.scoring.formulas import total
-from duckopt.scoring.names import identifier, string
+from duckopt.scoring.names import exponent_text, identifier, number_text, string
 
 Step = tuple[Split, bool]
 
@@ -254,8 +254,7 @@ class SqlWording(Wording):
         return self.factor(value) if isinstance(value, float) and not is_exact else text.upper()
 
     def factor(self, value: float) -> str:
-        text = number_text(value)
-        return text if "e" in text else f"{text}e0"
+        return exponent_text(value)
 
     def between(self, low: str, subject: str, high: str) -> str:
         return f"{low} < {subject} AND {subject} <= {high}"
@@ -283,8 +282,3 @@ class _Term:
 
     def __add__(self, other: "_Term") -> "_Term":
         return _Term(f"{self.text} + {f'({other.text})' if other.is_sum else other.text}", True)
-
-
-def number_text(value: float) -> str:
-    """The shortest text that reads back as this number."""
-    return repr(value).removesuffix(".0")

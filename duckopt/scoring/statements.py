@@ -10,8 +10,9 @@ from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Feature
 from duckopt.scoring.columns import IBIS_TYPES, Table
 from duckopt.scoring.compiler import output_names, score_table
-from duckopt.scoring.dialects import DUCKDB, Dialect, compile_sql, dialect_named
+from duckopt.scoring.dialects import DUCKDB, Dialect, dialect_named
 from duckopt.scoring.names import is_plain, string
+from duckopt.scoring.writing import compile_sql
 
 _PART = r'("(?:[^"]|"")+"|[^".]+)'
 _PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.literals import literal
+from duckopt.literals import integer, literal
 from duckopt.model.heads import Head, LabelledHead
 from duckopt.model.model import Model, Summary
 from duckopt.model.schema import Input
@@ -15,10 +15,11 @@ from duckopt.model.serial import FORMAT_VERSION
 from duckopt.model.tree import Tree
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
-from duckopt.pushdown.sums import floats, group, project, staged
+from duckopt.pushdown.sums import floats, group, staged
 from duckopt.scoring import formulas
 from duckopt.scoring.arrays import ArrayScorer, find_leaves
-from duckopt.scoring.compiler import TableScorer, integer, leaf_expression
+from duckopt.scoring.cases import leaf_expression
+from duckopt.scoring.compiler import TableScorer, project
 from duckopt.scoring.formulas import Algebra, Vector, total
 from duckopt.tasks.task import WEIGHT, Task
 from duckopt.training.leaf_models import Part, parts_of

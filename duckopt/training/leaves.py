@@ -11,7 +11,7 @@ from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import sum_by
 from duckopt.scoring.arrays import find_leaves
-from duckopt.scoring.compiler import leaf_expression
+from duckopt.scoring.cases import leaf_expression
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
 from duckopt.training.encoding import minimums
 from duckopt.training.linear_leaves import fit_formulas

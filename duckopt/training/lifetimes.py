@@ -9,7 +9,7 @@ from duckopt.model.heads import SurvivalHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
-from duckopt.scoring.compiler import leaf_expression
+from duckopt.scoring.cases import leaf_expression
 from duckopt.tasks.timeline import LifeTable, Timeline
 from duckopt_udfs.layout import Floats
 

@@ -8,7 +8,7 @@ from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.moments import sum_moments
 from duckopt.pushdown.profile import Profile
 from duckopt.scoring.arrays import find_leaves
-from duckopt.scoring.compiler import leaf_expression
+from duckopt.scoring.cases import leaf_expression
 from duckopt.tasks.linear import shortest_within
 from duckopt.tasks.task import COUNT, Task
 from duckopt.training.formula_losses import Formulas, formula_losses, with_losses

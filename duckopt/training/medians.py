@@ -7,7 +7,7 @@ from duckopt.literals import double
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import floats, group
-from duckopt.scoring.compiler import leaf_expression
+from duckopt.scoring.cases import leaf_expression
 from duckopt.tasks.hinge import best_constant
 from duckopt.tasks.rows import Scale, number
 

@@ -5,8 +5,8 @@ import math
 from msgspec.structs import replace
 
 from duckopt.model.tree import Tree
+from duckopt.scoring.cases import case_expression, leaf_expression
 from duckopt.scoring.columns import TableRows
-from duckopt.scoring.compiler import case_expression, leaf_expression
 from duckopt.tasks.estimates import estimate
 from duckopt.tasks.policy import rewards_of
 from duckopt.tasks.rows import Expression, Rows, steady

@@ -14,7 +14,7 @@ import ibis
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.literals import double
+from duckopt.literals import double, integer
 from duckopt.model.schema import TIMES, Feature
 from duckopt.model.splits import Hyperplane, Threshold
 from duckopt.model.tree import Node, Tree
@@ -23,8 +23,8 @@ from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import sum_by
 from duckopt.scoring import formulas
 from duckopt.scoring.arrays import find_leaves
+from duckopt.scoring.cases import leaf_expression
 from duckopt.scoring.columns import TableRows
-from duckopt.scoring.compiler import integer, leaf_expression
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.task import COUNT, Minimum, Task
 from duckopt.training.leaves import add_up, sum_cells
