@@ -17,6 +17,8 @@ from large_tables import DEPTH, fit_duckopt, warm_tree
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 SAMPLED_ROWS = 2_000_000
+# After one that warms Java up.
+ROUNDS = 5
 
 
 def on_spark(engine, path):
@@ -87,17 +89,30 @@ def mllib(options):
         rows = vectors.transform(frame)
         return DecisionTreeClassifier(labelCol="y", maxDepth=DEPTH).fit(rows), rows
 
-    path = planted_parquet(options, SAMPLED_ROWS)
-    header("Tool", "Run", "Seconds", "Errors")
-    with running_spark(memory="4g") as spark:
-        table, tree = on_spark(spark, path), warm_tree(path)
-        # The first run of each also pays for Java's warming up.
-        for run in (1, 2):
+    def race(spark, tool, path):
+        table = on_spark(spark, path)
+        if tool == "MLlib":
             (model, rows), seconds = timed(fit_mllib, spark.session.table("planted"))
-            errors = model.transform(rows).where("y <> prediction").count()
-            row("MLlib", run, seconds, f"{errors:,}")
-            _, seconds = timed(tree.fit, table, "y")
-            row("duckopt", run, seconds, f"{(tree.predict(table) != table.y).sum().execute():,}")
+            return seconds, model.transform(rows).where("y <> prediction").count()
+        tree, seconds = timed(warm_tree(path).fit, table, "y")
+        return seconds, int((tree.predict(table) != table.y).sum().execute())
+
+    path, tools = planted_parquet(options, SAMPLED_ROWS), ("MLlib", "duckopt")
+    header("Session", "MLlib", "duckopt", "Ratio", "MLlib's errors", "duckopt's errors")
+
+    def report(name, theirs, ours):
+        row(name, theirs[0], ours[0], theirs[0] / ours[0], f"{theirs[1]:,}", f"{ours[1]:,}")
+
+    firsts = []
+    for tool in tools:
+        with running_spark(memory="4g") as spark:
+            firsts.append(race(spark, tool, path))
+    report("a new one each", *firsts)
+    with running_spark(memory="4g") as spark:
+        rounds = [[race(spark, tool, path) for tool in tools] for _ in range(1 + ROUNDS)][1:]
+    for number, pair in enumerate(rounds, 2):
+        report(f"shared, round {number}", *pair)
+    report("shared, median", *(sorted(own)[ROUNDS // 2] for own in zip(*rounds, strict=True)))
 
 
 def growth(options, shapes):

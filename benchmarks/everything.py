@@ -1,6 +1,8 @@
 """Every learner, operation and interface on small and large tables, to find the worst gap."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,9 @@ from harness import header, main, row, timed
 SIZES = (1_000, 1_000_000)
 NUMBERS = [f"x{index}" for index in range(9)]
 FEATURES = [*NUMBERS, "region"]
-EXAMPLE = Path(__file__).parent.parent / "examples" / "penguins.csv"
+USES = ("predict", "evaluate", "explain")
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "penguins.csv"
 
 
 def make_table(size, n_levels=6, n_classes=2):
@@ -85,52 +89,95 @@ def learners(options):
                 row(name, len(table), *times)
 
 
-def interfaces(options):
-    """Seconds for the classifier at depth 4 through each interface, with 9 numeric features."""
-    header("interface", "rows", "fit", "predict", "evaluate")
-    con, path, saved = (
-        duckopt.connect(),
-        options.scratch / "rows.parquet",
-        options.scratch / "m.json",
-    )
-    lazy = ibis.duckdb.from_connection(con)
-    fixed(duckopt.OptimalTreeClassifier).fit(make_table(300), "label")
-    for size in SIZES:
-        table = make_table(size).select([*NUMBERS, "label"])
-        pq.write_table(table, path)
-        con.execute(f"CREATE OR REPLACE TABLE t AS FROM '{path}'")
-        model, frame = fixed(duckopt.OptimalTreeClassifier), table.to_pandas()
-        inputs = {"pandas": (frame, "label"), "Arrow": (table, "label")}
-        inputs |= {
-            "NumPy": (frame[NUMBERS].to_numpy(), frame.label.to_numpy()),
-            "Ibis": (lazy.table("t"), "label"),
+def python_interfaces(model, table, con):
+    frame, lazy = table.to_pandas(), ibis.duckdb.from_connection(con).table("t")
+    inputs = {
+        "NumPy": (frame[NUMBERS].to_numpy(), frame.label.to_numpy()),
+        "pandas": (frame, "label"),
+        "Arrow": (table, "label"),
+        "Ibis": (lazy, "label"),
+    }
+
+    def result(method, data):
+        found = method(data)
+        return con.sql(ibis.to_sql(found)).to_arrow_table() if data is lazy else found
+
+    for name, (data, y) in inputs.items():
+        yield (
+            name,
+            seconds(model.fit, data, y),
+            seconds(result, model.predict, data),
+            seconds(model.evaluate, data, y),
+            seconds(result, model.explain, data),
+        )
+
+
+def sql_interface(arguments, con):
+    named = "".join(f", {name} := {value!r}" for name, value in arguments.items())
+    statements = [f"m AS FROM duckopt_train('t', 'label'{named})"]
+    statements += [f"{name}ed AS FROM duckopt_{name}('m', 't')" for name in USES]
+    return "SQL", *(seconds(con.execute, f"CREATE OR REPLACE TABLE {one}") for one in statements)
+
+
+def command_line(arguments, path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
+    saved, output = path.with_name("m.json"), path.with_name("scored.parquet")
+    commands = [("train", path, "--target=label", *flags, "-o", saved)]
+    commands += [(name, saved, path, "-o", output) for name in USES]
+    return "command line", *(seconds(run, *command) for command in commands)
+
+
+def dbt_interface(arguments, path):
+    """Each model's own time, as dbt reports it. Starting dbt comes on top."""
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder)
+        shutil.copytree(ROOT / "sql", project / "dbt_packages" / "duckopt")
+        output = {"type": "duckdb", "path": "db.duckdb", "plugins": [{"module": "duckopt.dbt"}]}
+        meta = {"target": "label", **arguments}
+        files = {
+            "dbt_project.yml": json.dumps({"name": "timed", "profile": "p"}),
+            "profiles.yml": json.dumps({"p": {"target": "t", "outputs": {"t": output}}}),
+            "models/t.sql": f"{{{{ config(materialized='table') }}}} from '{path.resolve()}'",
+            "models/m.sql": f"{{{{ config(materialized='duckopt_model', meta={meta}) }}}}"
+            "select * from {{ ref('t') }}",
         }
-        for name, (data, y) in inputs.items():
-            fit = seconds(model.fit, data, y)
-            if name == "Ibis":
-                predict = seconds(
-                    lambda m=model, t=data: con.sql(ibis.to_sql(m.predict(t))).to_arrow_table()
-                )
-            else:
-                predict = seconds(model.predict, data)
-            row(name, size, fit, predict, seconds(model.evaluate, data, y))
-        statements = [
-            "m AS FROM duckopt_train('t', 'label', max_depth := 4, cp := 0.001)",
-            "p AS SELECT predicted_label FROM duckopt_predict('m', 't')",
-            "e AS FROM duckopt_evaluate('m', 't')",
-        ]
-        row(
-            "SQL", size, *(seconds(con.execute, f"CREATE OR REPLACE TABLE {s}") for s in statements)
-        )
-        row(
-            "command line",
-            size,
-            seconds(
-                run, "train", path, "--target=label", "--max-depth=4", "--cp=0.001", "-o", saved
-            ),
-            seconds(run, "predict", saved, path, "-o", options.scratch / "scored.parquet"),
-            seconds(run, "evaluate", saved, path),
-        )
+        for name in USES:
+            files[f"models/{name}ed.sql"] = (
+                f"{{{{ config(materialized='table') }}}} {{{{ duckopt.{name}(ref('m'), ref('t')) }}}}"
+            )
+        (project / "models").mkdir()
+        for name, text in files.items():
+            (project / name).write_text(text)
+        command = [Path(sys.executable).with_name("dbt"), "run", "--no-send-anonymous-usage-stats"]
+        subprocess.run(command, cwd=project, check=True, capture_output=True)
+        results = json.loads((project / "target" / "run_results.json").read_text())["results"]
+    times = {one["unique_id"].rpartition(".")[2]: one["execution_time"] for one in results}
+    return "dbt", times["m"], *(times[f"{name}ed"] for name in USES)
+
+
+def interfaces(options):
+    """Seconds for a classifier through each interface, with 9 numeric features."""
+    header("learner", "rows", "interface", "fit", *USES)
+    con, path = duckopt.connect(), options.scratch / "rows.parquet"
+    for model in (
+        duckopt.OptimalTreeClassifier(max_depth=4, cp=0.001),
+        duckopt.RandomForestClassifier(max_depth=6),
+    ):
+        defaults = type(model)().get_params()
+        arguments = {k: v for k, v in model.get_params().items() if v != defaults[k]}
+        arguments["learner"] = model.family
+        model.fit(make_table(300), "label")
+        for size in SIZES:
+            table = make_table(size).select([*NUMBERS, "label"])
+            pq.write_table(table, path)
+            con.execute(f"CREATE OR REPLACE TABLE t AS FROM '{path}'")
+            for times in (
+                *python_interfaces(model, table, con),
+                sql_interface(arguments, con),
+                dbt_interface(arguments, path),
+                command_line(arguments, path),
+            ):
+                row(model.family, size, *times)
 
 
 def shapes(options):

@@ -1,6 +1,7 @@
 """Writing a file so that readers see the old one or the new one, never a part."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from pathlib import Path
 from duckopt.errors import DuckoptError
 
 PathLike = str | os.PathLike[str]
+
+
+def has_table_ending(name: str) -> bool:
+    """Whether a name ends as that of a CSV or Parquet file does."""
+    return bool(re.search(r"\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)\Z", name, re.IGNORECASE))
 
 
 @contextmanager

@@ -42,7 +42,11 @@ def assert_same(table, expected):
 
 def assert_same_values(values, expected):
     is_float = bool(expected) and isinstance(expected[0], float)
-    assert values == (pytest.approx(expected, rel=1e-12, abs=1e-300) if is_float else expected)
+    if is_float:
+        expected = [
+            None if one is None else pytest.approx(one, rel=1e-12, abs=1e-300) for one in expected
+        ]
+    assert values == expected
 
 
 def assert_rules_select_their_leaves(learner, con, table):

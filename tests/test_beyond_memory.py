@@ -1,14 +1,15 @@
 """Tables that DuckDB streams from disk: many files, partitions and database files."""
 
 import time
+from dataclasses import replace
 
 import duckdb
 import ibis
 import pytest
 
-from duckopt import DuckoptError, OptimalTreeClassifier
+from duckopt import DecisionTreeClassifier, DuckoptError, OptimalTreeClassifier
 from duckopt.pushdown.sources import Source, open_source
-from duckopt.training.passes import shown
+from duckopt.training.runner import Runner
 from paths import splits_of
 
 ROWS = """SELECT hash(i) / 2.0 ** 64 AS x, ['north', 'south', 'west'][1 + i % 3] AS region,
@@ -68,14 +69,29 @@ def test_a_read_only_database_larger_than_the_memory_limit(con, tmp_path):
         assert shop.sql(state).fetchall() == before
 
 
-def test_a_slow_pass_reports_its_number_and_progress(folder):
-    notes = []
-
-    def run_until_noted(sql):
-        while not notes:
-            time.sleep(0.01)
-
+def test_the_bar_names_a_slow_pass_and_its_progress(folder, capsys):
     with open_source(folder) as source:
-        slow = Source(source.table, run_until_noted, source.stream, progress=lambda: 41.7)
-        shown(slow, notes.append).fetch(source.table)
-    assert (notes[0], notes[-1]) == ("pass 1: 42%", "")
+
+        def run(sql):
+            time.sleep(0.35)
+            return source.run(sql)
+
+        slow = replace(source, run=run, progress=lambda: 41.7)
+        OptimalTreeClassifier(max_depth=1, cp=0, show_progress=True).fit(slow, "y")
+    assert "pass 2: 42%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("n_jobs", "n_threads"), [(None, 1), (3, 3)])
+def test_the_search_keeps_to_the_connections_threads(monkeypatch, n_jobs, n_threads):
+    seen, run = set(), Runner.map
+    monkeypatch.setattr(Runner, "map", lambda *a: seen.add(a[0].n_threads) or run(*a))
+    with duckdb.connect(config={"threads": 1}) as con:
+        OptimalTreeClassifier(max_depth=2, cp=0, n_jobs=n_jobs).fit(con.sql(ROWS.format(500)), "y")
+    assert seen == {n_threads}
+
+
+def test_cart_does_not_hold_more_rows_than_its_memory_allows(con, monkeypatch):
+    monkeypatch.setattr("duckopt.training.cart_in_engine._MOST_BYTES", 10**6)
+    tree = DecisionTreeClassifier(max_depth=4).fit(con.sql(ROWS.format(400_000)), "y")
+    summary = tree.model_.summary
+    assert (summary.sampled, summary.n_rows, tree.objective_) == (True, 400_000, 0)

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import duckopt
 from duckopt.cli import main
+from paths import assert_same
 
 QUICK = ["--max-depth", "2", "--cp", "0.01", "--ls-num-tree-restarts", "4"]
 
@@ -93,9 +94,15 @@ def test_sql_stops_at_a_mistake_and_names_it(tmp_path):
     assert run("sql", database, "--format", "csv", "-c", "SHOW TABLES") == "name\na\n"
 
 
-def test_a_forest_scores_alike_in_memory_and_as_sql(penguins_path, tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["predict", "explain"])
+@pytest.mark.parametrize("rows", ["true", "false"])
+def test_a_forest_streams_the_columns_of_its_sql(penguins_path, tmp_path, con, command, rows):
     options = ["--learner", "forest", "--n-estimators", 2, "--max-depth", 2]
     run("train", penguins_path, "--target", "species", *options, "-o", model := tmp_path / "f.json")
-    in_memory = run("predict", model, penguins_path)
-    monkeypatch.setattr("duckopt.explain.metrics.MAX_SCORED_VALUES", 0)
-    assert run("predict", model, penguins_path) == in_memory
+    source, scored = tmp_path / "rows.parquet", tmp_path / "scored.parquet"
+    con.sql(f"FROM '{penguins_path}' WHERE {rows}").write_parquet(str(source))
+    run(command, model, source, "-o", scored)
+    query = run("export", model, "--source", source, *["--reasons"] * (command == "explain"))
+    assert_same(
+        con.sql(f"FROM '{scored}'").to_arrow_table(), con.sql(query).to_arrow_table().to_pydict()
+    )

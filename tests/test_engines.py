@@ -7,8 +7,9 @@ import pytest
 
 import duckopt
 from duckopt import DuckoptError, OptimalTreeClassifier, OptimalTreeRegressor
-from duckopt.pushdown import sources
+from duckopt.pushdown import aggregation, sources
 from duckopt.pushdown.sources import Source, open_source
+from duckopt.scoring import batches
 from paths import assert_same, assert_same_values, splits_of
 
 pytest_plugins = ["servers"]
@@ -218,6 +219,7 @@ def test_spark_persists_the_rows_once_and_keeps_only_the_users_own_cache(spark_e
     session = spark_engine.session
     name = spark_engine.load(generate(2_000, "u0 AS x"))
     session.table(name).cache().count()
+    settings = session.conf.getAll
     views, table = session.catalog.listTables(), spark_engine.backend.table(name)
     drawn = table.mutate(x=ibis.random()).mutate(y=ibis._.x < 0.3)
     for rows in (drawn, table.mutate(y=table.x < 0.3)):
@@ -225,6 +227,7 @@ def test_spark_persists_the_rows_once_and_keeps_only_the_users_own_cache(spark_e
             OptimalTreeClassifier(max_depth=1, max_cells=500, cp=0).fit(rows, "y").objective_ == 0
         )
     assert session.catalog.listTables() == views
+    assert session.conf.getAll == settings
     assert session.catalog.isCached(name)
     assert session.sparkContext._jsc.getPersistentRDDs().size() == 1
 
@@ -287,3 +290,67 @@ def test_greedy_learners_give_duckdbs_model(engine, name, options):
     )
     assert there.model_.trees == here.model_.trees
     assert there.score(table) == here.score(rows)
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    for name in ("_MIN_CELLS", "_MAX_CELLS"):
+        monkeypatch.setattr(aggregation, name, 1_000)
+    monkeypatch.setattr(sources, "MAX_PULLED_VALUES", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("DecisionTreeClassifier", {"min_samples_leaf": 700, "criterion": "entropy"}),
+        ("DecisionTreeClassifier", {"max_leaf_nodes": 7, "min_samples_split": 3_000}),
+        ("DecisionTreeRegressor", {"ccp_alpha": 0.01}),
+        ("DecisionTreeRegressor", {"max_depth": 2, "criterion": "poisson"}),
+    ],
+)
+def test_cart_on_few_cells_is_exact_without_the_rows(engine, request, name, options):
+    rows = generate(
+        20_000,
+        """nullif((u0 * 9)::INTEGER, 3) AS a, 'v' || (u1 * 4)::INTEGER AS b,
+        (3 * u0 * u1 + u2)::INTEGER AS y""",
+    )
+    here = getattr(duckopt, name)(**options).fit(rows, "y")
+    request.getfixturevalue("small_budget")
+    there = here.with_params().fit(engine.table(rows), "y")
+    assert splits_of(there) == splits_of(here)
+    assert (there.objective_, there.cp_) == pytest.approx((here.objective_, here.cp_), rel=1e-6)
+    assert_same(there.predict_table(rows), here.predict_table(rows).to_pydict())
+
+
+@pytest.mark.usefixtures("small_budget")
+@pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
+def test_cart_on_a_sample_has_the_leaves_and_limits_of_all_rows(engine, criterion):
+    rows = mixed(20_000).drop_columns("y")
+    tree = duckopt.DecisionTreeRegressor(
+        criterion=criterion, max_depth=4, min_samples_leaf=900, max_surrogates=1
+    ).fit(engine.table(rows), "amount")
+    leaves, amounts = tree.apply(rows), rows["amount"].to_numpy()
+    middle = np.mean if criterion == "squared_error" else np.median
+    assert tree.model_.summary.sampled
+    assert tree.get_n_leaves() > 8
+    for leaf in tree.rules().to_pylist():
+        own = amounts[leaves == leaf["leaf_id"]]
+        assert leaf["n_rows"] == len(own) >= 900
+        assert leaf["predicted_amount"] == pytest.approx(middle(own))
+
+
+@pytest.mark.usefixtures("small_budget")
+def test_what_needs_every_row_is_refused_past_the_limit(engine):
+    table = engine.table(generate(100, "u0 AS x, u1 < 0.5 AS arm, u2 AS y"))
+    with pytest.raises(DuckoptError, match="100 rows of"):
+        duckopt.RandomForestRegressor().fit(table, "y")
+    with pytest.raises(DuckoptError, match="100 rows of"):
+        duckopt.OptimalTreePolicyMaximizer().fit(table, "y", treatments="arm")
+
+
+def test_a_large_ensemble_is_measured_on_streamed_rows(engine, monkeypatch):
+    rows = mixed(600).select(["debt, %", "price", "level", "day", "y"])
+    forest = duckopt.RandomForestClassifier(n_estimators=5).fit(rows, "y")
+    monkeypatch.setattr(batches, "_SQL_NODES", 0)
+    there, here = (forest.evaluate(data)["value"] for data in (engine.table(rows), rows))
+    assert there.to_pylist() == pytest.approx(here.to_pylist())

@@ -10,6 +10,7 @@ from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.inputs import open_inputs
 from duckopt.pushdown.profile import WEIGHT_ROLE, profile
+from duckopt.training import refinement
 from paths import splits_of
 
 QUICK = {"cp": 0, "ls_num_tree_restarts": 5}
@@ -220,3 +221,21 @@ def test_an_array_gives_the_tree_of_its_table(con):
     expected = tree.fit(rows, "y").apply(rows)
     y, matrix = frame.pop("y").to_numpy(), frame.to_numpy()
     assert np.array_equal(tree.fit(matrix, y).apply(matrix), expected)
+
+
+@pytest.mark.parametrize("hashed", [uniform(0), "i % 2"])
+def test_a_sample_fills_its_budget_whichever_columns_tell_rows_apart(con, hashed):
+    columns = {f"x{n}": uniform(n) if n % 2 else hashed for n in range(8)}
+    cells = cells_of(create(con, 100_000, **columns, y="i % 3 = 0"), 5_000)
+    assert 4_700 < len(cells) <= 5_000
+    assert cells.total[-1] == pytest.approx(100_000, rel=0.05)
+
+
+@pytest.mark.parametrize(("noise", "n_passes"), [(0.0, 2), (0.2, 1)])
+def test_thresholds_get_a_second_pass_only_if_it_can_matter(con, monkeypatch, noise, n_passes):
+    passes, count = [], refinement._count
+    monkeypatch.setattr(refinement, "_count", lambda *a: passes.append(a) or count(*a))
+    rows = create(con, 300_000, x=uniform(1), y=f"(x < 0.4321987) <> ({uniform(2)} < {noise})")
+    tree = OptimalTreeClassifier(max_depth=1, max_cells=5_000, **QUICK).fit(rows, "y")
+    assert len(passes) == n_passes
+    assert splits_of(tree)[0].value == pytest.approx(0.4321987, abs=1e-4)

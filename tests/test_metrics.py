@@ -94,5 +94,6 @@ def test_an_ensemble_has_the_same_metrics_from_arrays_as_from_sql(rows, name, mo
     matrix, y = rows[["a", "b"]].to_numpy(), rows.amount.to_numpy().round().clip(0, 2).astype(int)
     fitted = getattr(duckopt, name)(n_estimators=4, max_depth=2).fit(matrix, y)
     from_arrays = figures(fitted, matrix, y, rows.w)
-    monkeypatch.setattr("duckopt.explain.metrics.MAX_SCORED_VALUES", 0)
+    # As on another engine, which scores a small ensemble itself.
+    monkeypatch.setattr("duckopt.explain.metrics.DUCKDB", None)
     assert figures(fitted, matrix, y, rows.w) == pytest.approx(from_arrays)

@@ -173,7 +173,7 @@ def test_an_ensemble_is_read_tree_by_tree(forest, penguins):
     [
         (lambda: random_learner(1).set_threshold(50, "Yes"), "from 0 to 1"),
         (lambda: random_learner(1).set_threshold(0.5), "Name the class"),
-        (lambda: random_learner(1).set_threshold(0.5, "no"), "Unknown class"),
+        (lambda: random_learner(1).set_threshold(0.5, "no"), "label names 'no', which is none of"),
         (lambda: random_learner(1, is_linear=True).set_threshold(0.5), "needs a classifier"),
         (lambda: random_learner(1).nodes(tree=1), "tree must be from 0 to 0"),
         (lambda: random_learner(1).drift(ROWS[:0]), "no rows"),

@@ -10,6 +10,7 @@ import naive
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt_udfs import losses
 from duckopt_udfs.layout import TERM, Loss, new_lanes
+from duckopt_udfs.ordering import sort_cells, thin_order
 from paths import splits_of
 
 CRITERIA = ["gini", "misclassification", "entropy", "mse"]
@@ -191,3 +192,13 @@ def test_depth_twelve_fits_random_labels():
     assert tree.objective_ == pytest.approx(
         naive.rescored_objective(tree.apply(x), y, np.ones(1500), "gini")
     )
+
+
+def test_cells_are_ordered_and_thinned_as_a_stable_sort_would():
+    random = np.random.default_rng(0)
+    codes, is_kept = random.integers(0, 9, (3, 200), np.uint32), random.random(200) < 0.3
+    order, thinned = np.empty_like(codes), np.empty(3 * is_kept.sum() + 1, np.uint32)
+    sort_cells(codes, np.full(3, 9), np.empty(10, np.uint32), order)
+    thin_order(order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, thinned)
+    assert np.array_equal(order, codes.argsort(kind="stable"))
+    assert np.array_equal(thinned[:-1], codes[:, is_kept].argsort(kind="stable").ravel())

@@ -5,7 +5,9 @@ from click.testing import CliRunner
 
 import duckopt
 from duckopt.cli import main
+from duckopt.database import ensembles
 from duckopt.learners.storage import learner_classes
+from paths import assert_same
 
 ROWS = """SELECT i % 2 AS g, (i % 20)::DOUBLE AS x, ['p', 'q', 'r'][1 + i % 3] AS arm,
     x > 9 AS flag, if(i % 2 = 1 AND x > 14, 'c', if(x > 4, 'a', 'b')) AS label,
@@ -125,3 +127,28 @@ def test_a_grid_gives_the_winner_of_grid_search(con, tuning):
 def test_options_that_do_not_fit_together_are_refused(con, target, options, message):
     with pytest.raises(Exception, match=message):
         train(con, target, options)
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("label", {"learner": "forest"}),
+        ("flag", {"learner": "boosting", "group_by": "g"}),
+        ("amount", {"learner": "boosting", "task": "regression"}),
+    ],
+)
+@pytest.mark.parametrize("function", ["predict", "explain"])
+def test_a_large_ensemble_is_walked_to_the_columns_of_its_sql(
+    con, monkeypatch, target, options, function
+):
+    train(con, target, options | {"n_estimators": 4, "features": ["x", "arm", "months", "held"]})
+    # Each query has a source of its own, so that no planned statement is reused.
+    odd = "SELECT rowid AS place, * REPLACE (nullif(x, 3)::DECIMAL(4, 1) AS x) FROM t"
+    query = "WITH {0} AS ({1}) FROM duckopt_{2}('m', '{0}') ORDER BY place"
+    expected = con.sql(query.format("one", odd, function)).to_arrow_table()
+    monkeypatch.setattr("duckopt.scoring.batches._SQL_NODES", 0)
+    walks, sums = [], ensembles._Walker.sums
+    monkeypatch.setattr(ensembles._Walker, "sums", lambda *a: walks.append(a) or sums(*a))
+    walked = con.sql(query.format("other", odd, function)).to_arrow_table()
+    assert sum(len(rows) for _, rows in walks) == len(expected)
+    assert_same(walked, expected.to_pydict())

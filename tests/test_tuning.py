@@ -13,7 +13,7 @@ import duckopt
 import naive
 from duckopt import DuckoptError, GridSearch, OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt.pushdown.sources import Source
-from duckopt.training.curves import collapse_points
+from duckopt.training.pruning import collapse_points
 
 
 def planted(size=1200, seed=0, noise=0.1):
@@ -74,7 +74,7 @@ def test_collapse_points_equal_pruning_at_each_cp(seed):
     gains, losses = np.r_[random.exponential(1, 15), np.zeros(16)], np.zeros(31)
     for node in range(14, -1, -1):
         losses[node] = gains[node] + losses[lowers[node]] + losses[lowers[node] + 1]
-    points = collapse_points(lowers, gains, (lowers > 0) * 1.0)
+    points = collapse_points(np.c_[lowers, np.add(lowers, 1)], gains, (lowers > 0) * 1.0)
     for cp in random.uniform(0, 2.5, 20):
         assert set(np.flatnonzero(points > cp)) == naive.prune_at(lowers, losses, cp)[1]
 

@@ -1,5 +1,7 @@
 """`duckopt explain`."""
 
+from functools import partial
+
 import click
 
 from duckopt.cli.shared import (
@@ -9,10 +11,11 @@ from duckopt.cli.shared import (
     output_option,
     prefix_option,
     source_options,
+    write_batches,
     write_rows,
 )
 from duckopt.learners.storage import read_json
-from duckopt.scoring.reasons import RANKINGS, Request
+from duckopt.scoring.reasons import RANKINGS, Reasons, Request
 
 
 @click.command()
@@ -49,13 +52,15 @@ def explain(
     output: str | None,
 ) -> None:
     """Write the rows of SOURCE with the predictions of MODEL, and the reasons for each."""
+    from duckopt.learners.explanations import with_reasons
     from duckopt.learners.outputs import feature_types
     from duckopt.scoring.reason_tables import explain_table
 
     check_output(output, model, source, database)
-    fitted, request = (
-        read_json(model).model_,
-        Request(column, n_reasons, dict(wording), rank, prefix),
-    )
+    fitted = read_json(model).model_
+    request = Request(column, n_reasons, dict(wording), rank, prefix)
     with opened(source, database, feature_types(fitted), verbatim=is_text_output(output)) as found:
-        write_rows(found, explain_table(fitted, found.table, found.dialect, request), output)
+        if fitted.is_ensemble:
+            write_batches(found, partial(with_reasons, Reasons(fitted, request)), output)
+        else:
+            write_rows(found, explain_table(fitted, found.table, found.dialect, request), output)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -97,6 +98,19 @@ def write_rows(found: "Source", expression: Any, output: str | None) -> None:
         found.copy(expression, draft := Path(folder, "rows.csv"))
         with draft.open("rb") as rows:
             shutil.copyfileobj(rows, sys.stdout.buffer)
+
+
+def write_batches(found: "Source", extend: Callable[[Any], Any], output: str | None) -> None:
+    """`write_rows`, for what `extend` makes of each Arrow table of the rows."""
+    import pyarrow as pa
+
+    from duckopt.pushdown.sources import open_source
+    from duckopt.pushdown.spool import spooled
+
+    empty = found.fetch(found.table.limit(0))
+    parts = chain([empty], map(pa.table, found.batches(found.table, 0)))
+    with open_source(spooled(map(extend, parts))) as scored:
+        write_rows(scored, scored.table, output)
 
 
 @contextmanager

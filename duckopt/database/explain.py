@@ -1,9 +1,11 @@
 """`duckopt_explain`: each row's rule and reasons, compiled into the calling statement."""
 
+from functools import partial
 from typing import Any
 
 from sqlglot import exp
 
+from duckopt.database.ensembles import scored_sql
 from duckopt.database.functions import Options, over_rows
 from duckopt.learners.base import Learner
 from duckopt.scoring.compiler import output_names
@@ -21,7 +23,9 @@ _OPTIONS: Options = {
 
 
 def _write(fitted: Learner, source: exp.Expression, **options: Any) -> str:
-    return explaining_sql(fitted.model_, source, DUCKDB, Request(**options))
+    model, request = fitted.model_, Request(**options)
+    write = partial(explaining_sql, model, dialect=DUCKDB, request=request)
+    return scored_sql(model, source, write, Reasons(model, request))
 
 
 def _outputs(fitted: Learner, **options: Any) -> list[str]:

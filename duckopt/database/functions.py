@@ -102,8 +102,8 @@ def over_rows(
 
     # DuckDB binds a relation several times, and a nightly job has the same model for each table.
     @lru_cache(maxsize=8)
-    def compiled(models: Models, source: str, given: str) -> str:
-        learners, named = models.learners, json.loads(given)
+    def compiled(models: Models, learners: tuple[Learner, ...], source: str, given: str) -> str:
+        named = json.loads(given)
         added = [n for one in learners for n in outputs(one, **named)] if outputs else []
         features = features_read(*(one.model_ for one in learners))
         rows = checked_source(source, features, list(dict.fromkeys(added)))
@@ -119,7 +119,7 @@ def over_rows(
         for option, value in given.items():
             check(option, value, _KINDS[options[option]])
         source = source_sql(call, types_of(models.learners))
-        return models.guard(compiled(models, source, json.dumps(given)))
+        return models.guard(compiled(models, models.learners, source, json.dumps(given)))
 
     return TableFunction(name, ("model", "source"), {**options, **SOURCE_OPTIONS}, plan)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from duckopt.database.models import Key, Values
-from duckopt.database.spool import Spool
 from duckopt.errors import DuckoptError
 from duckopt.pushdown.sources import Source, open_source
+from duckopt.pushdown.spool import Spool
 from duckopt.scoring.names import quoted
 from duckopt.training.runner import Runner
 

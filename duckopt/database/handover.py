@@ -16,9 +16,9 @@ import pyarrow as pa
 from duckopt.database.calls import Call
 from duckopt.database.claims import on_calling_thread
 from duckopt.database.sources import committed_source, file_of, is_stored_table, source_sql
-from duckopt.database.spool import Spool
 from duckopt.errors import DuckoptError
 from duckopt.pushdown.sources import Source, open_source
+from duckopt.pushdown.spool import Spool
 from duckopt.scoring.names import string
 
 # No UDF hears of a statement that failed or was interrupted, so its rows are dropped by age.

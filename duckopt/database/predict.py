@@ -1,9 +1,11 @@
 """`duckopt_predict`: a model compiled into the calling statement."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from sqlglot import exp
 
+from duckopt.database.ensembles import scored_sql
 from duckopt.database.functions import over_rows
 from duckopt.learners.base import Learner
 from duckopt.scoring.compiler import output_names
@@ -13,7 +15,8 @@ from duckopt.scoring.statements import placeholder_table, scoring_sql, widened_s
 
 
 def _write(fitted: Learner, source: exp.Expression, prefix: str = "") -> str:
-    return scoring_sql(fitted.model_, source, DUCKDB, prefix)
+    write = partial(scoring_sql, fitted.model_, dialect=DUCKDB, prefix=prefix)
+    return scored_sql(fitted.model_, source, write)
 
 
 def _outputs(fitted: Learner, prefix: str = "") -> list[str]:

@@ -16,7 +16,7 @@ import duckdb
 import pyarrow as pa
 
 from duckopt import database
-from duckopt.database import claims, handover
+from duckopt.database import claims, ensembles, handover
 from duckopt.database.calls import Call
 from duckopt.database.functions import TableFunction
 from duckopt.errors import DuckoptError
@@ -43,6 +43,7 @@ def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
             ("__duckopt_claim", _claim, "BOOLEAN", True),
             ("__duckopt_read", _read, "VARCHAR", True),
             ("__duckopt_send", handover.send, "BOOLEAN", True),
+            ("__duckopt_walk", ensembles.walk, "DOUBLE[]", False),
             ("__duckopt_finish", _finish, "VARCHAR", True),
         ):
             with suppress(duckdb.CatalogException):

@@ -11,9 +11,9 @@ from duckopt.errors import DuckoptError
 from duckopt.explain.metrics import Metrics
 from duckopt.explain.nodes import readings
 from duckopt.literals import double
-from duckopt.model.heads import ClassHead, LabelledHead, SurvivalHead, TreatmentHead
+from duckopt.model.heads import ClassHead, SurvivalHead, TreatmentHead
 from duckopt.model.model import LEAF_ID, Column, Model
-from duckopt.scoring.compiler import TableScorer, label_literals
+from duckopt.scoring.compiler import TableScorer, label_place
 from duckopt.tasks.rows import Expression, Rows, number
 from duckopt.tasks.timeline import LifeTable, Timeline
 
@@ -44,15 +44,6 @@ class Holdout(NamedTuple):
                 values = pa.array([one[part] for one in found], pa.float64(), from_pandas=True)
                 columns[f"holdout_{name}{suffix}"] = values
         return pa.table(columns)
-
-
-def is_label(head: LabelledHead, column: Expression, position: int) -> Expression:
-    """Whether a target has one of a head's labels, even if it now has another type."""
-    label = label_literals(head)[position]
-    trained, found = label.type(), column.type()
-    if trained.is_string() != found.is_string() or trained.is_boolean() != found.is_boolean():
-        column = column.cast(trained)
-    return column == label
 
 
 def measure_holdout(model: Model, metrics: Metrics, confidence: float) -> Holdout:
@@ -103,11 +94,11 @@ def _observed(model: Model, rows: Rows, column: Column) -> tuple[Expression, Exp
     if "rewards" in rows.targets:
         return number(rows.targets["rewards"][score]), every
     if isinstance(head, TreatmentHead):
-        received = is_label(head, rows.targets["treatments"][0].column, score)
+        received = label_place(head, rows.targets["treatments"][0].column) == score
         return number(rows.targets["outcomes"][0]), received.ifelse(double(1), double(0))
     target = rows.targets["y"][column.head]
     if isinstance(head, ClassHead):
-        return is_label(head, target.column, score).ifelse(double(1), double(0)), every
+        return (label_place(head, target.column) == score).ifelse(double(1), double(0)), every
     return number(target), every
 
 

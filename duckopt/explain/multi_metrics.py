@@ -1,12 +1,21 @@
-"""How well a model predicts several targets."""
+"""How well a model predicts each of its targets, and all of them."""
 
 from collections.abc import Sequence
 from functools import partial
 
-from duckopt.explain.metrics import Figures, Metrics, metrics_for
+from duckopt.explain.class_metrics import ClassMetrics
+from duckopt.explain.metrics import Figures, Metrics
+from duckopt.explain.value_metrics import ValueMetrics
+from duckopt.model.heads import ClassHead
 from duckopt.model.model import Model
 from duckopt.scoring.dialects import Dialect
 from duckopt.tasks.rows import Rows
+
+
+def metrics_for(model: Model, rows: Rows, dialect: Dialect, head: int = 0) -> Metrics:
+    """The figures for a head that predicts a class or a number."""
+    kind = ClassMetrics if isinstance(model.heads[head], ClassHead) else ValueMetrics
+    return kind(model, rows, dialect, head)
 
 
 class MultiMetrics(Metrics):

@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
-from duckopt.explain.holdout import is_label
-from duckopt.explain.metrics import ClassMetrics, Metrics
+from duckopt.explain.class_metrics import ClassMetrics
+from duckopt.explain.metrics import Metrics
 from duckopt.explain.threshold import class_head, class_position
 from duckopt.literals import double
 from duckopt.model.heads import label_text
 from duckopt.model.model import Model
+from duckopt.scoring.compiler import label_place
 from duckopt_udfs.layout import Floats
 
 # Where each row has its own probability, those in one such step are tied, which bounds the result.
@@ -38,12 +39,12 @@ def roc_curves(model: Model, metrics: Metrics, label: object, target: str | None
     scored = ClassMetrics(model, metrics.unscored, metrics.dialect, index)
     rows, shares = scored.rows, scored.outputs[1:]
     has_one = label is not None or len(shares) == 2
-    curves = []
+    actual, curves = label_place(head, rows.targets["y"][index].column), []
     for own in [class_position(head, label)] if has_one else range(len(shares)):
         share = shares[own]
         if not model.is_lookup:
             share = (share * double(_STEPS)).floor().cast("float64") / double(_STEPS)
-        hit = is_label(head, rows.targets["y"][index].column, own).ifelse(double(1), double(0))
+        hit = (actual == own).ifelse(double(1), double(0))
         sums = {"hits": rows.total(hit), "misses": rows.total(1 - hit)}
         found = rows.fetch(rows.table.aggregate(by=[share.name("share")], **sums))
         found = found.sort_by([("share", "descending")])

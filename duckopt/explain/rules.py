@@ -1,12 +1,11 @@
 """A model's leaves as a table of rules."""
 
-import ibis
 import pyarrow as pa
 
 from duckopt.explain.nodes import formulas_of, member, output_values
 from duckopt.explain.phrases import formula_text
-from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Model
+from duckopt.scoring.compiler import arrow_type
 from duckopt.scoring.rules import SqlWording, steps_to
 
 
@@ -32,11 +31,8 @@ def _tree_rules(model: Model) -> pa.Table:
         "n_rows": pa.array([node.n_rows for node in nodes], pa.int64()),
     }
     values = output_values(model, nodes)
-    for name, index, score in model.columns():
-        head = model.heads[index]
-        is_label = score is None and isinstance(head, LabelledHead)
-        kind = ibis.dtype(getattr(head, "label_type", None) if is_label else "float64")
-        columns[name] = pa.array(values[name], kind.to_pyarrow())
+    for column in model.columns():
+        columns[column.name] = pa.array(values[column.name], arrow_type(model, column))
     if model.inputs:
         heads = range(len(model.heads))
         found = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]

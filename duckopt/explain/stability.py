@@ -12,9 +12,10 @@ from duckopt.errors import DuckoptError
 from duckopt.explain.phrases import counted, percent, split_text
 from duckopt.explain.text import TextColumn, table_lines
 from duckopt.model.model import Model
-from duckopt.model.splits import Split, complexity_of
+from duckopt.model.splits import Split
 from duckopt.model.tree import Tree
 from duckopt.scoring.rules import tested_features
+from duckopt.training.pruning import objective
 
 _SHOWN = 12
 _TEXT, _COUNT, _SHARE = pa.string(), pa.int64(), pa.float64()
@@ -81,13 +82,8 @@ def measure_stability(model: Model, tolerance: float, adopt: Callable[[Model], A
 
 
 def _alternative(model: Model, tree: Tree) -> Model:
-    def cost(one: Tree) -> float:
-        loss = sum(one.nodes[leaf].loss for leaf in one.leaves())
-        return loss + model.summary.cp * sum(complexity_of(split) for _, split in one.splits())
-
-    objective = model.summary.objective + cost(tree) - cost(model.trees[0])
-    status = "local_optimum" if model.summary.status == "optimal" else model.summary.status
-    summary = replace(model.summary, objective=objective, status=status)
+    change = objective(tree, model.summary.cp) - objective(model.trees[0], model.summary.cp)
+    summary = model.summary.of_other_tree(model.summary.objective + change)
     return replace(model, trees=(tree,), alternatives=(), summary=summary)
 
 

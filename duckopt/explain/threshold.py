@@ -8,6 +8,7 @@ from duckopt.explain.nodes import readings
 from duckopt.model.heads import ClassHead, label_text
 from duckopt.model.model import Model
 from duckopt.model.tree import Node
+from duckopt.tasks.rows import label_position
 
 # A probability that is the threshold but for rounding counts as reaching it.
 _ROUNDING = 1e-12
@@ -29,16 +30,12 @@ def class_head(model: Model, target: str | None, what: str) -> tuple[int, ClassH
 
 def class_position(head: ClassHead, label: object) -> int:
     """Find a class by its value or its text. None is the second of two."""
-    texts = [label_text(one) for one in head.labels]
-    if label is None:
-        if len(texts) != 2:
-            raise DuckoptError(f"Name the class with label=, one of: {', '.join(texts[:30])}.")
-        return 1
-    if label in head.labels:
-        return head.labels.index(label)
-    if str(label) not in texts:
-        raise unknown("class", label, texts)
-    return texts.index(str(label))
+    if label is not None:
+        return label_position(head.labels, label, "label")
+    if len(head.labels) != 2:
+        listed = ", ".join(map(label_text, head.labels[:30]))
+        raise DuckoptError(f"Name the class with label=, one of: {listed}.")
+    return 1
 
 
 def with_threshold(model: Model, threshold: float, label: object, target: str | None) -> Model:

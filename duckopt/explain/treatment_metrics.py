@@ -4,14 +4,13 @@ import math
 from functools import cached_property
 from statistics import NormalDist
 
-import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.explain.metrics import Figures, Metrics, skill
 from duckopt.literals import double
 from duckopt.model.heads import TreatmentHead, label_text
-from duckopt.scoring.compiler import label_literals
+from duckopt.scoring.compiler import label_place
 from duckopt.tasks.estimates import estimate
 from duckopt.tasks.policy import rewards_of
 from duckopt.tasks.rows import Expression, Rows, number
@@ -19,21 +18,11 @@ from duckopt.tasks.rows import Expression, Rows, number
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 
-def treatment_position(head: TreatmentHead, column: Expression) -> Expression:
-    """A treatment's place among a head's labels, or NULL."""
-    trained = ibis.dtype(head.label_type)
-    if trained.is_string() or column.type().is_string() or not column.type().is_numeric():
-        column = column if column.type() == trained else column.try_cast(trained)
-    elif trained.is_boolean():
-        column = column != 0
-    return ibis.cases(*[(column == label, i) for i, label in enumerate(label_literals(head))])
-
-
 def refuse_unseen(head: TreatmentHead, rows: Rows) -> None:
     """Raise if a row was given a treatment that the head does not know."""
     [target] = rows.targets["treatments"]
     strays = rows.table.select(treatment=target.column)
-    strays = strays.filter(treatment_position(head, strays.treatment).isnull())
+    strays = strays.filter(label_place(head, strays.treatment) == len(head.labels))
     for stray in rows.fetch(strays.limit(1))["treatment"].to_pylist():
         known = ", ".join(map(label_text, head.labels[:30]))
         raise DuckoptError(
@@ -51,7 +40,7 @@ class _TreatmentMetrics(Metrics):
 
     @property
     def _chosen(self) -> Expression:
-        return treatment_position(self._head, self.outputs[0])
+        return label_place(self._head, self.outputs[0])
 
     def _by_treatment(self, prefix: str, values: object) -> dict[str, float]:
         pairs = zip(self._head.labels, np.asarray(values).tolist(), strict=True)
@@ -100,7 +89,7 @@ class PrescriptionMetrics(_TreatmentMetrics):
         """Sums by leaf and prescription. Outcomes are less their mean."""
         refuse_unseen(self._head, self.unscored)
         rows, centre = self.rows, double(self._mean)
-        given = treatment_position(self._head, rows.targets["treatments"][0].column)
+        given = label_place(self._head, rows.targets["treatments"][0].column)
         outcome, predictions = number(rows.targets["outcomes"][0]), self.outputs[1:]
         error = outcome - given.cases(*enumerate(predictions))
         matches = (given == self._chosen).cast("int32")

@@ -31,7 +31,8 @@ class AdaBoostClassifier(Classifier, CartLearner):
 
         from duckopt.training.adaboost import boost_by_weights
 
-        task, grower = self._grower(found, runner)
+        task = self._task(found)
+        grower = self._grower(self._read(found, task, runner), task, runner)
         rows, n_classes = grower.rows, task.heads[0].width
         trees, divisor, errors = boost_by_weights(
             grower,
@@ -45,7 +46,7 @@ class AdaBoostClassifier(Classifier, CartLearner):
         baseline = float(1 - sums.max() / sums.sum())
         return self._finish(
             found,
-            rows,
+            rows.features,
             runner,
             {"objective": errors[-1] / (baseline or 1.0), "curves": {"train_loss": errors}},
             heads=(replace(task.heads[0], link="logistic" if n_classes == 2 else "softmax"),),

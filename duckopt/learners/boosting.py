@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base import Classifier
 from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, PART, SHARE, GreedyLearner
-from duckopt.learners.parameters import POSITIVE, number, one_of, parameter, whole
+from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, GreedyLearner
+from duckopt.learners.parameters import PART, POSITIVE, SHARE, number, one_of, parameter, whole
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ class BoostingLearner(GreedyLearner):
         None, whole(1), "Stop after this many rounds with no gain on held-out rows. Keep the best."
     )
     validation_fraction: float = parameter(
-        0.1,
-        PART,
-        "The share of the rows that early stopping holds out.",
+        0.1, PART, "The share of the rows that early stopping holds out."
     )
 
     def _train(self, found: "Profile", runner: "Runner") -> Model:
@@ -45,18 +43,16 @@ class BoostingLearner(GreedyLearner):
         from duckopt.training.objectives import objective_for
         from duckopt.training.runner import Runner
 
-        task, rows = self._read(found, runner)
-        objective, n_fitted, seed = (
-            objective_for(task, self.loss),
-            len(rows),
-            int(self.random_state),
-        )
+        task = self._task(found)
+        rows = self._read(found, task, runner)
+        objective = objective_for(task, self.loss)
+        n_fitted, seed = len(rows), int(self.random_state)
         if self.early_stopping_rounds is not None:
             by_class = self.estimator_type == "classifier"
             rows, n_fitted = hold_out(rows, float(self.validation_fraction), by_class, seed)
         settings = BoostingSettings(
             growth=self._growth(rows),
-            min_rows=self._min_rows(rows),
+            min_rows=self._min_rows(rows.n_rows),
             n_rounds=int(self.n_estimators),
             rate=float(self.learning_rate),
             l2=float(self.l2_regularization),
@@ -69,7 +65,7 @@ class BoostingLearner(GreedyLearner):
             boosted = Booster(rows, n_fitted, objective, settings, crew).fit(runner)
         return self._finish(
             found,
-            rows,
+            rows.features,
             runner,
             {"objective": boosted.objective, "curves": boosted.curves},
             heads=(objective.head,),

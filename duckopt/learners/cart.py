@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.base import Classifier
@@ -10,19 +10,27 @@ from duckopt.learners.estimator import learner
 from duckopt.learners.greedy import BINS, BINS_DOC, GreedyLearner
 from duckopt.learners.parameters import number, one_of, parameter, whole
 from duckopt.model.model import Model
+from duckopt.model.tree import Tree
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from duckopt.pushdown.profile import Profile
     from duckopt.tasks.task import Task
-    from duckopt.training.cart import CartSettings, Grower, Grown, PruningPath
+    from duckopt.training.cart import CartSettings, Grower
     from duckopt.training.coded_rows import CodedRows
     from duckopt.training.runner import Runner
 
 CLASS_CRITERIA = one_of("gini", "entropy", "log_loss")
 VALUE_CRITERIA = one_of("squared_error", "friedman_mse", "absolute_error", "poisson")
 CRITERION_DOC = "The impurity that each split lowers."
+
+
+class PruningPath(NamedTuple):
+    """Arrays of the `ccp_alpha` at which the tree shrinks, and of its impurity from each on."""
+
+    ccp_alphas: Any
+    impurities: Any
 
 
 @learner
@@ -50,15 +58,13 @@ class CartLearner(GreedyLearner):
             min_gain=float(self.min_impurity_decrease), is_random=self.splitter == "random"
         )
         share, alpha = float(self.min_weight_fraction_leaf), float(self.ccp_alpha)
-        return CartSettings(growth, self._min_rows(rows), share, alpha)
+        return CartSettings(growth, self._min_rows(rows.n_rows), share, alpha)
 
-    def _grower(self, found: "Profile", runner: "Runner") -> tuple["Task", "Grower"]:
+    def _grower(self, rows: "CodedRows", task: "Task", runner: "Runner") -> "Grower":
         from duckopt.training.cart import Grower
         from duckopt.training.impurities import impurity_for
 
-        task, rows = self._read(found, runner)
-        impurity = impurity_for(rows, task, self.criterion)
-        return task, Grower(rows, impurity, self._settings(rows), runner)
+        return Grower(rows, impurity_for(rows, task, self.criterion), self._settings(rows), runner)
 
 
 @learner
@@ -81,13 +87,14 @@ class DecisionTreeLearner(CartLearner):
         sample_weight: Any = None,
         *,
         features: "Sequence[str] | None" = None,
-    ) -> "PruningPath":
+    ) -> PruningPath:
         """The `ccp_alphas` at which the full tree shrinks, and its `impurities` from each on."""
-        from duckopt.training.cart import pruning_path
+        from duckopt.training.pruning import pruning_path
 
         unpruned = self.with_params(ccp_alpha=0.0)
         with unpruned._training(data, {"y": y}, sample_weight, features) as (found, runner):
-            return pruning_path(unpruned._grow(unpruned._grower(found, runner)[1]))
+            model, impurity = unpruned._fit_tree(found, runner)
+        return PruningPath(*(one * impurity for one in pruning_path(model.trees[0])))
 
     def _settings(self, rows: "CodedRows") -> "CartSettings":
         if self.max_surrogates and (rows.table.forced >= 0).any():
@@ -97,23 +104,53 @@ class DecisionTreeLearner(CartLearner):
             )
         return replace(super()._settings(rows), max_surrogates=int(self.max_surrogates))
 
-    def _grow(self, grower: "Grower") -> "Grown":
-        grower.runner.stage("Growing")
-        grow = partial(grower.grow, grower.rows.weights_or_ones())
-        return grower.runner.map(grow, [int(self.random_state) % 2**64])[0]
-
     def _train(self, found: "Profile", runner: "Runner") -> Model:
-        from duckopt.training.cart import write
+        return self._fit_tree(found, runner)[0]
+
+    def _fit_tree(self, found: "Profile", runner: "Runner") -> tuple[Model, float]:
+        """The model, and the impurity of all rows."""
+        from duckopt.pushdown.aggregation import aggregate
+        from duckopt.training.cart_in_engine import settle, stays_in_engine
+        from duckopt.training.coded_rows import code_cells
         from duckopt.training.pruning import objective
+
+        task, is_sampled = self._task(found), False
+        if stays_in_engine(found, task):
+            task, rules = self._summed_task(found, task), self._feature_rules(found)
+            cells = aggregate(found, task)
+            rows = code_cells(cells, task, rules, self.max_bins and int(self.max_bins))
+            self._warn_of_levels(rows.features, rules)
+            grower, is_sampled = self._grower(rows, task, runner), cells.is_sampled
+            tree, impurity = settle(found, task, cells, grower, rules, self._grow(found, grower)[0])
+        else:
+            rows = self._read(found, task, runner)
+            tree, impurity = self._grow(found, self._grower(rows, task, runner))
+        cp = float(self.ccp_alpha) / impurity if impurity else 0.0
+        facts = {"objective": objective(tree, cp), "cp": cp, "sampled": is_sampled}
+        parts = {"heads": task.heads, "trees": (tree,)}
+        return self._finish(found, rows.features, runner, facts, **parts), impurity
+
+    def _summed_task(self, found: "Profile", task: "Task") -> "Task":
+        """The task whose sums give the criterion, for an engine to add up."""
+        from duckopt.tasks.hinge import Hinge
+        from duckopt.tasks.regression import Tweedie
+
+        rows, [target] = found.rows, found.rows.targets["y"]
+        if self.criterion == "poisson":
+            return Tweedie(rows, target, 1.0)
+        return Hinge(rows, target, 0.0) if self.criterion == "absolute_error" else task
+
+    def _grow(self, found: "Profile", grower: "Grower") -> tuple[Tree, float]:
+        """A tree of the grower's rows, and their impurity."""
+        from duckopt.training.cart import write
         from duckopt.training.saplings import Writer
 
-        task, grower = self._grower(found, runner)
-        grown, writer = self._grow(grower), Writer(grower.rows.books, cuts_at_codes=False)
+        grower.runner.stage("Growing")
+        grow = partial(grower.grow, grower.rows.weights_or_ones())
+        [grown] = grower.runner.map(grow, [int(self.random_state) % 2**64])
+        writer = Writer(grower.rows.books, cuts_at_codes=False)
         tree = write(writer, grown, found.rows.weight_unit, is_alone=True)
-        impurity = float(grown.figures.losses[0] / grown.figures.weights[0])
-        cp = float(self.ccp_alpha) / impurity if impurity else 0.0
-        facts = {"objective": objective(tree, cp), "cp": cp}
-        return self._finish(found, grower.rows, runner, facts, heads=task.heads, trees=(tree,))
+        return tree, float(grown.figures.losses[0] / grown.figures.weights[0])
 
 
 @learner

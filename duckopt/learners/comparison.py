@@ -11,11 +11,7 @@ from duckopt.learners.cart import DecisionTreeClassifier, DecisionTreeRegressor
 from duckopt.learners.forest import RandomForestClassifier, RandomForestRegressor
 from duckopt.learners.optimal_classifier import OptimalTreeClassifier
 from duckopt.learners.optimal_regressor import OptimalTreeRegressor
-from duckopt.learners.parameters import (
-    TEXT,
-    check,
-    declared,
-)
+from duckopt.learners.parameters import TEXT, check, declared
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
@@ -124,16 +120,19 @@ def _fit_all(found: "Profile", task: str, options: "Comparison") -> dict[str, tu
 def _table(fits: dict[str, tuple[Model, float]], held: "Profile") -> Any:
     import pyarrow as pa
 
-    from duckopt.explain.contest import score_together
+    from duckopt.explain.multi_metrics import metrics_for
 
     models = [model for model, _ in fits.values()]
-    metric, scores, areas = score_together(models, held)
+    measured = [metrics_for(model, held.rows, held.source.dialect).scores() for model in models]
+    metric = "accuracy" if "accuracy" in measured[0] else "r2"
+    scores = [one[metric]() for one in measured]
+    areas = [one["auc"]() if "auc" in one else None for one in measured]
     return pa.table(
         {
             "learner": list(fits),
             "metric": [metric] * len(fits),
             "score": pa.array(scores, pa.float64()),
-            "auc": pa.array(areas, pa.float64()),
+            "auc": pa.array(areas, pa.float64(), from_pandas=True),
             "leaves": [sum(len(tree.leaves()) for tree in model.trees) for model in models],
             "seconds": [seconds for _, seconds in fits.values()],
         }

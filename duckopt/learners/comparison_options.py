@@ -5,8 +5,7 @@ from typing import Any
 from duckopt.learners.choosing import COLUMNS
 from duckopt.learners.comparison import HOLDOUT, LEARNERS
 from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import PART
-from duckopt.learners.parameters import JOBS, POSITIVE, TEXT, one_of, parameter, whole
+from duckopt.learners.parameters import JOBS, PART, POSITIVE, TEXT, one_of, parameter, whole
 from duckopt.model.limits import MAX_OPTIMAL_DEPTH
 
 

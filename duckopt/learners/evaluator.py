@@ -38,13 +38,9 @@ class Evaluator(Predictor):
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
         """The figures that suit this learner's task."""
-        from duckopt.explain.metrics import metrics_for
+        from duckopt.explain.multi_metrics import metrics_for
 
-        metrics = metrics_for(self.model_, rows, dialect)
-        if self.model_.is_ensemble:
-            # A forest can take minutes to write as SQL, and each query would score it again.
-            metrics.score_arrays = lambda table, prefix: self.predict_table(table, prefix=prefix)
-        return metrics
+        return metrics_for(self.model_, rows, dialect)
 
     def _evaluate(self, data: Any, targets: Mapping[str, Any], sample_weight: Any) -> Any:
         import pyarrow as pa

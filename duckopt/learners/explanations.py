@@ -8,7 +8,7 @@ import numpy as np
 from duckopt.learners import outputs
 from duckopt.model.model import Model
 from duckopt.pushdown.sources import dialect_of, is_lazy
-from duckopt.scoring.compiler import as_column
+from duckopt.scoring.compiler import as_column, refuse_clashes
 from duckopt.scoring.reason_arrays import reason_columns
 from duckopt.scoring.reason_tables import explain_table
 from duckopt.scoring.reasons import Reasons, Request
@@ -18,10 +18,15 @@ def explained(model: Model, data: Any, request: Request) -> Any:
     """The data with its outputs, rule and reasons: lazy for an Ibis table, and else in Arrow."""
     if is_lazy(data):
         return explain_table(model, data, dialect_of(data), request)
-    reasons = Reasons(model, request)
+    return with_reasons(Reasons(model, request), data)
+
+
+def with_reasons(reasons: Reasons, data: Any) -> Any:
+    """The same for any data but an Ibis table."""
+    model = reasons.model
     # The scored rows are read again, and not the data, which may come back in another order.
-    result = outputs.table(model, data, request.prefix)
-    reasons.check_free(result.column_names)
+    result = outputs.table(model, data, reasons.request.prefix)
+    refuse_clashes(reasons.added_names(), result.column_names)
     added = reason_columns(reasons, outputs.array_rows(model, result))
     for field, column in zip(added.schema, added.columns, strict=True):
         result = result.append_column(field, column)

@@ -56,7 +56,8 @@ class ForestLearner(CartLearner):
         n_draws = int(wanted) if is_whole(wanted) else max(int(wanted * n_rows), 1)
         if n_draws > n_rows:
             raise DuckoptError(f"max_samples is {n_draws:,}, but there are {n_rows:,} rows.")
-        task, grower = self._grower(found, runner)
+        task = self._task(found)
+        grower = self._grower(self._read(found, task, runner), task, runner)
         plan = Bagging(
             n_trees=int(self.n_estimators),
             n_draws=n_draws if self.bootstrap else None,
@@ -69,7 +70,7 @@ class ForestLearner(CartLearner):
         notes = tuple(f"Out-of-bag score: {one:.4g}" for one in figures.get("oob_score", ()))
         return self._finish(
             found,
-            grower.rows,
+            grower.rows.features,
             runner,
             {"objective": objective, "curves": figures or None, "notes": notes},
             heads=task.heads,

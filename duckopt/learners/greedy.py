@@ -1,13 +1,14 @@
 """What CART, forests and boosting share. Parameters mean what they do in scikit-learn."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.estimator import learner
 from duckopt.learners.feature_rules import SplittingLearner
 from duckopt.learners.parameters import (
     COUNT_OR_SHARE,
+    RELATIVE,
     Kind,
     count_of,
     is_number,
@@ -18,6 +19,7 @@ from duckopt.learners.parameters import (
 )
 from duckopt.model.limits import MAX_TREE_DEPTH
 from duckopt.model.model import Model
+from duckopt.model.schema import Feature
 
 if TYPE_CHECKING:
     from duckopt.pushdown.profile import Profile
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
     from duckopt_udfs.greedy_layout import Growth
 
 _UNLIMITED = 2**40
-_FEATURE_COUNTS = {"sqrt": math.sqrt, "log2": math.log2, "all": float}
 
 
 def is_count_or_fraction(value: Any, least: int = 1) -> bool:
@@ -40,15 +41,13 @@ def or_none(kind: Kind) -> Kind:
     return kind._replace(accepts=lambda value: value is None or kind.accepts(value))
 
 
-SHARE = Kind("number", "a number above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)
-PART = Kind("number", "a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1)
 DEPTH = or_none(whole(0, MAX_TREE_DEPTH))
 BINS = whole(2, 65_000)
 N_ESTIMATORS = whole(1, 100_000)
 FEATURE_COUNT = or_none(
     structure(
         "a positive integer, a fraction up to 1.0, 'sqrt', 'log2' or 'all'",
-        lambda v: v in _FEATURE_COUNTS if isinstance(v, str) else is_count_or_fraction(v),
+        lambda v: v in RELATIVE if isinstance(v, str) else is_count_or_fraction(v),
     )
 )
 DEPTH_DOC = "The most splits on any path. None: no limit."
@@ -87,32 +86,31 @@ class GreedyLearner(SplittingLearner):
         criterion = "gini" if getattr(self, "criterion", "gini") == "gini" else "entropy"
         return Classification(target, found.rows.labels(target), criterion)
 
-    def _read(self, found: "Profile", runner: "Runner") -> tuple["Task", "CodedRows"]:
-        """The task, and every row as codes."""
+    def _read(self, found: "Profile", task: "Task", runner: "Runner") -> "CodedRows":
+        """Every row as codes."""
         from duckopt.training.coded_rows import read_rows
 
-        task, rules = self._task(found), self._feature_rules(found)
-        max_bins = None if self.max_bins is None else int(self.max_bins)
-        rows = read_rows(found, task, rules, max_bins, runner)
+        rules = self._feature_rules(found)
+        rows = read_rows(found, task, rules, self.max_bins and int(self.max_bins), runner)
         self._warn_of_levels(rows.features, rules)
-        return task, rows
+        return rows
 
-    def _min_rows(self, rows: "CodedRows") -> int:
-        return min(math.ceil(count_of(self.min_samples_leaf, len(rows))), _UNLIMITED)
+    def _min_rows(self, n_rows: int) -> int:
+        return min(math.ceil(count_of(self.min_samples_leaf, n_rows)), _UNLIMITED)
 
     def _growth(self, rows: "CodedRows") -> "Growth":
         from duckopt_udfs.greedy_layout import Growth
 
         to_split, wanted, count = self.min_samples_split, self.max_features, len(rows.books)
         if wanted is None or isinstance(wanted, str):
-            wanted = _FEATURE_COUNTS[wanted or "all"](max(count, 1))
+            wanted = RELATIVE[wanted or "all"](max(count, 1))
         elif not is_whole(wanted):
             wanted *= count
-        to_split = to_split if is_whole(to_split) else math.ceil(to_split * len(rows))
+        to_split = to_split if is_whole(to_split) else math.ceil(to_split * rows.n_rows)
         return Growth(
             max_depth=MAX_TREE_DEPTH if self.max_depth is None else int(self.max_depth),
             max_leaves=int(min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)),
-            min_rows_to_split=int(min(max(to_split, 2 * self._min_rows(rows)), _UNLIMITED)),
+            min_rows_to_split=int(min(max(to_split, 2 * self._min_rows(rows.n_rows)), _UNLIMITED)),
             min_gain=0.0,
             max_features=max(int(min(wanted, count)), 1),
         )
@@ -120,7 +118,7 @@ class GreedyLearner(SplittingLearner):
     def _finish(
         self,
         found: "Profile",
-        rows: "CodedRows",
+        features: Sequence[Feature],
         runner: "Runner",
         facts: Mapping[str, Any],
         **parts: Any,
@@ -129,9 +127,9 @@ class GreedyLearner(SplittingLearner):
         shared = {
             "status": "time_limit" if runner.was_cut_short else "greedy",
             "max_depth": None if self.max_depth is None else int(self.max_depth),
-            "minbucket": self._min_rows(rows),
+            "minbucket": self._min_rows(found.rows.n_rows),
         }
-        return self._assemble(found, rows.features, shared | dict(facts), **parts)
+        return self._assemble(found, features, shared | dict(facts), **parts)
 
     def _curve(self, name: str, option: str) -> Any:
         """A series that the fit kept, if the option asked for it."""

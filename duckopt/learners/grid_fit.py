@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
+from duckopt.files import has_table_ending
 from duckopt.learners.base import Learner
 from duckopt.learners.optimal import OptimalTreeLearner
 from duckopt.learners.optimal_fit import fit_candidates
@@ -59,7 +60,7 @@ def search(
 
 
 def _is_column(validation: Any) -> bool:
-    return isinstance(validation, str) and not validation.lower().endswith((".csv", ".parquet"))
+    return isinstance(validation, str) and not has_table_ending(validation)
 
 
 def _plan(grid: "GridSearch", options: Mapping[str, Any]) -> Validation:

@@ -11,6 +11,7 @@ from duckopt.learners.feature_rules import SplittingLearner
 from duckopt.learners.feature_sets import FEATURE_SET, All, select
 from duckopt.learners.parameters import (
     FLAG,
+    RELATIVE,
     check,
     is_list,
     is_number,
@@ -25,12 +26,10 @@ from duckopt.model.schema import TIMES, Feature
 if TYPE_CHECKING:
     from duckopt.training.settings import FeatureRule, PlaneFamily, PlaneSettings
 
-_RELATIVE = {"all": float, "sqrt": math.sqrt, "log2": math.log2}
-
 
 def _is_sparsity(value: Any) -> bool:
     if isinstance(value, str):
-        return value in _RELATIVE
+        return value in RELATIVE
     return is_number(value) and (0 < value <= 1 or (value > 1 and value == int(value)))
 
 
@@ -146,6 +145,6 @@ def _family(
 def _sparsity(value: Any, n_features: int) -> int:
     """A relative value as a count. The integer 1 is a count, and 1.0 a share."""
     if isinstance(value, str):
-        return math.ceil(_RELATIVE[value](n_features))
+        return math.ceil(RELATIVE[value](n_features))
     is_count = is_whole(value) or value > 1
     return int(value) if is_count else math.ceil(round(value * n_features, 9))

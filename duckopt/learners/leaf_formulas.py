@@ -98,8 +98,7 @@ class FormulaLearner(HyperplaneParameters):
             return model
         cells, inputs = aggregate(found, task, max_cells), linear.inputs
         tree, heads, _ = refit(found, task, cells, model.trees[0], inputs, self._refitter(found))
-        status = "local_optimum" if model.summary.status == "optimal" else model.summary.status
-        summary = replace(model.summary, status=status, objective=objective(tree, model.summary.cp))
+        summary = model.summary.of_other_tree(objective(tree, model.summary.cp))
         return replace(
             model, trees=(tree,), heads=heads, inputs=inputs, summary=summary, alternatives=()
         )

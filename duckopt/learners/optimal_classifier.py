@@ -18,11 +18,15 @@ if TYPE_CHECKING:
     from duckopt.tasks.rows import Labels, Rows, Target
     from duckopt.tasks.task import Task
 
+
+def is_cost_table(value: Any) -> bool:
+    """Whether a value gives costs by true and then by predicted class."""
+    return is_mapping(value, lambda row: is_mapping(row, is_number))
+
+
+COSTS_DOC = "The cost of each decision. Those left out are 0 if right and 1 if wrong."
+_COSTS = structure("a mapping {true class: {predicted class: cost}}", is_cost_table)
 _CRITERIA = one_of("gini", "misclassification", "entropy")
-_COSTS = structure(
-    "a mapping {true class: {predicted class: cost}}",
-    lambda value: is_mapping(value, lambda row: is_mapping(row, is_number)),
-)
 
 
 @learner
@@ -38,9 +42,7 @@ class ClassificationParameters(LinearLeafParameters):
         _CRITERIA,
         "The loss that greedy starts minimise. None: entropy for entropy, else gini.",
     )
-    costs: Any = parameter(
-        None, _COSTS, "The cost of each decision. Those left out are 0 if right and 1 if wrong."
-    )
+    costs: Any = parameter(None, _COSTS, COSTS_DOC)
 
     def _target_task(self, rows: "Rows", target: "Target") -> "Task":
         from duckopt.tasks.classification import Classification

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from duckopt.errors import DuckoptError, unknown
 from duckopt.learners.estimator import learner
 from duckopt.learners.optimal import OptimalTreeLearner
-from duckopt.learners.optimal_classifier import ClassificationParameters
+from duckopt.learners.optimal_classifier import COSTS_DOC, ClassificationParameters, is_cost_table
 from duckopt.learners.optimal_regressor import RegressionParameters
 from duckopt.learners.parameters import (
     is_list,
@@ -36,17 +36,13 @@ def _is_weight(value: Any) -> bool:
     return is_number(value) and value >= 0
 
 
-def _is_cost_table(value: Any) -> bool:
-    return is_mapping(value, lambda row: is_mapping(row, is_number))
-
-
 _WEIGHTS = structure(
     "a number of at least 0 per target, as a list or by name",
     lambda v: is_mapping(v, _is_weight) or (is_list(v) and all(map(_is_weight, v))),
 )
 _COSTS = structure(
     "a mapping {true class: {predicted class: cost}}, or one of those per target's name",
-    lambda value: _is_cost_table(value) or is_mapping(value, _is_cost_table),
+    lambda value: is_cost_table(value) or is_mapping(value, is_cost_table),
 )
 
 
@@ -111,9 +107,7 @@ class MultiTaskLearner(OptimalTreeLearner):
 class OptimalTreeMultiClassifier(MultiTaskLearner, ClassificationParameters):
     """One tree for several class targets."""
 
-    costs: Any = parameter(
-        None, _COSTS, "The cost of each decision. Those left out are 0 if right and 1 if wrong."
-    )
+    costs: Any = parameter(None, _COSTS, COSTS_DOC)
 
     @property
     def classes_(self) -> list[Any]:
@@ -126,7 +120,7 @@ class OptimalTreeMultiClassifier(MultiTaskLearner, ClassificationParameters):
 
     def _part(self, rows: "Rows", target: "Target") -> "Task":
         names, costs = [one.name for one in rows.targets["y"]], self.costs
-        if costs is not None and not _is_cost_table(costs):
+        if costs is not None and not is_cost_table(costs):
             costs = _by_target(costs, names, "costs").get(target.name)
         task = self.with_params(costs=costs)._target_task(rows, target)
         if len(names) > 1:

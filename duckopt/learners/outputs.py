@@ -53,10 +53,9 @@ def side_by_side(columns: list[Any]) -> Any:
 
 def table(model: Model, data: Any, prefix: str) -> Any:
     """The data with the output columns added."""
-    import pyarrow as pa
-
     from duckopt.pushdown import sources
-    from duckopt.scoring.compiler import free_output_names, score_table
+    from duckopt.scoring.batches import with_outputs
+    from duckopt.scoring.compiler import score_table
 
     if _is_lazy(data):
         return score_table(model, data, sources.dialect_of(data), prefix)
@@ -65,24 +64,9 @@ def table(model: Model, data: Any, prefix: str) -> Any:
         with sources.open_source(data, types=feature_types(model)) as source:
             if not model.is_ensemble:
                 return source.fetch(score_table(model, source.table, source.dialect, prefix))
-            # The rows are to come back anyway, and many trees take long to write as SQL.
+            # The rows are to come back anyway, and arrays score many trees far quicker.
             data = source.fetch(source.table)
-    names, rows = free_output_names(model, data.column_names, prefix), array_rows(model, data)
-    scorer, columns = PreparedModel.of(model), model.columns()
-    values = scorer.outputs(rows, [(column.head, column.score) for column in columns])
-    kinds = [_arrow_type(model, column) for column in columns]
-    if not model.is_ensemble:
-        values, kinds = [*values, scorer.leaves(rows)], [*kinds, pa.int32()]
-    for name, own, kind in zip(names, values, kinds, strict=True):
-        data = data.append_column(name, pa.array(own, kind))
-    return data
-
-
-def _arrow_type(model: Model, column: Column) -> Any:
-    import ibis
-
-    name = "float64" if column.score is not None else model.heads[column.head].label_type  # type: ignore[union-attr]
-    return ibis.dtype(name).to_pyarrow()
+    return with_outputs(model, data, array_rows(model, data), prefix)
 
 
 def feature_types(model: Model) -> dict[str, Any]:
@@ -121,9 +105,8 @@ def array_rows(model: Model, data: Any) -> ArrayRows:
     data, used = match_columns(model, data), scorer.used_features
     plain = [_plain_column(data, model.features[i]) for i in used if isinstance(data, pa.Table)]
     if not isinstance(data, pa.Table) or any(column is None for column in plain):
-        data = _read_features(model, data, used)
-        plain = data.columns
-    arrays = dict(zip(used, map(to_array, plain), strict=False))
+        return _read_features(model, data)
+    arrays = dict(zip(used, map(to_array, plain), strict=True))
     return ArrayRows(arrays.__getitem__, len(data))
 
 
@@ -140,15 +123,15 @@ def _plain_column(table: Any, feature: Feature) -> Any:
     return column if str(column.type) in kinds else None
 
 
-def _read_features(model: Model, data: Any, used: Sequence[int]) -> Any:
-    """Some features of any input, as an Arrow table."""
+def _read_features(model: Model, data: Any) -> ArrayRows:
+    """The features of any input, through a query."""
     from duckopt.pushdown.sources import open_source
+    from duckopt.scoring.batches import feature_columns, rows_of
     from duckopt.scoring.columns import TableRows
 
     with open_source(data, types=feature_types(model)) as source:
-        rows = TableRows(source.table, model.features, source.dialect)
-        columns = {str(index): rows.column(index) for index in used}
-        return source.fetch(source.table.select(**columns or {"one": 1}))
+        columns = feature_columns(model, TableRows(source.table, model.features, source.dialect))
+        return rows_of(model, source.fetch(source.table.select(**columns or {"one": 1})))
 
 
 def _check_width(model: Model, width: int) -> None:

@@ -94,12 +94,16 @@ def structure(description: str, accepts: Callable[[Any], bool]) -> Kind:
 FLAG = Kind("boolean", "true or false", is_flag)
 TEXT = Kind("text", "text", lambda value: isinstance(value, str))
 POSITIVE = Kind("number", "a positive number", lambda value: is_number(value) and value > 0)
+SHARE = Kind("number", "a number above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)
+PART = Kind("number", "a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1)
 COUNT_OR_SHARE = Kind(
     "number",
     "a positive whole number, or a share between 0 and 1",
     lambda value: is_number(value) and (0 < value < 1 or (value >= 1 and value == int(value))),
 )
 JOBS = Kind("integer", "a non-zero integer", lambda value: is_whole(value) and value != 0)
+# The words for a count of features, given their number.
+RELATIVE = {"all": float, "sqrt": math.sqrt, "log2": math.log2}
 
 
 def count_of(value: float, total: float) -> float:

@@ -65,6 +65,7 @@ def with_estimated_rewards(
             rows,
             table=source.table,
             fetch=source.fetch,
+            batches=source.batches,
             targets={"rewards": tuple(Target(label_text(t), source.table[n]) for t, n in pairs)},
             weight=None if rows.weight is None else source.table["__duckopt_weight"],
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from duckopt.errors import DuckoptError
 from duckopt.learners.estimator import Estimator, learner
 from duckopt.learners.optimal_prescription import given_treatments
-from duckopt.learners.parameters import FLAG, JOBS, Kind, is_number, one_of, parameter, whole
+from duckopt.learners.parameters import FLAG, JOBS, SHARE, Kind, one_of, parameter, whole
 from duckopt.model.heads import TreatmentHead, label_text
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ METHODS = one_of("doubly_robust", "direct_method", "inverse_propensity_weighting
 # The key in a frame's `attrs` for the columns that its rewards came from. They are no features.
 SOURCES = "duckopt_reward_sources"
 
-_FLOOR = Kind("number", "a number above 0 and at most 1", lambda v: is_number(v) and 0 < v <= 1)
 _CLASSIFIER = Kind(
     "json",
     "a classifier with predict_proba",
@@ -43,16 +42,19 @@ def observe(
     rows: "Rows", outcome: "Target", columns: "TableRows", head: TreatmentHead, **more: "Expression"
 ) -> tuple[Observed, Any]:
     """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
-    from duckopt.explain.treatment_metrics import treatment_position
+    import pyarrow as pa
+
+    from duckopt.scoring.compiler import label_place
     from duckopt.tasks.rows import number
 
     [treatment] = rows.targets["treatments"]
     # This refuses text and infinity.
     rows.scale(outcome)
     features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
-    own = {"treatment": treatment_position(head, treatment.column), "outcome": number(outcome)}
+    own = {"treatment": label_place(head, treatment.column), "outcome": number(outcome)}
     own |= {} if rows.weight is None else {"weight": rows.weight}
-    table = rows.fetch(rows.table.select(**features, **own, **more))
+    query = rows.table.select(**features, **own, **more)
+    table = pa.Table.from_batches(rows.batches(query, rows.n_rows))
     observed = Observed(
         table.select(list(features)).rename_columns([one.name for one in columns.features]),
         table["treatment"].to_numpy().astype(int),
@@ -79,7 +81,7 @@ class RewardEstimator(Estimator):
         None, _CLASSIFIER, "Predicts the treatment that was given. None: a random forest."
     )
     propensity_floor: float | None = parameter(
-        None, _FLOOR, "The least propensity. None: a twentieth of the treatment's share of rows."
+        None, SHARE, "The least propensity. None: a twentieth of the treatment's share of rows."
     )
     n_folds: int = parameter(5, whole(2), "Each row is predicted from the other folds.")
     encode_features: bool = parameter(

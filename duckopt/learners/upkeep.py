@@ -66,8 +66,7 @@ def with_tree(learner: OptimalTreeLearner, model: Model, tree: Tree) -> Model:
 
     score = -1 if isinstance(model.heads[0], ClassHead) else 0
     tree = merge_disorder(tree, model.features, learner._directions(model.features), score)
-    status = "local_optimum" if model.summary.status == "optimal" else model.summary.status
-    summary = replace(model.summary, status=status, objective=objective(tree, model.summary.cp))
+    summary = model.summary.of_other_tree(objective(tree, model.summary.cp))
     return replace(model, trees=(tree,), summary=summary, alternatives=())
 
 
@@ -91,7 +90,7 @@ def pruned_by_score(
     arguments: Mapping[str, Any],
 ) -> Model:
     """The smallest of the best-scoring trees on the weakest-link path."""
-    steps = np.array([learner.cp_, *pruning_path(learner.model_.trees[0])])
+    steps = np.array([learner.cp_, *pruning_path(learner.model_.trees[0])[0]])
     steps = np.unique(steps[steps >= learner.cp_])
     middles = np.r_[steps[0], (steps[1:-1] + steps[2:]) / 2, 2 * steps[-1]]
     picks = np.unique(np.linspace(0, len(middles) - 1, _MOST_STEPS).round().astype(int))

@@ -3,6 +3,8 @@
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from duckopt.model.heads import Head
 from duckopt.model.schema import Feature, Input, Record
 from duckopt.model.splits import features_of
@@ -30,6 +32,11 @@ class Summary(Record, frozen=True):
     notes: tuple[str, ...] = ()
     # Series that a learner keeps for people to read, such as a tuning or learning curve.
     curves: dict[str, tuple[float, ...]] | None = None
+
+    def of_other_tree(self, objective: float) -> "Summary":
+        """The summary for another tree than the search returned, which keeps no proof."""
+        status = "local_optimum" if self.status == "optimal" else self.status
+        return replace(self, status=status, objective=objective)
 
 
 class Column(NamedTuple):

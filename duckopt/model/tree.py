@@ -1,7 +1,7 @@
 """A tree as a flat array of nodes in preorder. A node's index is its id."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -9,6 +9,7 @@ from duckopt.model.schema import Record
 from duckopt.model.splits import Split
 
 Key = TypeVar("Key")
+ByNode = TypeVar("ByNode", bound=Any)
 
 
 # A forest has millions, which hold no cycle for the garbage collector to look for.
@@ -65,6 +66,27 @@ class Tree(Record, frozen=True):
         for index, _ in self.splits():
             depths[index + 1] = depths[self.nodes[index].upper] = depths[index] + 1
         return max(depths)
+
+    def ends(self) -> list[int]:
+        """Per node, the id after the last of its subtree."""
+        ends = list(range(1, len(self.nodes) + 1))
+        for index, _ in reversed(list(self.splits())):
+            ends[index] = ends[self.nodes[index].upper]
+        return ends
+
+    def add_up(self, values: ByNode) -> ByNode:
+        """Give each split the sum of its children's values, in place."""
+        for index, _ in reversed(list(self.splits())):
+            values[index] = values[index + 1] + values[self.nodes[index].upper]
+        return values
+
+    def stand_ins(self, is_filled: Sequence[bool]) -> list[int]:
+        """Per node, itself if it has rows, and else the nearest above it that has."""
+        found = list(range(len(self.nodes)))
+        for index, _ in self.splits():
+            for child in self.children(index):
+                found[child] = child if is_filled[child] else found[index]
+        return found
 
     def edit(self, change: Callable[[int], int | Node]) -> "Tree":
         """Rebuild from the root. `change` gives a new node, or a descendant to move up."""

@@ -95,21 +95,10 @@ def with_numbered_folds(found: Profile) -> Profile:
 
 def _narrow(found: Profile, condition: Expression) -> Profile:
     """The rows that meet a condition."""
-    rows, table = found.rows, found.rows.table.filter(condition)
-
-    def moved(value: Expression) -> Expression:
-        return value.op().replace({rows.table.op(): table.op()}).to_expr()
-
-    n_rows = rows.fetch(table.aggregate(n=table.count()))["n"][0].as_py()
-    if not n_rows:
-        raise DuckoptError(f"{rows.n_rows:,} rows are too few to hold some out in this way.")
-    targets = {
-        role: tuple(target._replace(column=moved(target.column)) for target in ones)
-        for role, ones in rows.targets.items()
-    }
-    weight = None if rows.weight is None else moved(rows.weight)
-    part = replace(rows, table=table, targets=targets, weight=weight, n_rows=n_rows)
-    return replace(found, rows=part, fold=None)
+    rows = found.rows.where(condition)
+    if not rows.n_rows:
+        raise DuckoptError(f"{found.rows.n_rows:,} rows are too few to hold some out in this way.")
+    return replace(found, rows=rows, fold=None)
 
 
 @contextmanager

@@ -113,6 +113,7 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
     return Rows(
         table=kept,
         fetch=source.fetch,
+        batches=source.batches,
         targets={role: tuple(_target(source, kept, one) for one in roles[role]) for role in roles},
         weight=_weight(kept, weights[0]) * double(1 / unit) if weights else None,
         weight_unit=unit,

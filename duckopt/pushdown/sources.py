@@ -68,9 +68,9 @@ class Source:
         n_columns = len(expression.columns)
         if self.relate is None and n_rows * n_columns > MAX_PULLED_VALUES:
             raise DuckoptError(
-                f"This learner needs every row, and would pull {n_rows:,} rows of {n_columns:,} "
-                f"columns out of {self.dialect.name}. The limit is {MAX_PULLED_VALUES:,} values. "
-                "Fit on fewer rows or features, or use an optimal tree, which has no such limit."
+                f"Forests, boosting and estimated rewards need every row: here {n_rows:,} rows of "
+                f"{n_columns:,} columns, out of {self.dialect.name}. The limit is "
+                f"{MAX_PULLED_VALUES:,} values. Use fewer rows or features, or a single tree."
             )
         with plain_errors():
             yield from self.stream(compile_sql(expression, self.dialect))

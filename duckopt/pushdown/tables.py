@@ -8,13 +8,13 @@ from typing import NamedTuple
 import duckdb
 
 from duckopt.errors import DuckoptError
-from duckopt.files import PathLike
+from duckopt.files import PathLike, has_table_ending
 from duckopt.model.schema import FeatureType
 from duckopt.pushdown.csv_options import CsvFile
 from duckopt.pushdown.csv_reading import CsvReader
 from duckopt.scoring.names import string
 
-_FILE_NAME = re.compile(r'[^"]*[/\\*][^"]*|.*\.(parquet|pq|(csv|tsv|txt)(\.gz|\.zst)?)', re.I)
+_PATH = re.compile(r'[^"]*[/\\*][^"]*')
 _SPREADSHEETS = (".xls", ".xlsx", ".ods")
 
 
@@ -34,7 +34,8 @@ def is_parquet(name: str) -> bool:
 
 def is_file_name(name: str) -> bool:
     """Whether a source in SQL is a path, and not the name of a table."""
-    return bool(_FILE_NAME.fullmatch(name)) and not name.lower().endswith(".json")
+    is_path = bool(_PATH.fullmatch(name)) or has_table_ending(name)
+    return is_path and not name.lower().endswith(".json")
 
 
 def open_file(

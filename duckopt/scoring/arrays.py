@@ -60,6 +60,13 @@ class ArrayRows(Algebra):
         """Some of the rows."""
         return ArrayRows(lambda feature: self.column(feature)[picks], len(picks))
 
+    def between(self, start: int, stop: int) -> "ArrayRows":
+        """A run of the rows, without a copy."""
+        if self.matrix is not None:
+            return ArrayRows.of_matrix(self.matrix[start:stop])
+        size = min(stop, self.n_rows) - start
+        return ArrayRows(lambda feature: self.column(feature)[start:stop], size)
+
     def numbers(self, features: Iterable[int], width: int) -> Array:
         """(row, feature) floats, of which at least some features are filled in."""
         if self.matrix is not None:

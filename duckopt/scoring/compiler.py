@@ -1,6 +1,7 @@
 """A model as Ibis expressions, and as SQL."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import ibis
 import ibis.expr.operations as ops
@@ -16,6 +17,10 @@ from duckopt.scoring.columns import Table, TableRows
 from duckopt.scoring.dialects import Dialect, builtin
 from duckopt.scoring.formulas import Vector
 
+# A list in each row, if the trees were walked elsewhere: the raw scores, then any contributions.
+SUMS = "__duckopt_sums"
+CLASH = "The data already has a column '%s'. Pass `prefix` to rename the output columns."
+
 
 def label_literals(head: LabelledHead) -> list[Vector]:
     """A head's labels in the target's own type."""
@@ -23,6 +28,15 @@ def label_literals(head: LabelledHead) -> list[Vector]:
     if head.label_type in ("string", "boolean"):
         return values
     return [ops.Cast(value, head.label_type).to_expr() for value in values]
+
+
+def label_place(head: LabelledHead, column: Vector) -> Vector:
+    """A value's position among a head's labels, or their number. Its type may have changed."""
+    trained, found = ibis.dtype(head.label_type), column.type()
+    if trained.is_string() or found.is_string() or trained.is_boolean() != found.is_boolean():
+        column = column.cast(trained)
+    branches = [(column == label, place) for place, label in enumerate(label_literals(head))]
+    return ibis.cases(*branches, else_=len(branches)).cast("int32")
 
 
 class TableScorer:
@@ -63,6 +77,8 @@ class TableScorer:
         return case_expression(self.rows, tree, choices.__getitem__, labels.__getitem__)
 
     def _raw_score(self, score: int) -> Vector:
+        if SUMS in self.rows.table.columns:
+            return self._guard(self.rows.table[SUMS][score])
         parts = [
             self._tree_score(tree, score - tree.offset)
             for tree in self._model.trees
@@ -108,20 +124,24 @@ def output_names(model: Model, prefix: str = "") -> list[str]:
     return [prefix + name for name in names]
 
 
-def free_output_names(model: Model, columns: Sequence[str], prefix: str) -> list[str]:
-    """The columns that scoring adds to a table, which must not have them already."""
-    names = output_names(model, prefix)
+def refuse_clashes(names: list[str], columns: Sequence[str]) -> list[str]:
+    """The names of columns to add to a table, which must not have them already."""
     taken = {name.lower() for name in columns}
     if clash := next((name for name in names if name.lower() in taken), None):
-        raise DuckoptError(
-            f"The data already has a column {clash!r}. Pass `prefix` to rename the output columns."
-        )
+        raise DuckoptError(CLASH % clash)
     return names
+
+
+def arrow_type(model: Model, column: Column) -> Any:
+    """An output column's type in Arrow."""
+    head = model.heads[column.head]
+    name = head.label_type if column.score is None and isinstance(head, LabelledHead) else "float64"
+    return ibis.dtype(name).to_pyarrow()
 
 
 def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") -> Table:
     """The table with the model's output columns after its own."""
-    names = free_output_names(model, table.columns, prefix)
+    names = refuse_clashes(output_names(model, prefix), table.columns)
     scorer, columns = TableScorer(model, table, dialect), model.columns()
     if model.is_lookup:
         values = [*scorer.outputs(columns), scorer.leaf_id()]

@@ -59,8 +59,7 @@ class PreparedModel:
                 for head, score in wanted
             ]
         algebra = OneRow(rows) if rows.n_rows == 1 else rows
-        sums = self._sums(rows) if model.is_ensemble else self._formulas(rows, algebra)
-        raw = [formulas.combine(algebra, model, score, [one]) for score, one in enumerate(sums)]
+        raw = self.raw_scores(rows, algebra)
         linked: dict[int, list[Vector]] = {}
         found = []
         for head, score in wanted:
@@ -74,6 +73,19 @@ class PreparedModel:
                 linked[head] = linked.get(head) or formulas.link(algebra, model.heads[head], own)
                 found.append(_column(linked[head][score], rows.n_rows))
         return found
+
+    def raw_scores(self, rows: ArrayRows, algebra: Algebra) -> list[Vector]:
+        """The scores before any link, of a model whose leaves do not simply hold its outputs."""
+        model = self._model
+        sums = self._sums(rows) if model.is_ensemble else self._formulas(rows, algebra)
+        return [formulas.combine(algebra, model, score, [one]) for score, one in enumerate(sums)]
+
+    def leaves_by_tree(self, rows: ArrayRows) -> Array:
+        """(tree, row): each row's leaf in each tree."""
+        if self._walk is None or not self._walk.takes(rows):
+            return np.array([find_leaves(tree, rows) for tree in self._model.trees])
+        leaves = np.concatenate(list(self._walk.each_piece(rows, lambda piece: piece)), axis=1)
+        return np.asarray(np.subtract(leaves, self._walk.roots[:, None], dtype=np.intp))
 
     def _check(self, rows: ArrayRows) -> None:
         for refused, message in formulas.refusals(rows, self._model) if self._is_strict else ():
@@ -160,8 +172,7 @@ class PreparedModel:
 
         if self._walk is None or not self._walk.takes(rows):
             sizes = np.cumsum([0, *(len(tree.nodes) for tree in self._model.trees[:-1])])
-            leaves = np.array([find_leaves(tree, rows) for tree in self._model.trees])
-            sums = add_up(leaves + sizes[:, None])
+            sums = add_up(self.leaves_by_tree(rows) + sizes[:, None])
             return list(sums[:, 0].tolist() if rows.n_rows == 1 else sums)
         if rows.n_rows == 1:
             return list(add_up(self._walk.leaves_of_one(rows)).tolist())

@@ -1,25 +1,28 @@
-"""Each row's rule and reasons from arrays. A large forest is too slow to compile for one call."""
+"""Each row's rule and reasons from arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from duckopt.model.model import Model
-from duckopt.scoring.arrays import ArrayRows, ArrayScorer, find_leaves
+from duckopt.scoring.arrays import Array, ArrayRows, ArrayScorer
 from duckopt.scoring.formulas import Vector
+from duckopt.scoring.prepared import PreparedModel
 from duckopt.scoring.reasons import Reasons, Sheet
 
 # A run holds a leaf and a contribution for each of its rows and each tree.
-_RUN_CELLS = 2**23
+_RUN_CELLS = 2**21
 
 
-class _ArraySheet(Sheet):
+class ArraySheet(Sheet):
+    """Rows in memory."""
+
     def __init__(self, model: Model, rows: ArrayRows) -> None:
         self.rows = self._rows = rows
         self._model, self._columns = model, dict[str, Vector]()
-        self.leaves = [find_leaves(tree, rows) for tree in model.trees]
+        self.leaves = PreparedModel.of(model).leaves_by_tree(rows)
 
     def __getitem__(self, name: str) -> Vector:
         return self._columns[name]
@@ -27,8 +30,8 @@ class _ArraySheet(Sheet):
     def put(self, columns: Mapping[str, Vector]) -> None:
         self._columns |= columns
 
-    def by_leaf(self, tree: int, values: Sequence[float]) -> Vector:
-        return np.array(values)[self.leaves[tree]]
+    def by_leaf(self, tree: int, values: Array) -> Vector:
+        return values.take(self.leaves[tree])
 
     def by_position(self, position: Vector, values: Mapping[int, Any]) -> Vector:
         is_text = not any(isinstance(value, float) for value in values.values())
@@ -42,11 +45,11 @@ class _ArraySheet(Sheet):
 
 def reason_columns(reasons: Reasons, rows: ArrayRows) -> pa.Table:
     """The rule and the reasons of each row, in row order."""
-    run, parts = min(max(_RUN_CELLS // len(reasons.model.trees), 1), 2**18), []
+    run, parts = min(max(_RUN_CELLS // len(reasons.model.trees), 1), 2**16), []
     constants = reasons.constants()
     for start in range(0, max(rows.n_rows, 1), run):
-        some = rows.take(np.arange(start, min(start + run, rows.n_rows)))
-        sheet = _ArraySheet(reasons.model, some)
+        some = rows.between(start, start + run)
+        sheet = ArraySheet(reasons.model, some)
         columns = {name: sheet.by_position(sheet.leaves[0], v) for name, v in constants.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             for name, value in reasons.compute(sheet).items():

@@ -1,7 +1,7 @@
 """Each row's rule and reasons as columns of an Ibis table, and so as plain SQL."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import ibis
@@ -11,9 +11,16 @@ from sqlglot import exp
 from duckopt.literals import double, integer, literal
 from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Model
+from duckopt.scoring.arrays import Array
 from duckopt.scoring.cases import case_expression
 from duckopt.scoring.columns import Table, TableRows
-from duckopt.scoring.compiler import extend, label_literals, score_table
+from duckopt.scoring.compiler import (
+    SUMS,
+    extend,
+    label_place,
+    refuse_clashes,
+    score_table,
+)
 from duckopt.scoring.dialects import Dialect, builtin
 from duckopt.scoring.formulas import Vector
 from duckopt.scoring.reasons import Reasons, Request, Sheet
@@ -40,8 +47,8 @@ class _TableSheet(Sheet):
         added = {_STAGED + name: value for name, value in columns.items()}
         self._move_to(extend(self.table, self.table.columns, added))
 
-    def by_leaf(self, tree: int, values: Sequence[float]) -> Vector:
-        return case_expression(self._rows, self._model.trees[tree], values.__getitem__, double)
+    def by_leaf(self, tree: int, values: Array) -> Vector:
+        return case_expression(self._rows, self._model.trees[tree], values.item, double)
 
     def by_position(self, position: Vector, values: Mapping[int, Any]) -> Vector:
         """Text or doubles. A position that has none, or -1, gives NULL."""
@@ -65,17 +72,18 @@ class _TableSheet(Sheet):
         kind = self._model.heads[head]
         assert isinstance(kind, LabelledHead)
         name = next(column.name for column in self._model.columns() if column.head == head)
-        chosen, labels = self.table[self._prefix + name], enumerate(label_literals(kind))
-        return self.rows.cases([(chosen == label, integer(i)) for i, label in labels], integer(0))
+        return label_place(kind, self.table[self._prefix + name])
 
 
 def explain_table(model: Model, table: Table, dialect: Dialect, request: Request) -> Table:
     """The table with the model's output columns, and then each row's rule and reasons."""
     reasons, prefix = Reasons(model, request), request.prefix
-    reasons.check_free(table.columns)
+    refuse_clashes(reasons.added_names(), table.columns)
     scored = score_table(model, table, dialect, prefix)
     sheet = _TableSheet(model, scored, dialect, prefix)
-    computed, columns = reasons.compute(sheet), {}
+    places = range(model.starts()[-1], model.starts()[-1] + len(model.used_features()))
+    known = [scored[SUMS][place] for place in places] if SUMS in table.columns else None
+    computed, columns = reasons.compute(sheet, known), {}
     for name, by_leaf in reasons.constants().items():
         first, *rest = by_leaf.values()
         if first is not None and all(value == first for value in rest):
@@ -86,8 +94,10 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
     return extend(sheet.table, scored.columns, added)
 
 
-def explaining_sql(model: Model, source: exp.Expression, dialect: Dialect, request: Request) -> str:
-    """The SELECT that gives `explain_table` of a table that is not at hand."""
-    table = placeholder_table(model)
+def explaining_sql(
+    model: Model, source: exp.Expression, dialect: Dialect, request: Request, **more: str
+) -> str:
+    """The SELECT that gives `explain_table` of a table that is not at hand, with `more` columns."""
+    table = placeholder_table(model, **more)
     explained = explain_table(model, table, dialect, request)
     return widened_sql(table, explained, source, dialect, pretty=not model.is_ensemble)

@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from duckopt.errors import DuckoptError, unknown
 from duckopt.model.model import Model
+from duckopt.scoring.arrays import Array
 from duckopt.scoring.attribution import (
     Quantity,
     base_value,
@@ -51,7 +55,7 @@ class Sheet(ABC):
         """Add columns. Other values built so far cannot be used after this."""
 
     @abstractmethod
-    def by_leaf(self, tree: int, values: Sequence[float]) -> Vector:
+    def by_leaf(self, tree: int, values: Array) -> Vector:
         """The value of each row's leaf, given one per node."""
 
     @abstractmethod
@@ -72,15 +76,17 @@ class Reasons:
         columns = columns_to_explain(model, request.output)
         self._head, self._signs = columns[0].head, RANKINGS[request.rank]
         self._quantities = [quantity_of(model, column) for column in columns]
-        self._added = [
-            [path_contributions(model, tree, quantity) for tree in model.trees]
-            for quantity in self._quantities
-        ]
         self._features = model.used_features()
         most = max(map(len, self._added[0][0])) if model.is_lookup else len(self._features)
         default = min(most, _ENSEMBLE_REASONS) if model.is_ensemble else most
         self._count = request.n_reasons or max(default, 1)
         self._has_rest = request.n_reasons is not None or model.is_ensemble
+
+    @cached_property
+    def _added(self) -> list[list[list[dict[int, float]]]]:
+        """Per quantity, tree and node: what each feature has added."""
+        model = self.model
+        return [[path_contributions(model, t, q) for t in model.trees] for q in self._quantities]
 
     def names(self) -> list[str]:
         """The columns but `rule`, without the prefix."""
@@ -93,16 +99,6 @@ class Reasons:
         """The columns that follow the model's outputs."""
         names = ["rule"] * (not self.model.is_ensemble) + self.names()
         return [self.request.prefix + name for name in names]
-
-    def check_free(self, columns: Sequence[str]) -> None:
-        """Refuse data that already has one of the columns."""
-        taken = {name.lower() for name in columns}
-        for name in self.added_names():
-            if name.lower() in taken:
-                raise DuckoptError(
-                    f"The data already has a column {name!r}. "
-                    "Pass `prefix` to rename the output columns."
-                )
 
     def constants(self) -> dict[str, dict[int, Any]]:
         """By name and then by leaf, the columns that depend only on a single tree's leaf."""
@@ -143,12 +139,25 @@ class Reasons:
         words = wording.get(self.model.features[feature].name, _PLACEHOLDER)
         return words.replace(_PLACEHOLDER, condition)
 
-    def compute(self, sheet: Sheet) -> dict[str, Vector]:
-        """The columns that depend on more than a leaf: those of an ensemble or of linear leaves."""
+    def contributions(self, sheet: Sheet) -> list[Vector]:
+        """What each of the model's used features adds to a row's explained value."""
+        self._put_own(sheet)
+        return [self._contribution(sheet, feature) for feature in self._features]
+
+    def _put_own(self, sheet: Sheet) -> None:
+        sheet.put({"own": sheet.choice(self._head) if len(self._quantities) > 1 else _zero(sheet)})
+
+    def compute(self, sheet: Sheet, known: Sequence[Vector] | None = None) -> dict[str, Vector]:
+        """The columns that depend on more than a leaf: those of an ensemble or of linear leaves.
+
+        `known` are the `contributions`, if they were computed elsewhere.
+        """
         if self.model.is_lookup:
             return {}
-        sheet.put({"own": sheet.choice(self._head) if len(self._quantities) > 1 else _zero(sheet)})
-        sheet.put({f"added_{one}": self._contribution(sheet, one) for one in self._features})
+        parts = self.contributions(sheet) if known is None else known
+        sheet.put({f"added_{one}": part for one, part in zip(self._features, parts, strict=True)})
+        if known is not None:
+            self._put_own(sheet)
         ranks = range(min(self._count, len(self._features)))
         for rank in ranks:
             self._pick(sheet, rank)
@@ -173,11 +182,22 @@ class Reasons:
         branches = [(sheet["own"] == index, value) for index, value in enumerate(values)]
         return sheet.rows.cases(branches[:-1], values[-1])
 
+    @cached_property
+    def _tables(self) -> list[dict[int, dict[int, Array]]]:
+        """Per quantity, by feature and by tree that uses it: what it has added at each node."""
+        found: list[dict[int, dict[int, Array]]] = []
+        for by_tree in self._added:
+            found.append({feature: {} for feature in self._features})
+            for tree, nodes in enumerate(by_tree):
+                for feature in {feature for node in nodes for feature in node}:
+                    table = np.array([node.get(feature, 0.0) for node in nodes])
+                    found[-1][feature] |= {tree: table} if table.any() else {}
+        return found
+
     def _contribution(self, sheet: Sheet, feature: int) -> Vector:
         values = []
-        for quantity, by_tree in zip(self._quantities, self._added, strict=True):
-            tables = ([node.get(feature, 0.0) for node in nodes] for nodes in by_tree)
-            parts = [sheet.by_leaf(tree, table) for tree, table in enumerate(tables) if any(table)]
+        for quantity, tables in zip(self._quantities, self._tables, strict=True):
+            parts = [sheet.by_leaf(tree, table) for tree, table in tables[feature].items()]
             parts += self._linear_parts(sheet, quantity, feature)
             values.append(total(parts or [_zero(sheet)]))
         return self._own(sheet, values)
@@ -193,7 +213,7 @@ class Reasons:
             distance = input_value(rows, term) - rows.number(term.fill)
             if term.level is None:
                 distance = rows.cases([(rows.is_missing(feature), _zero(sheet))], distance)
-            slope = sheet.by_leaf(0, slopes)
+            slope = sheet.by_leaf(0, np.array(slopes))
             parts.append(rows.cases([(slope != 0, slope * distance)], _zero(sheet)))
         return parts
 

@@ -1,15 +1,16 @@
 """SQL text that scores a table which is not at hand."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import ibis
 from sqlglot import exp
 
+from duckopt.files import has_table_ending
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Feature
 from duckopt.scoring.columns import IBIS_TYPES, Table
-from duckopt.scoring.compiler import output_names, score_table
+from duckopt.scoring.compiler import CLASH, output_names, score_table
 from duckopt.scoring.dialects import DUCKDB, Dialect, dialect_named
 from duckopt.scoring.names import is_plain, string
 from duckopt.scoring.writing import compile_sql
@@ -37,7 +38,7 @@ def table_named(name: str) -> exp.Table:
 
     Plain words stay unquoted, so that each engine folds their case in its own way.
     """
-    if name.lower().endswith((".csv", ".tsv", ".parquet", ".json", ".gz")):
+    if has_table_ending(name) or name.lower().endswith(".json"):
         return exp.Table(this=exp.to_identifier(name, quoted=True))
     found = _PARTS.fullmatch(name)
     parts = [part for part in found.groups() if part] if found else [f'"{name}"']
@@ -69,15 +70,11 @@ def features_read(*models: Model) -> list[Feature]:
 
 
 def scoring_sql(
-    model: Model,
-    source: exp.Expression,
-    dialect: Dialect,
-    prefix: str = "",
-    extend: Callable[[Model, Table, Dialect, str], Table] = score_table,
+    model: Model, source: exp.Expression, dialect: Dialect, prefix: str = "", **more: str
 ) -> str:
-    """The SELECT that adds the model's output columns to all those of `source`."""
-    table = placeholder_table(model)
-    scored = extend(model, table, dialect, prefix)
+    """The SELECT that adds the model's outputs to the columns of `source`, which has `more`."""
+    table = placeholder_table(model, **more)
+    scored = score_table(model, table, dialect, prefix)
     return widened_sql(table, scored, source, dialect, pretty=not model.is_ensemble)
 
 
@@ -115,8 +112,7 @@ def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[s
     # COLUMNS must match something, so it also matches a column of our own, known by its type.
     taken = "|".join(map(re.escape, ("__duckopt_own", *outputs)))
     clashing = f"COLUMNS({string(f'(?i)^(?:{taken})$')})"
-    clash = "The data already has a column '%s'. Pass `prefix` to rename the output columns."
-    faults = [(f"typeof({clashing}) <> 'BIT[]'", f"printf({string(clash)}, alias({clashing}))")]
+    faults = [(f"typeof({clashing}) <> 'BIT[]'", f"printf({string(CLASH)}, alias({clashing}))")]
     for kind in dict.fromkeys(feature.type for feature in features):
         names = ", ".join(string(feature.name) for feature in features if feature.type == kind)
         column, wrong = f"COLUMNS([{names}])", string(_MISREAD_TYPES.get(kind, _NO_NUMBERS))

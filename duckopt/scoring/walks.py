@@ -10,6 +10,7 @@ threshold's special codes. A leaf is its own child. The nodes of all trees are n
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 
@@ -23,6 +24,9 @@ from duckopt.scoring.linear_forms import LinearForms, split_terms
 
 # From this many rows and steps on, compiled code repays the time that it takes to load.
 COMPILED_ROWS, COMPILED_STEPS = 20_000, 1_000_000
+_LOADING_STEPS = 50_000_000
+# Once it is loaded, far fewer do.
+_KERNEL, _LOADED_STEPS = "duckopt_udfs.walking", 20_000
 # Rows times trees in one piece, which stays in the processor's cache.
 _PIECE, _LEAST_ROWS, _MOST_ROWS = 2**16, 1024, 2**14
 _STEPS_PER_THREAD = 1_000_000
@@ -130,7 +134,10 @@ class Walk:
         return self._forms is None or self._is_large(rows)
 
     def _is_large(self, rows: ArrayRows) -> bool:
-        return rows.n_rows >= COMPILED_ROWS and rows.n_rows * self._n_steps >= COMPILED_STEPS
+        n_steps = rows.n_rows * self._n_steps
+        if _KERNEL in sys.modules and self._forms is None:
+            return n_steps >= _LOADED_STEPS and rows.n_rows > 1
+        return n_steps >= (COMPILED_STEPS if rows.n_rows >= COMPILED_ROWS else _LOADING_STEPS)
 
     def each_piece(self, rows: ArrayRows, read: Callable[[Array], Array]) -> Iterator[Array]:
         """What `read` makes of the (tree, row) leaves of each piece of the rows, in order."""

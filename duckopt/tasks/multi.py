@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from duckopt.model.tree import Node, Tree
 from duckopt.tasks.rows import Expression, steady
-from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term, is_negligible
 from duckopt_udfs import losses
 from duckopt_udfs.layout import Floats
 
@@ -35,7 +35,7 @@ class MultiTask(Task):
         The largest is 1, so a single part keeps its own loss to the last digit.
         """
         baselines = np.array([part.baseline(own[0]) for part, own in self._split(total[None])])
-        shares = np.where(baselines > 1e-14 * total[WEIGHT], self._weights, 0.0)
+        shares = np.where([is_negligible(one, total) for one in baselines], 0.0, self._weights)
         scales = np.divide(shares, baselines, out=np.zeros(len(shares)), where=shares > 0)
         self.scales = steady(scales / scales.max()) if scales.any() else scales
 

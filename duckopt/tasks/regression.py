@@ -59,8 +59,12 @@ class Regression(Task):
         return round(16 * (self.scale.mean - self.scale.centre) / self.scale.unit) / 16
 
     def predict(self, sums: Floats) -> Node:
-        mean = min(max(sums[_RAW] / sums[_WEIGHT], self.scale.low), self.scale.high)
-        return Node(scores=(float(mean),), choices=(0,))
+        return Node(scores=(float(self.means(sums[None])[0]),), choices=(0,))
+
+    def means(self, sums: Floats) -> Floats:
+        """Each leaf's mean target."""
+        means = sums[:, _RAW] / sums[:, _WEIGHT]
+        return np.asarray(np.clip(means, self.scale.low, self.scale.high))
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         if criterion != "mse":

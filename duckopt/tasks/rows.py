@@ -1,7 +1,7 @@
 """The training rows, as a task sees them while it sets itself up."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -72,6 +72,8 @@ class Rows:
 
     table: Expression
     fetch: Callable[[Expression], pa.Table]
+    # A query with so many rows, in pieces. Another engine refuses to give too many.
+    batches: Callable[[Expression, int], Iterator[pa.RecordBatch]]
     targets: Mapping[str, tuple[Target, ...]]
     # The user's weight divided by `weight_unit`, which brings its mean near 1.
     weight: Expression | None

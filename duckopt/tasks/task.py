@@ -56,6 +56,11 @@ class Minimum(NamedTuple):
 WEIGHT, COUNT = -2, -1
 
 
+def is_negligible(loss: float, sums: Floats) -> bool:
+    """Whether the loss of the rows with these sums is zero but for rounding."""
+    return bool(loss <= 1e-14 * sums[WEIGHT])
+
+
 class Task(ABC):
     """Turns rows into sums, and sums into costs and predictions.
 

@@ -13,17 +13,16 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
-from duckopt.model.model import Status
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
 from duckopt.tasks.policy import Policy
 from duckopt.tasks.rows import steady
-from duckopt.tasks.task import WEIGHT
+from duckopt.tasks.task import WEIGHT, is_negligible
 from duckopt.training.drafts import Draft
 from duckopt.training.encoding import Encoding, minimums
 from duckopt.training.jobs import Crew
-from duckopt.training.leaves import Ledger, Summed, is_negligible, sum_cells
-from duckopt.training.optimal import Fitted
+from duckopt.training.leaves import Ledger, Summed, sum_cells
+from duckopt.training.optimal import Fitted, search_status
 from duckopt.training.pruning import first_best, objective
 from duckopt.training.restarts import Race
 from duckopt.training.settings import Settings
@@ -114,13 +113,7 @@ def fit_capped(
     ]
     values = [objective(tree, settings.cp) for tree in finished]
     best = first_best(values)
-    return Fitted(finished[best], _status(settings, crew), values[best], settings.cp, ())
-
-
-def _status(settings: Settings, crew: Crew) -> Status:
-    if crew.runner.was_cut_short:
-        return "time_limit"
-    return "local_optimum" if settings.localsearch else "greedy"
+    return Fitted(finished[best], search_status(settings, crew), values[best], settings.cp, ())
 
 
 def assign(ledger: Ledger, summed: Summed, cp: float | None, keeps_root: bool = False) -> Tree:

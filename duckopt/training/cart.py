@@ -1,6 +1,5 @@
 """Growing and pruning one CART tree, alone or as a part of a forest or of AdaBoost."""
 
-import heapq
 import threading
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,13 +38,6 @@ class Grown(NamedTuple):
     surrogates: dict[int, tuple[Surrogate, ...]]
 
 
-class PruningPath(NamedTuple):
-    """The values of `ccp_alpha` at which the tree shrinks, and its impurity from each on."""
-
-    ccp_alphas: Floats
-    impurities: Floats
-
-
 class Grower:
     """Grows trees on one table under any weights. Several threads may call it at once."""
 
@@ -60,7 +52,7 @@ class Grower:
         impurity, settings, total = self.impurity, self.settings, float(weights.sum())
         nursery = Nursery(
             table=self._table,
-            entries=impurity.entries(weights),
+            entries=impurity.entries(weights)._replace(counts=self.rows.counts),
             loss=impurity.loss(settings.min_rows, settings.min_weight_share * total),
             growth=settings.growth._replace(
                 min_gain=settings.growth.min_gain * total / impurity.unit,
@@ -114,38 +106,3 @@ def _prune(nodes: Records, losses: Floats, price: float) -> Indices:
             heirs[lowers[node] : lowers[node] + 2] = heirs[node]
             nodes["lower"][node] = 0
     return heirs
-
-
-def pruning_path(grown: Grown) -> PruningPath:
-    """Collapse the split that saves the least per leaf, again and again (Breiman and others)."""
-    lowers = grown.tree.nodes["lower"].tolist()
-    own = (grown.figures.losses / grown.figures.weights[0]).tolist()
-    below, n_splits, parents = list(own), [0] * len(own), [-1] * len(own)
-    for node, lower in reversed(list(enumerate(lowers))):
-        if lower:
-            below[node] = below[lower] + below[lower + 1]
-            n_splits[node] = 1 + n_splits[lower] + n_splits[lower + 1]
-            parents[lower] = parents[lower + 1] = node
-
-    def link(node: int) -> tuple[float, int, int]:
-        return max(own[node] - below[node], 0.0) / n_splits[node], node, n_splits[node]
-
-    heap = sorted(link(node) for node, lower in enumerate(lowers) if lower)
-    steps = [(0.0, below[0])]
-    while n_splits[0]:
-        alpha, node, size = heapq.heappop(heap)
-        above = [node]
-        while parents[above[-1]] >= 0:
-            above.append(parents[above[-1]])
-        if not all(n_splits[one] for one in above):
-            continue
-        if size != n_splits[node]:
-            # Collapsing a weaker link below can only have strengthened this one.
-            heapq.heappush(heap, link(node))
-            continue
-        rise = own[node] - below[node]
-        for one in above:
-            below[one] += rise
-            n_splits[one] -= size
-        steps.append((max(alpha, steps[-1][0]), below[0]))
-    return PruningPath(*np.array(steps).T)

@@ -13,8 +13,6 @@ from duckopt.training.settings import FeatureRule
 from duckopt.training.thresholds import threshold
 from duckopt_udfs.layout import Bytes, Floats, Indices
 
-_FORCED_UPPER = {"always_left": False, "always_right": True}
-
 
 class Observed(NamedTuple):
     """A kernel's split, with what it saw of the training cells. See `Survey`."""
@@ -36,7 +34,7 @@ class Codebook:
         self, index: int, feature: Feature, rule: FeatureRule, distinct: Array, has_missing: bool
     ) -> None:
         self.index, self.feature, self.rule = index, feature, rule
-        self._forced = _FORCED_UPPER.get(rule.missing)
+        self._forced = rule.forced_upper
         if feature.scale == "categoric":
             is_free = np.ones(len(distinct), bool)
         elif rule.special_codes:

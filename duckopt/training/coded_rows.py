@@ -1,10 +1,9 @@
 """Every training row in memory, as a code per feature with its target and weight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,10 +11,12 @@ import pyarrow.compute as pc
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import Feature
 from duckopt.pushdown.aggregation import aggregate, cell_budget
+from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.stability import check_count
 from duckopt.pushdown.sums import floats, level_keys
 from duckopt.scoring.arrays import Array
+from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import number
 from duckopt.tasks.task import Task
 from duckopt.training.bins import Bins
@@ -31,7 +32,6 @@ FINE_BINS = 4095
 _SAMPLE_PER_BIN, _LEAST_SAMPLE = 16, 30_000
 # On fewer values than this, handing work to threads takes longer than doing it.
 _WORTH_THREADS = 200_000
-_FORCED_SIDES = {"always_left": 0, "always_right": 1}
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,16 @@ class CodedRows:
     targets: Floats
     # None if all are 1.
     weights: Floats | None
+    # How many of the table's rows each stands for. Empty if all are 1.
+    counts: Floats = field(default_factory=lambda: np.zeros(0))
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def n_rows(self) -> int:
+        """How many of the table's rows they stand for."""
+        return round(self.counts.sum()) or len(self)
 
     @cached_property
     def table(self) -> Table:
@@ -56,6 +63,7 @@ class CodedRows:
             self.codes if self.codes.dtype == kind else np.zeros((0, 0), kind)
             for kind in (np.uint8, np.uint16, np.uint32)
         )
+        sides = [book.rule.forced_upper for book in self.books]
         n_codes = np.array([book.n_codes for book in self.books], np.int64)
         return Table(
             narrow,
@@ -63,7 +71,7 @@ class CodedRows:
             exact,
             n_free=np.array([book.n_free for book in self.books], np.int64),
             n_codes=n_codes,
-            forced=np.array([_FORCED_SIDES.get(b.rule.missing, -1) for b in self.books], np.int64),
+            forced=np.array([-1 if side is None else side for side in sides], np.int64),
             offsets=np.r_[0, np.cumsum(n_codes)],
             positions=np.concatenate([np.zeros(0), *(book.positions() for book in self.books)]),
         )
@@ -94,15 +102,7 @@ def read_rows(
     budget = cell_budget(found, task)
     wanted = budget if max_bins is None else max(_LEAST_SAMPLE, _SAMPLE_PER_BIN * max_bins)
     cells = aggregate(found, task, min(wanted, budget))
-    max_bins = max_bins or (FINE_BINS if cells.is_sampled else len(cells))
-    books = [Bins(cells, i, rule, max_bins) for i, rule in enumerate(rules) if rule.can_split]
-    books = [book for book in books if book.n_codes > 1]
-    features = tuple(
-        msgspec.structs.replace(
-            one, levels=rule.special_codes or one.levels, refuses_missing=rule.missing == "none"
-        )
-        for one, rule in zip(cells.features, rules, strict=True)
-    )
+    features, books = _books(cells, rules, max_bins or (FINE_BINS if cells.is_sampled else None))
     rows = CodedRows(features, books, *_stream(found, task, books, runner))
     hashes = np.zeros(len(rows), np.uint64)
     for column in (*rows.codes, rows.targets.view(np.uint64)):
@@ -110,6 +110,35 @@ def read_rows(
     if rows.weights is not None:
         mix_in(rows.weights.view(np.uint64), hashes)
     return rows.take(np.argsort(hashes))
+
+
+def code_cells(
+    cells: CellTable, task: Task, rules: Sequence[FeatureRule], max_bins: int | None
+) -> CodedRows:
+    """The cells in the place of the rows. A numeric target is each one's mean."""
+    features, books = _books(cells, rules, max_bins)
+    codes = _new_codes(books, len(cells))
+    for own, book in zip(codes, books, strict=True):
+        ranks = cells.ranks[book.index].astype(np.int64)
+        values = pa.array(cells.distinct[book.index])
+        own[:] = book.encode(values.take(pa.array(ranks - 1, mask=ranks == 0)))
+    targets = task.means(cells.values.T) if isinstance(task, Regression) else cells.slots[0] * 1.0
+    return CodedRows(features, books, codes, targets, cells.weights.copy(), cells.counts.copy())
+
+
+def _books(
+    cells: CellTable, rules: Sequence[FeatureRule], max_bins: int | None
+) -> tuple[tuple[Feature, ...], list[Bins]]:
+    """The features, and the bins of those that can be split. Without a limit, a bin per value."""
+    limit = max_bins or len(cells)
+    books = [Bins(cells, index, rule, limit) for index, rule in enumerate(rules) if rule.can_split]
+    features = tuple(map(FeatureRule.applied_to, rules, cells.features))
+    return features, [book for book in books if book.n_codes > 1]
+
+
+def _new_codes(books: Sequence[Bins], n_rows: int) -> Array:
+    kind = np.min_scalar_type(max((book.n_codes for book in books), default=1) - 1)
+    return np.empty((len(books), n_rows), kind)
 
 
 def _stream(
@@ -121,8 +150,7 @@ def _stream(
     columns["y"] = number(rows.targets["y"][0]) if labels is None else level_keys(task)["key0"]
     if rows.weight is not None:
         columns["weight"] = rows.weight
-    kind = np.min_scalar_type(max((book.n_codes for book in books), default=1) - 1)
-    codes, targets = np.empty((len(books), rows.n_rows), kind), np.empty(rows.n_rows)
+    codes, targets = _new_codes(books, rows.n_rows), np.empty(rows.n_rows)
     weights = None if rows.weight is None else np.empty(rows.n_rows)
 
     def encode(batch: pa.RecordBatch, span: slice, place: int) -> None:

@@ -10,6 +10,7 @@ from duckopt.training.drafts import Draft
 from duckopt.training.encoding import Encoding
 from duckopt.training.folds import Fold
 from duckopt.training.leaf_models import LeafModels, fit_moments
+from duckopt.training.pruning import collapse_points
 from duckopt_udfs.layout import Flags, Floats, Ints, Problem
 
 
@@ -23,30 +24,6 @@ class Curve(NamedTuple):
     def at(self, cps: Floats) -> Floats:
         """(cp, part)."""
         return self.losses[np.searchsorted(self.steps, cps, "right")]
-
-
-def collapse_points(lowers: Ints, gains: Floats, sizes: Floats) -> Floats:
-    """Per node, the cp from which its split is pruned; 0 for a leaf.
-
-    Nodes come parents first, with the upper child after the lower. A leaf's size is 0, and a
-    split's is its complexity. `gains` is the fall in loss from each split alone.
-    """
-    points, children = np.zeros(len(lowers)), lowers.tolist()
-    # Per subtree, the groups of splits that go together, as (cp, gain, size) by rising cp.
-    groups: dict[int, list[tuple[float, float, float]]] = {}
-    splits = np.flatnonzero(sizes).tolist()
-    for node in reversed(splits):
-        below = sorted(groups.pop(children[node], []) + groups.pop(children[node] + 1, []))
-        gain, size = float(gains[node]), float(sizes[node])
-        while below and below[-1][0] >= gain / size:
-            _, more_gain, more_size = below.pop()
-            gain, size = gain + more_gain, size + more_size
-        points[node] = max(gain / size, 0.0)
-        groups[node] = [*below, (gain / size, gain, size)]
-    for node in splits:
-        for child in (children[node], children[node] + 1):
-            points[child] = min(points[child], points[node])
-    return points
 
 
 class _ConstantLeaves:
@@ -140,7 +117,7 @@ def validation_curve(
             encoding.leaf_models, draft, leaves, fold
         )
     gains = fall(judge.losses()) / max(task.baseline(fitted[0]), 1e-300)
-    points = collapse_points(lowers, gains, draft.complexities)
+    points = collapse_points(np.c_[lowers, lowers + 1], gains, draft.complexities)
     if problem.rules.root_feature >= 0 and size > 1:
         points[0] = np.inf
     steps = np.unique(points[(points > 0) & (points < np.inf)])

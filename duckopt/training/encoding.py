@@ -4,10 +4,8 @@ from copy import copy
 from functools import cached_property
 
 import numpy as np
-from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
-from duckopt.model.schema import Feature
 from duckopt.model.splits import Split
 from duckopt.model.tree import Node, Tree, assemble
 from duckopt.pushdown.cells import CellTable
@@ -32,6 +30,7 @@ from duckopt_udfs.layout import (
     Problem,
     Rules,
 )
+from duckopt_udfs.ordering import sort_cells, thin_order
 
 # Sums of weights that reach a minimum may fall short of it in their last digits.
 _SLACK = 1 - 1e-9
@@ -66,14 +65,7 @@ class Encoding:
                 zip(table.features, settings.rules, table.distinct, table.ranks, strict=True)
             )
         ]
-        self.features: tuple[Feature, ...] = tuple(
-            replace(
-                book.feature,
-                levels=book.rule.special_codes or book.feature.levels,
-                refuses_missing=book.rule.missing == "none",
-            )
-            for book in books
-        )
+        self.features = tuple(book.rule.applied_to(book.feature) for book in books)
         self.books = [book for book in books if book.rule.can_split and book.n_codes > 1]
         self.is_monotone = any(book.rule.direction for book in self.books)
         if self.is_monotone and task.ratio_tallies() is None:
@@ -129,8 +121,10 @@ class Encoding:
     def cells(self) -> Cells:
         """All the cells."""
         table, n_searched = self.table, len(self.task.searched)
-        codes = np.array([book.codes[table.ranks[book.index]] for book in self.books], np.uint32)
-        codes = codes.reshape(len(self.books), len(table))
+        codes = np.empty((len(self.books), len(table)), np.uint32)
+        for book, own in zip(self.books, codes, strict=True):
+            own[:] = book.codes[table.ranks[book.index]]
+        n_codes = np.array([book.n_codes for book in self.books], np.int64)
         places = np.full(table.n_sums, -1)
         places[self._sums] = np.arange(len(self._sums))
         slots = places[table.slots]
@@ -143,9 +137,9 @@ class Encoding:
             floors[part] = self.task.floors(alone[:, :n_searched])
         return Cells(
             codes=codes,
-            order=_sort_cells(codes),
+            order=_sorted_cells(codes, n_codes),
             n_free=np.array([book.n_free for book in self.books], np.int64),
-            n_codes=np.array([book.n_codes for book in self.books], np.int64),
+            n_codes=n_codes,
             slots=slots.astype(np.uint32),
             values=values,
             weights=table.weights.copy(),
@@ -263,8 +257,8 @@ def take(cells: Cells, shares: Floats) -> Cells:
     """The cells with a positive share, each scaled by it."""
     is_kept = shares > 0
     kept = np.flatnonzero(is_kept)
-    positions = (np.cumsum(is_kept) - 1).astype(np.uint32)
-    order = positions[cells.order[is_kept[cells.order]]]
+    order = np.empty(len(cells.order) * len(kept) + 1, np.uint32)
+    thin_order(cells.order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, order)
     if formulas := cells.formulas:
         formulas = formulas._replace(
             inputs=formulas.inputs[kept], regressors=formulas.regressors[kept]
@@ -272,7 +266,7 @@ def take(cells: Cells, shares: Floats) -> Cells:
     return cells._replace(
         formulas=formulas,
         codes=cells.codes.take(kept, axis=1),
-        order=order.reshape(len(cells.order), len(kept)),
+        order=order[:-1].reshape(len(cells.order), len(kept)),
         slots=cells.slots.take(kept, axis=1),
         values=cells.values.take(kept, axis=1) * shares[kept],
         weights=cells.weights[kept] * shares[kept],
@@ -280,9 +274,7 @@ def take(cells: Cells, shares: Floats) -> Cells:
     )
 
 
-def _sort_cells(codes: Indices) -> Indices:
-    """A stable argsort of each row. Sorting code and position as one number is far quicker."""
-    keys = codes.astype(np.uint64) << np.uint64(32)
-    keys |= np.arange(codes.shape[1], dtype=np.uint64)
-    keys.sort(axis=1)
-    return keys.astype(np.uint32)
+def _sorted_cells(codes: Indices, n_codes: Ints) -> Indices:
+    order = np.empty_like(codes)
+    sort_cells(codes, n_codes, np.empty(n_codes.max(initial=0) + 1, np.uint32), order)
+    return order

@@ -21,7 +21,7 @@ from duckopt.scoring.arrays import ArrayScorer, find_leaves
 from duckopt.scoring.cases import leaf_expression
 from duckopt.scoring.compiler import TableScorer, project
 from duckopt.scoring.formulas import Algebra, Vector, total
-from duckopt.tasks.task import WEIGHT, Task
+from duckopt.tasks.task import Task, is_negligible
 from duckopt.training.leaf_models import Part, parts_of
 from duckopt_udfs import losses
 from duckopt_udfs.layout import TINY, Floats
@@ -48,11 +48,8 @@ class _Outcome(NamedTuple):
 def with_losses(tree: Tree, task: Task, sums: Floats, costs: Floats) -> Tree:
     """The tree with each node's loss on the scale of the objective, given its kernel's cost."""
     baseline = task.baseline(sums[0])
-    scaled = (
-        (costs + task.omitted_loss(sums)) / baseline
-        if baseline > 1e-14 * sums[0, WEIGHT]
-        else 0 * costs
-    )
+    is_flat = is_negligible(baseline, sums[0])
+    scaled = 0 * costs if is_flat else (costs + task.omitted_loss(sums)) / baseline
     pairs = zip(tree.nodes, np.where(np.abs(scaled) < 1e-13, 0.0, scaled).tolist(), strict=True)
     return replace(tree, nodes=tuple(replace(node, loss=loss) for node, loss in pairs))
 

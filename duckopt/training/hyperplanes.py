@@ -113,7 +113,7 @@ class PlaneInputs:
 def _inputs_of(table: CellTable, book: Codebook) -> Iterator[Input]:
     """None for a feature that a plane could not send where its rule or its infinities must go."""
     ranks, values = table.ranks[book.index], table.distinct[book.index]
-    if book.rule.missing.startswith("always") and not ranks.all():
+    if book.rule.forced_upper is not None and not ranks.all():
         return
     if book.feature.scale == "numeric":
         if len(values) > 1 and np.abs(values[[0, -1]].astype(float)).max() < 1e150:

@@ -12,7 +12,7 @@ from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import sum_by
 from duckopt.scoring.arrays import find_leaves
 from duckopt.scoring.cases import leaf_expression
-from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, is_negligible
 from duckopt.training.encoding import minimums
 from duckopt.training.linear_leaves import fit_formulas
 from duckopt.training.monotonic import merge_disorder
@@ -58,7 +58,7 @@ class Ledger:
         by_leaf = [np.zeros((len(tree.nodes), sums.shape[1])) for tree in trees]
         for target, leaves in zip(by_leaf, groups.T, strict=True):
             np.add.at(target, leaves, sums)
-        return [Summed(tree, add_up(tree, sums)) for tree, sums in zip(trees, by_leaf, strict=True)]
+        return [Summed(tree, tree.add_up(sums)) for tree, sums in zip(trees, by_leaf, strict=True)]
 
     def repair(self, summed: Summed, limits: Sequence[Minimum]) -> Summed:
         """Remove each split that has a child too small for a leaf. Its other child moves up."""
@@ -84,10 +84,7 @@ class Ledger:
 
     def annotate(self, summed: Summed) -> Tree:
         """The tree with each node's counts, loss and prediction. An empty node has its parent's."""
-        read = summed.sums.copy()
-        for index, _ in summed.tree.splits():
-            for child in summed.tree.children(index):
-                read[child] = read[child if read[child, COUNT] else index]
+        read = summed.sums[summed.tree.stand_ins((summed.sums[:, COUNT] > 0).tolist())]
         task, unit = self.task, self.found.rows.weight_unit
         nodes = [
             replace(
@@ -119,19 +116,7 @@ class Ledger:
 def sum_cells(cells: CellTable, tree: Tree) -> Summed:
     """A tree's sums over some cells."""
     by_leaf = cells.sum_by(find_leaves(tree, cells.rows), len(tree.nodes))
-    return Summed(tree, add_up(tree, by_leaf))
-
-
-def is_negligible(loss: float, sums: Floats) -> bool:
-    """Whether a loss is zero but for rounding."""
-    return bool(loss <= 1e-14 * sums[WEIGHT])
-
-
-def add_up(tree: Tree, sums: Floats) -> Floats:
-    """Give each split the sum of its children's rows, in place."""
-    for index, _ in reversed(list(tree.splits())):
-        sums[index] = sums[index + 1] + sums[tree.nodes[index].upper]
-    return sums
+    return Summed(tree, tree.add_up(by_leaf))
 
 
 def finish(ledger: Ledger, summed: Summed, settings: Settings) -> Tree:

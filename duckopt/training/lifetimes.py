@@ -33,11 +33,9 @@ def with_curves(
     died = whole.times[whole.deaths > 0]
     before = np.searchsorted(died, horizons, "right")
     times = np.union1d(whole.death_quantiles(n_points), died[before[before > 0] - 1])
-    nodes, ends = list(tree.nodes), list(range(len(tree.nodes)))
-    for index, _ in reversed(list(tree.splits())):
-        ends[index] = ends[nodes[index].upper]
+    nodes, ends = list(tree.nodes), tree.ends()
     for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
-        table = counts.table(index, ends[index])
+        table = counts.table(index, ends[index] - 1)
         if not len(table.times):
             # In a refit, a node that no row reaches predicts as its parent does.
             nodes[index] = replace(node, scores=nodes[path[-1][0]].scores)

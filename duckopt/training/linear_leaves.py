@@ -40,13 +40,9 @@ def fit_formulas(
         sum_moments(found.rows, task, place, regressors_of(found.columns, task), moments)
     else:
         moments = LeafModels(task, cells).moments(find_leaves(tree, cells.rows), len(tree.nodes))
-    for index, _ in reversed(list(tree.splits())):
-        moments[index] = moments[index + 1] + moments[tree.nodes[index].upper]
-    is_filled, read = sums[:, COUNT] > 0, np.arange(len(sums))
-    for index, _ in tree.splits():
-        for child in tree.children(index):
-            read[child] = child if is_filled[child] else read[index]
-    models = _Models(task, moments[read])
+    is_filled = sums[:, COUNT] > 0
+    read = tree.stand_ins(is_filled.tolist())
+    models = _Models(task, tree.add_up(moments)[read])
     rows = models.shorten(task.omitted_loss(sums[read]))
     tree = replace(tree, nodes=tuple(map(with_formulas, tree.nodes, rows)))
     errors, penalties = models.errors() * is_filled, models.penalties() * is_filled

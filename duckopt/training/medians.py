@@ -30,11 +30,8 @@ def fit_medians(tree: Tree, found: Profile, scale: Scale, epsilon: float) -> Tre
     )
     leaves = floats(result["leaf"]) if "leaf" in keys else np.zeros(len(result))
     nodes, baseline = list(tree.nodes), best_constant(values, weights, epsilon)[1]
-    for index, node in enumerate(nodes):
-        last = index
-        while tree.nodes[last].split is not None:
-            last = tree.nodes[last].upper
-        if (own := (index <= leaves) & (leaves <= last)).any():
+    for index, (node, end) in enumerate(zip(tree.nodes, tree.ends(), strict=True)):
+        if (own := (index <= leaves) & (leaves < end)).any():
             best, loss = best_constant(values[own], weights[own], epsilon)
             nodes[index] = replace(node, scores=(best,), loss=loss / baseline if baseline else 0.0)
     return Tree(tuple(nodes))

@@ -5,7 +5,6 @@ rows than it saw, over new rows, or after pruning.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from duckopt.model.schema import Feature
 from duckopt.model.splits import Hyperplane
@@ -21,14 +20,10 @@ def merge_disorder(
 ) -> Tree:
     """Merge leaves, cheapest first, until none has its `score` out of order with another's."""
     while directions and (parents := _disordered_parents(tree, features, directions, score)):
-        tree = collapse(tree, {min(parents, key=partial(_gain, tree))})
+        below = tree.add_up([node.loss for node in tree.nodes])
+        gains = {parent: tree.nodes[parent].loss - below[parent] for parent in parents}
+        tree = collapse(tree, {min(gains, key=gains.__getitem__)})
     return tree
-
-
-def _gain(tree: Tree, top: int) -> float:
-    below = [leaf for leaf, path in enumerate(tree.paths()) if top in dict(path)]
-    losses = [tree.nodes[node].loss for node in below if tree.nodes[node].split is None]
-    return tree.nodes[top].loss - sum(losses)
 
 
 def _disordered_parents(

@@ -67,9 +67,9 @@ def fit_tree(
     values = [objective(t, settings.cp) + (anchor.charge(t) if anchor else 0) for t in finished]
     best = finished[first_best(values)]
     value = objective(best, settings.cp)
-    status = _status(encoding, settings, crew, best, value)
-    if anchor and status == "optimal":
-        status = "local_optimum"
+    status = search_status(settings, crew)
+    if status == "local_optimum" and not anchor and _is_proved(encoding, settings, best, value):
+        status = "optimal"
     return Fitted(best, status, value, settings.cp, _alternatives(ledger, encoding, field))
 
 
@@ -85,12 +85,11 @@ def _alternatives(ledger: Ledger, encoding: Encoding, field: Sequence[Draft]) ->
     return tuple(ledger.annotate(sum_cells(encoding.table, tree)) for tree in trees)
 
 
-def _status(encoding: Encoding, settings: Settings, crew: Crew, tree: Tree, value: float) -> Status:
+def search_status(settings: Settings, crew: Crew) -> Status:
+    """How a search ended, short of any proof."""
     if crew.runner.was_cut_short:
         return "time_limit"
-    if not settings.localsearch:
-        return "greedy"
-    return "optimal" if _is_proved(encoding, settings, tree, value) else "local_optimum"
+    return "local_optimum" if settings.localsearch else "greedy"
 
 
 def _is_proved(encoding: Encoding, settings: Settings, tree: Tree, value: float) -> bool:

@@ -27,7 +27,7 @@ from duckopt.scoring.cases import leaf_expression
 from duckopt.scoring.columns import TableRows
 from duckopt.scoring.formulas import Vector
 from duckopt.tasks.task import COUNT, Minimum, Task
-from duckopt.training.leaves import add_up, sum_cells
+from duckopt.training.leaves import sum_cells
 from duckopt.training.pruning import prune
 from duckopt.training.settings import FeatureRule
 from duckopt.training.thresholds import shortest_decimal, threshold
@@ -46,6 +46,8 @@ _MAX_DEPTH, _MAX_WRITTEN_LEAVES = 6, 600
 _CHANCE_CELLS, _SLIGHT = 5, 1e-4
 # A minimum is sharp if this many bins either way cost this many standard errors more.
 _SHARP_BINS, _SHARP_ERRORS = 4, 3
+# Zooming in takes a pass over all rows, so it must stand to save this share of the tree's loss.
+_WORTH_A_PASS = 1e-3
 # A row counts only in the first window that it meets, so leaves aim a little above their minimums.
 _MARGIN = 1.001
 
@@ -104,36 +106,38 @@ def refine(
             break
         by_leaf, histograms = _count(found, task, tree, windows)
         prices, nodes = task.prices(np.where(by_leaf[:, [COUNT]] > 0, by_leaf, cells.total)), {}
+        stake = 0.0
         # Lower splits go first, since they can mend a small leaf by moving fewer rows.
         for index in sorted(windows, reverse=True):
             own, window, split = histograms[index], windows.pop(index), tree.nodes[index].split
             assert isinstance(split, Cut)
             regrets = ((prices[own.lower] - prices[own.upper]) * own.sums).sum(axis=1)
             shortfalls = _shortfalls(own, by_leaf, limits, window.n_bins)
-            start, stop, following = _best_edges(window, own, regrets, shortfalls)
+            start, stop, following, gain = _best_edges(window, own, regrets, shortfalls)
             nodes[index] = replace(
                 tree.nodes[index], split=_move(found.features, split, window, start, stop)
             )
             np.subtract.at(by_leaf, own.current, own.sums)
             np.add.at(by_leaf, np.where(own.bins < start, own.lower, own.upper), own.sums)
             if following:
-                windows[index] = following
+                windows[index], stake = following, stake + gain
         tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
-        tree, windows = _without_idle(task, tree, by_leaf, windows)
+        is_settled = stake <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum()
+        tree, windows = _without_idle(task, tree, by_leaf, {} if is_settled else windows)
     return tree
 
 
 def _gains(task: Task, cells: CellTable, tree: Tree) -> Floats:
     """Per node, what its subtree saves on the sample."""
     losses = task.losses(sum_cells(cells, tree).sums)
-    return losses - add_up(tree, losses.copy())
+    return losses - tree.add_up(losses.copy())
 
 
 def _without_idle(
     task: Task, tree: Tree, by_leaf: Floats, windows: dict[int, Window]
 ) -> tuple[Tree, dict[int, Window]]:
     """Drop the subtrees that save nothing on all rows, so that later queries read fewer columns."""
-    sums = add_up(tree, by_leaf)
+    sums = tree.add_up(by_leaf)
     losses = task.losses(sums) / max(task.baseline(sums[0]), 1e-300)
     costed = [replace(node, loss=loss) for node, loss in zip(tree.nodes, losses, strict=True)]
     # A node's `n_rows` carries its old id through the pruning.
@@ -149,11 +153,10 @@ def _without_idle(
 def _first_windows(
     tree: Tree, cells: CellTable, rules: tuple[FeatureRule, ...]
 ) -> dict[int, Window]:
-    windows, paths, ends = {}, tree.paths(), list(range(1, len(tree.nodes) + 1))
+    windows, paths, ends = {}, tree.paths(), tree.ends()
     leaves = find_leaves(tree, cells.rows)
     depth = min(_MAX_DEPTH, _MAX_WRITTEN_LEAVES // len(tree.leaves()))
     for index, split in reversed(list(tree.splits())):
-        ends[index] = ends[tree.nodes[index].upper]
         if not isinstance(split, Cut) or len(paths[index]) >= depth:
             continue
         if isinstance(split, Threshold) and rules[split.feature].cut_points is not None:
@@ -249,8 +252,8 @@ def _shortfalls(own: Histogram, by_leaf: Floats, limits: Sequence[Minimum], n_bi
 
 def _best_edges(
     window: Window, own: Histogram, regrets: Floats, shortfalls: Floats
-) -> tuple[int, int, Window | None]:
-    """The first and last edge of the best run, and the window for another query if one may pay."""
+) -> tuple[int, int, Window | None, float]:
+    """The first and last edge of the best run, any window for another query, and its promise."""
     n_bins = window.n_bins
     costs = np.r_[0.0, np.cumsum(np.bincount(own.bins, regrets, n_bins))]
     allowed = np.where(shortfalls <= shortfalls.min() + 1e-9, costs, np.inf)
@@ -259,14 +262,17 @@ def _best_edges(
     while stop < n_bins and is_best[stop + 1]:
         stop += 1
     if (start == 0) != (stop == n_bins):
-        return start, stop, window._replace(first=window.first + start - n_bins // 2)
+        return start, stop, window._replace(first=window.first + start - n_bins // 2), math.inf
     low, high = max(start - _SHARP_BINS, 0), min(stop + _SHARP_BINS, n_bins)
     near = (low <= own.bins) & (own.bins < high)
     error = math.sqrt((regrets[near] ** 2 / own.sums[near, COUNT]).sum() / 2)
     is_sharp = min(costs[low], costs[high]) - costs[start] > _SHARP_ERRORS * error
     if not is_sharp or (window.is_whole and window.step == 1):
-        return start, stop, None
-    return start, stop, Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole)
+        return start, stop, None, 0.0
+    # The best cut inside a bin saves at most about half of what moving a whole bin costs.
+    gain = (max(costs[max(start - 1, 0)], costs[min(stop + 1, n_bins)]) - costs[start]) / 2
+    zoomed = Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole)
+    return start, stop, zoomed, float(gain)
 
 
 def _move(features: Sequence[Feature], split: Cut, window: Window, start: int, stop: int) -> Cut:

@@ -155,14 +155,12 @@ def refit(
         np.where(np.isnan(own), term.fill, own) for own, term in zip(columns, inputs, strict=True)
     ]
     rows, leaves = np.column_stack(filled)[copies], find_leaves(tree, cells.rows)[copies]
-    blocks, start, ends = [], 0, list(range(len(tree.nodes)))
-    for index, _ in reversed(list(tree.splits())):
-        ends[index] = ends[tree.nodes[index].upper]
+    blocks, start, ends = [], 0, tree.ends()
     for part, head in zip(parts_of(task), task.heads, strict=True):
         sample = _Sample(rows, _targets(task, cells, part, head)[copies], weights)
         block = []
         for index, node in enumerate(tree.nodes):
-            own = sample.take(np.flatnonzero((index <= leaves) & (leaves <= ends[index])))
+            own = sample.take(np.flatnonzero((index <= leaves) & (leaves < ends[index])))
             means: Any = (node.details or {}).get("mean", node.scores)[start : start + head.width]
             block.append(_fit_node(refitter, own, head, np.array(means)))
         blocks.append(block)

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from duckopt.model.schema import Feature
+
 
 class FeatureRule(NamedTuple):
     """How the search may use one feature."""
@@ -14,6 +18,16 @@ class FeatureRule(NamedTuple):
     cut_points: tuple[int | float, ...] | None = None
     # 1 if predictions may only rise with the feature, -1 if they may only fall.
     direction: int = 0
+
+    @property
+    def forced_upper(self) -> bool | None:
+        """Whether missing values must go to the upper child, or None if each split may choose."""
+        return {"always_left": False, "always_right": True}.get(self.missing)
+
+    def applied_to(self, feature: Feature) -> Feature:
+        """The feature with what scoring needs to know of this rule."""
+        levels = self.special_codes or feature.levels
+        return replace(feature, levels=levels, refuses_missing=self.missing == "none")
 
 
 class PlaneFamily(NamedTuple):

@@ -54,13 +54,10 @@ class Slider:
     def _move(self, tree: Tree, choices: Ints, room: Floats) -> Tree | None:
         leaves = find_leaves(tree, self._cells.rows)
         present = self._totals(np.arange(len(leaves)), choices[leaves])
-        total, ends, moves = present.sum(axis=1), list(range(len(tree.nodes))), []
+        total, ends, moves = present.sum(axis=1), tree.ends(), []
         bar = total[0] - 1e-9 * self._cells.total[WEIGHT] if all(total[1:] <= room) else np.inf
         for index, split in reversed(list(tree.splits())):
-            ends[index] = ends[tree.nodes[index].upper]
-            picks = self._movable(
-                split, np.flatnonzero((index <= leaves) & (leaves <= ends[index]))
-            )
+            picks = self._movable(split, np.flatnonzero((index <= leaves) & (leaves < ends[index])))
             if len(picks):
                 others = total - present[:, picks].sum(axis=1)
                 cost, moved = self._best_cut(tree, index, choices, picks, others, room)

@@ -107,8 +107,7 @@ class Anchor:
             return None
         feature, rule = features[book.index], book.rule
         kinds = {(one.type.replace("integer", "float")[:5], one.scale) for one in (was, feature)}
-        barred = {"always_left": True, "always_right": False}.get(rule.missing)
-        if len(kinds) > 1 or split.missing_upper == barred:
+        if len(kinds) > 1 or rule.forced_upper not in (None, split.missing_upper):
             return None
         if feature.scale == "numeric" and feature.levels != was.levels:
             return None

@@ -23,6 +23,13 @@ def add_scaled(target: Floats, factor: float, source: Floats) -> None:
 
 
 @reassociated
+def scale(vector: Floats, factor: float) -> None:
+    """Multiply a vector."""
+    for index in range(len(vector)):
+        vector[index] *= factor
+
+
+@reassociated
 def fill(target: Floats, value: float) -> None:
     """Set every element."""
     for index in range(len(target)):

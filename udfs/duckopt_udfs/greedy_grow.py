@@ -24,7 +24,7 @@ def _search(nursery: Nursery, plot: Plot, tree: Sapling, node: int) -> None:
     fork, order, scan = tree.nodes[node], plot.order, plot.scan
     rows = plot.rows[fork["start"] : fork["stop"]]
     gather(nursery.entries, rows, plot.gathered, tree.sums[node])
-    if not open_node(nursery, scan, tree, node, float(len(rows))):
+    if not open_node(nursery, scan, tree, node, tree.sums[node, len(scan.total) - 1]):
         return
     if _is_pure(nursery.entries.targets, rows):
         return

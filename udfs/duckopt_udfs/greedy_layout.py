@@ -1,8 +1,8 @@
 """The arrays of greedy trees, which may be of any depth and grow on every row of a table.
 
 Codes are as in `layout`. A row adds its weight to one *slot* (its class, or slot 0), perhaps a
-value to sum 1, and 1 to the last sum. A *run* is the weight, value and count of some rows that
-share a *key*: their code, shifted left, and their slot.
+value to sum 1, and its count to the last sum. A *run* is the weight, value and count of some rows
+that share a *key*: their code, shifted left, and their slot.
 """
 
 from typing import NamedTuple
@@ -63,6 +63,7 @@ class Entries(NamedTuple):
     weights: Floats
     values: Floats
     targets: Floats  # a node in which these are all equal stays a leaf
+    counts: Floats = np.zeros(0)  # how many of the table's rows each stands for, if not 1
 
 
 class Growth(NamedTuple):
@@ -158,7 +159,11 @@ def new_plot(nursery: Nursery, n_rows: int) -> Plot:
         spare=np.empty(n_rows + 1, np.uint32),
         turns=np.empty(BLOCK, np.uint8),
         gathered=Entries(
-            np.zeros(n_rows, np.uint16), np.empty(n_rows), np.zeros(n_rows), np.empty(0)
+            np.zeros(n_rows, np.uint16),
+            np.empty(n_rows),
+            np.zeros(n_rows),
+            np.empty(0),
+            np.empty_like(nursery.entries.counts),
         ),
         histogram=np.zeros((min(n_keys, BINS_PER_ROW * n_rows), 3)),
         sorting=np.empty((2, n_runs), np.uint64),

@@ -41,7 +41,10 @@ def gather(entries: Entries, rows: Indices, gathered: Entries, sums: Floats) -> 
             weight += gathered.weights[place]
             value += gathered.values[place]
         sums[WEIGHT], sums[VALUE] = weight, value
-    sums[len(sums) - 1] = len(rows)
+    sums[len(sums) - 1] = 0 if len(entries.counts) else len(rows)
+    for place in range(len(rows) if len(entries.counts) else 0):
+        gathered.counts[place] = entries.counts[rows[place]]
+        sums[len(sums) - 1] += gathered.counts[place]
 
 
 @kernel
@@ -91,14 +94,14 @@ def _sort_by_code(plot: Plot, count: int, n_codes: int) -> int:
 @kernel
 def _fill_runs(codes: NDArray[Any], n_codes: int, shift: int, rows: Indices, plot: Plot) -> int:
     slots, weights, values = plot.gathered.slots, plot.gathered.weights, plot.gathered.values
-    bits = np.uint64(shift)
+    bits, counts = np.uint64(shift), plot.gathered.counts
     if n_codes << shift <= BINS_PER_ROW * len(rows):
         histogram = plot.histogram[: n_codes << shift]
         for place in range(len(rows)):
             key = np.uint64(codes[rows[place]]) << bits | np.uint64(slots[place])
             histogram[key, WEIGHT] += weights[place]
             histogram[key, VALUE] += values[place]
-            histogram[key, COUNT] += 1.0
+            histogram[key, COUNT] += counts[place] if len(counts) else 1.0
         count = read_histogram(histogram, plot.scan)
         for key in plot.scan.keys[:count]:
             histogram[key, WEIGHT] = histogram[key, VALUE] = histogram[key, COUNT] = 0.0
@@ -110,7 +113,8 @@ def _fill_runs(codes: NDArray[Any], n_codes: int, shift: int, rows: Indices, plo
     for run in range(len(rows)):
         origin = items[run] & _LOW_HALF
         keys[run] = items[run] >> _HALF << bits | np.uint64(slots[origin])
-        runs[run, WEIGHT], runs[run, VALUE], runs[run, COUNT] = weights[origin], values[origin], 1.0
+        runs[run, WEIGHT], runs[run, VALUE] = weights[origin], values[origin]
+        runs[run, COUNT] = counts[origin] if len(counts) else 1.0
     return len(rows)
 
 

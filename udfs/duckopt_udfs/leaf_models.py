@@ -197,14 +197,6 @@ def fit_model(
     return estimate, penalty
 
 
-@inline
-def _score(formula: Floats, regressors: Floats) -> float:
-    total = 0.0
-    for index in range(len(formula)):
-        total += formula[index] * regressors[index]
-    return total
-
-
 @kernel
 def _class_price(loss: Loss, number: int, scores: Floats, label: int) -> float:
     """What a unit of a class costs under a term, given the scores of the term's classes."""
@@ -223,7 +215,7 @@ def _class_price(loss: Loss, number: int, scores: Floats, label: int) -> float:
         return float(math.log(total) + top - own)
     first, price, least = int(term["parameter"]), 0.0, np.inf
     for action in range(first, first + (int(term["floor"]) or len(loss.matrix))):
-        expected = _score(scores, loss.matrix[action])
+        expected = dot(scores, loss.matrix[action])
         if expected < least:
             price, least = loss.matrix[action, label], expected
     return price
@@ -234,7 +226,7 @@ def _prescription_cost(model: Floats, own: Floats, given: int, mean: float, fact
     """Per unit of weight, for a cell with this treatment and mean outcome."""
     n_treatments, chosen, least, fitted = len(model) // 3, given, np.inf, 0.0
     for treatment in range(n_treatments):
-        outcome = _score(model[n_treatments + treatment], own)
+        outcome = dot(model[n_treatments + treatment], own)
         fitted = outcome if treatment == given else fitted
         if outcome < least:
             chosen, least = treatment, outcome
@@ -254,7 +246,7 @@ def price_by_model(cells: Cells, loss: Loss, desk: Desk, cell: int, model: Float
             if not start <= slot < stop:
                 continue
             if kind == SQUARED and slot > start:
-                fitted = _score(model[slot], own)
+                fitted = dot(model[slot], own)
                 cost += term["scale"] * fitted * (weight * fitted - 2.0 * value)
             elif kind == PRESCRIPTION and (slot - start) * 3 // (stop - start) == 1:
                 given, factor = slot - start - (stop - start) // 3, term["parameter"]
@@ -264,7 +256,7 @@ def price_by_model(cells: Cells, loss: Loss, desk: Desk, cell: int, model: Float
                 scores = desk.scores[: stop - start]
                 for label in range(len(scores)):
                     is_absent = model[start + label, 0] == ABSENT
-                    scores[label] = ABSENT if is_absent else _score(model[start + label], own)
+                    scores[label] = ABSENT if is_absent else dot(model[start + label], own)
                 cost += term["scale"] * value * _class_price(loss, number, scores, slot - start)
     return cost
 

@@ -125,6 +125,7 @@ def _add_cheapest_costs(
 
 @vectorised
 def combine(sums: Floats, factors: Floats, out: Floats, count: int) -> None:
+    """Write each lane's sums, weighted by `factors` and added up."""
     for lane in range(count):
         out[lane] = 0.0
     for index in range(len(sums)):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from duckopt_udfs.algebra import fill
+from duckopt_udfs.algebra import fill, scale
 from duckopt_udfs.benches import MAX_INPUTS, Sheet
 from duckopt_udfs.jit import kernel, reassociated
 from duckopt_udfs.layout import PLANE, THRESHOLD, Cells, Floats, Formulas, Indices, Tree
@@ -88,13 +88,6 @@ def _screen(sheet: Sheet, formulas: Formulas, family: int, plane: Floats) -> Non
             if 0.0 < merits[index] < least:
                 weakest, least = index, merits[index]
         merits[weakest] = 0.0
-
-
-@reassociated
-def scale(vector: Floats, factor: float) -> None:
-    """Multiply a vector."""
-    for index in range(len(vector)):
-        vector[index] *= factor
 
 
 @kernel

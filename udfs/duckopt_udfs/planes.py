@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt_udfs.algebra import assign, fill
+from duckopt_udfs.algebra import assign, fill, scale
 from duckopt_udfs.benches import Sheet
 from duckopt_udfs.chance import uniform
 from duckopt_udfs.jit import inline, kernel
@@ -40,7 +40,6 @@ from duckopt_udfs.plane_sheets import (
     gather_cells,
     gather_inputs,
     read_split,
-    scale,
     write_weights,
 )
 from duckopt_udfs.plane_terms import Tariff, appraise, count_terms, snap, thin_out
@@ -141,13 +140,7 @@ def _polish(sheet: Sheet, rules: PlaneRules, tariff: Tariff, best: Floats, least
         leave_out_missing(sheet, weights)
         if stage == 0:
             scale(weights, 2.0)
-            smooth(
-                sheet,
-                weights,
-                sheet.size[1],
-                _STEPS - 1,
-                False,
-            )
+            smooth(sheet, weights, sheet.size[1], _STEPS - 1, False)
         else:
             project(sheet, weights, sheet.margins[: sheet.size[1]])
             for slot in range(1, len(best)):

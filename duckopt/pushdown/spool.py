@@ -4,6 +4,8 @@ import mmap
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
+from itertools import chain
 
 import pyarrow as pa
 
@@ -17,10 +19,10 @@ class Spool:
         self._lock = threading.Lock()
         self.last_used = time.monotonic()
 
-    def add(self, batch: pa.RecordBatch) -> None:
+    def add(self, batch: pa.RecordBatch | pa.Table) -> None:
         """Append some rows."""
         with self._lock:
-            self._writer.write_batch(batch)
+            self._writer.write(batch)
             self.last_used = time.monotonic()
 
     def table(self) -> pa.Table:
@@ -34,3 +36,13 @@ class Spool:
     def discard(self) -> None:
         """Give up the file."""
         self._file.close()
+
+
+def spooled(batches: Iterable[pa.RecordBatch | pa.Table]) -> pa.Table:
+    """One or more batches as a table that is mapped from a file."""
+    rest = iter(batches)
+    first = next(rest)
+    spool = Spool(first.schema)
+    for batch in chain([first], rest):
+        spool.add(batch)
+    return spool.table()

@@ -1,0 +1,60 @@
+"""CART on a table whose rows are to stay in their engine.
+
+The tree grows on the cells. As for an optimal tree, its upper thresholds and its leaves are then
+settled on all rows.
+"""
+
+from dataclasses import replace
+
+from duckopt.model.tree import Tree
+from duckopt.pushdown.aggregation import cell_budget
+from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.profile import Profile
+from duckopt.tasks.hinge import Hinge
+from duckopt.tasks.task import WEIGHT, Task
+from duckopt.training.cart import Grower
+from duckopt.training.encoding import minimums
+from duckopt.training.leaves import Ledger
+from duckopt.training.medians import fit_medians
+from duckopt.training.pruning import collapse, prune
+from duckopt.training.refinement import refine
+from duckopt.training.settings import FeatureRule, Settings
+
+# About what growing on every row takes: two copies of its codes, and buffers.
+_BYTES_PER_VALUE, _BYTES_PER_ROW = 4, 80
+_MOST_BYTES = 4 * 2**30
+
+
+def stays_in_engine(found: Profile, task: Task) -> bool:
+    """Whether there are too many rows to fetch from another engine, or to hold from DuckDB."""
+    n_rows = found.rows.n_rows
+    if found.source.relate is None:
+        return n_rows > cell_budget(found, task)
+    return n_rows * (_BYTES_PER_VALUE * len(found.features) + _BYTES_PER_ROW) > _MOST_BYTES
+
+
+def settle(
+    found: Profile,
+    task: Task,
+    cells: CellTable,
+    grower: Grower,
+    rules: tuple[FeatureRule, ...],
+    tree: Tree,
+) -> tuple[Tree, float]:
+    """A tree of the cells as one of all rows, that keeps its limits there, and their impurity."""
+    found, wanted = replace(found, features=grower.rows.features), grower.settings
+    if min_weight := wanted.min_weight_share:
+        min_weight *= found.rows.aggregate(weight=found.rows.total())["weight"]
+    least = Settings(rules, minbucket=wanted.min_rows, min_weight=min_weight)
+    limits, ledger = minimums(task, least), Ledger(found, task, cells)
+    if cells.is_sampled and not (wanted.growth.is_random or grower.runner.is_out_of_time()):
+        grower.runner.stage("Refining")
+        tree = refine(found, task, cells, tree, rules, limits)
+    summed = ledger.repair(ledger.sum([tree])[0], limits)
+    tree, fewest = ledger.annotate(summed), wanted.growth.min_rows_to_split
+    tree = collapse(tree, {index for index, one in enumerate(tree.nodes) if one.n_rows < fewest})
+    if isinstance(task, Hinge):
+        tree = fit_medians(tree, found, task.scale, 0.0)
+    impurity = task.baseline(summed.sums[0]) * grower.impurity.unit / summed.sums[0, WEIGHT]
+    is_pruned = wanted.ccp_alpha > 0 and impurity > 0
+    return prune(tree, wanted.ccp_alpha / impurity) if is_pruned else tree, float(impurity)
