@@ -22,7 +22,7 @@ SIZES = (1_000, 1_000_000)
 NUMBERS = [f"x{index}" for index in range(9)]
 FEATURES = [*NUMBERS, "region"]
 USES = ("predict", "evaluate", "explain")
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = ROOT / "examples" / "penguins.csv"
 
 
@@ -132,24 +132,25 @@ def dbt_interface(arguments, path):
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
         shutil.copytree(ROOT / "sql", project / "dbt_packages" / "duckopt")
-        output = {"type": "duckdb", "path": "db.duckdb", "plugins": [{"module": "duckopt.dbt"}]}
+        output = {"type": "duckdb", "path": "shop.duckdb", "plugins": [{"module": "duckopt.dbt"}]}
         meta = {"target": "label", **arguments}
         files = {
             "dbt_project.yml": json.dumps({"name": "timed", "profile": "p"}),
+            "packages.yml": json.dumps({"packages": [{"local": str(ROOT / "sql")}]}),
             "profiles.yml": json.dumps({"p": {"target": "t", "outputs": {"t": output}}}),
             "models/t.sql": f"{{{{ config(materialized='table') }}}} from '{path.resolve()}'",
-            "models/m.sql": f"{{{{ config(materialized='duckopt_model', meta={meta}) }}}}"
+            "models/m.sql": f"{{{{ config(materialized='duckopt_model', meta={meta}) }}}} "
             "select * from {{ ref('t') }}",
         }
         for name in USES:
-            files[f"models/{name}ed.sql"] = (
-                f"{{{{ config(materialized='table') }}}} {{{{ duckopt.{name}(ref('m'), ref('t')) }}}}"
-            )
+            query = "{{ duckopt." + name + "(ref('m'), ref('t')) }}"
+            files[f"models/{name}ed.sql"] = "{{ config(materialized='table') }} " + query
         (project / "models").mkdir()
         for name, text in files.items():
             (project / name).write_text(text)
         command = [Path(sys.executable).with_name("dbt"), "run", "--no-send-anonymous-usage-stats"]
-        subprocess.run(command, cwd=project, check=True, capture_output=True)
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+        assert not done.returncode, done.stdout
         results = json.loads((project / "target" / "run_results.json").read_text())["results"]
     times = {one["unique_id"].rpartition(".")[2]: one["execution_time"] for one in results}
     return "dbt", times["m"], *(times[f"{name}ed"] for name in USES)
