@@ -125,12 +125,15 @@ def test_a_new_level_goes_the_missing_way(engine):
     assert scored(engine, fit(["a", "b", "c"], [0, 0, 1]), ["c", "z", None]) == [1, 0, 0]
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("name", ["debt, %", 'a"b`c', "order", "âge"])
-def test_names_levels_and_classes_stay_literal(engine, name):
+def test_names_levels_and_classes_stay_literal(engine, name, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("duckopt.pushdown.sources._PORTABLE_NODES", 0)
     for shift in range(2):
         labels = ["Yes" if (index + shift) % 2 else "yes" for index in range(len(LEVELS))]
         tree = fit(LEVELS, labels, name=name)
-        assert scored(engine, tree, LEVELS, name=name, lazily=bool(shift)) == labels
+        assert scored(engine, tree, LEVELS, name=name, lazily=is_large or bool(shift)) == labels
 
 
 def test_one_leaf_scores_every_row_and_an_empty_table(engine):

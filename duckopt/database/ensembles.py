@@ -50,7 +50,8 @@ def scored_sql(
     reasons: Reasons | None = None,
 ) -> str:
     """What `write(source, **more_columns)` gives, with many trees left to the UDF."""
-    if not is_too_large_for_sql(model) or not model.used_features():
+    used = model.used_features()
+    if not (used and is_too_large_for_sql(model, len(used) if reasons else 0)):
         return write(source)
     # With its kernel loaded, even one of DuckDB's small batches takes the compiled walk.
     import duckopt_udfs.walking  # noqa: F401

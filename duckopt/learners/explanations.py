@@ -17,7 +17,7 @@ from duckopt.scoring.reasons import Reasons, Request
 def explained(model: Model, data: Any, request: Request) -> Any:
     """The data with its outputs, rule and reasons: lazy for an Ibis table, and else in Arrow."""
     if is_lazy(data):
-        return explain_table(model, data, dialect_of(data), request)
+        return explain_table(model, data, dialect_of(data, model), request)
     return with_reasons(Reasons(model, request), data)
 
 

@@ -58,7 +58,7 @@ def table(model: Model, data: Any, prefix: str) -> Any:
     from duckopt.scoring.compiler import score_table
 
     if _is_lazy(data):
-        return score_table(model, data, sources.dialect_of(data), prefix)
+        return score_table(model, data, sources.dialect_of(data, model), prefix)
     data = match_columns(model, data)
     if not sources.is_in_memory(data):
         with sources.open_source(data, types=feature_types(model)) as source:
@@ -151,4 +151,4 @@ def _table_scorer(model: Model, data: Any) -> Any:
     from duckopt.pushdown.sources import dialect_of
     from duckopt.scoring.compiler import TableScorer
 
-    return TableScorer(model, data, dialect_of(data))
+    return TableScorer(model, data, dialect_of(data, model))

@@ -14,6 +14,7 @@ import ibis
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
+from duckopt.model.model import Model
 from duckopt.model.schema import FeatureType
 from duckopt.pushdown import frames
 from duckopt.pushdown.engine import (
@@ -35,6 +36,8 @@ Relate = Callable[[str], duckdb.DuckDBPyRelation]
 
 # Rows times columns, from an engine in another process.
 MAX_PULLED_VALUES = 200_000_000
+# Ibis compiles this many nodes in a moment, and can then inspect them or move them to any backend.
+_PORTABLE_NODES = 200
 
 
 @dataclass(frozen=True)
@@ -110,11 +113,14 @@ def is_in_memory(data: object) -> bool:
     )
 
 
-def dialect_of(table: Table) -> Dialect:
-    """The dialect of the backend that an Ibis table would run on."""
+def dialect_of(table: Table, model: Model) -> Dialect:
+    """The dialect to score an Ibis table in: that of the backend that it would run on."""
     backends, _ = table._find_backends()
     name = backends[0].name if backends else "duckdb"
-    return replace(DIALECTS.get(name, Dialect(name)), is_lazy=True)
+    if name not in DIALECTS:
+        return Dialect(name, is_portable=True)
+    is_small = sum(len(tree.nodes) for tree in model.trees) <= _PORTABLE_NODES
+    return replace(DIALECTS[name], is_portable=is_small)
 
 
 @contextmanager

@@ -11,13 +11,17 @@ from duckopt.scoring.compiler import arrow_type, output_names, refuse_clashes
 from duckopt.scoring.formulas import Vector
 from duckopt.scoring.prepared import PreparedModel
 
-# DuckDB takes about a second to plan the SQL of this many nodes.
-_SQL_NODES = 8_000
+# An engine takes about half a second to plan the SQL of this many nodes.
+_SQL_NODES = 5_000
 
 
-def is_too_large_for_sql(model: Model) -> bool:
-    """Whether an ensemble's SQL would take longer to plan than its rows take to stream."""
-    return model.is_ensemble and sum(len(tree.nodes) for tree in model.trees) > _SQL_NODES
+def is_too_large_for_sql(model: Model, n_copies: int = 0) -> bool:
+    """Whether an ensemble is quicker to walk than to plan.
+
+    Its SQL has each tree once per score, and `n_copies` more times.
+    """
+    size = sum(len(tree.nodes) * (len(tree.nodes[0].scores) + n_copies) for tree in model.trees)
+    return model.is_ensemble and size > _SQL_NODES
 
 
 def feature_columns(model: Model, rows: TableRows) -> dict[str, Vector]:

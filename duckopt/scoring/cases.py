@@ -37,7 +37,7 @@ def case_expression(
             results[index] = results[lower]
         else:
             sizes[index] = sizes[lower] + sizes[upper]
-    is_plain = rows.dialect.is_lazy or top in results
+    is_plain = rows.dialect.is_portable or top in results
     writer = (_Writer if is_plain else _TemplateWriter)(rows, render)
 
     def write(index: int, nesting: int) -> Any:

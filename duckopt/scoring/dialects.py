@@ -26,8 +26,8 @@ class Dialect:
     hides_by: Literal["except", "lateral", "subquery"] = "except"
     # Whether a number with an exponent is a double, so that it needs no cast.
     has_exponents: bool = False
-    # Whether the user's own backend is to compile the expression, and not `compile_sql`.
-    is_lazy: bool = False
+    # Whether an expression may hold only Ibis's own operations, and no `Template`.
+    is_portable: bool = False
 
 
 DUCKDB = Dialect("duckdb", raises="error", uncollate=(("encode",), ("decode",)), has_exponents=True)

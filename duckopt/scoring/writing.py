@@ -1,7 +1,7 @@
 """Turning an Ibis expression into text: Ibis's compiler, and what duckopt adds to it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,8 +9,10 @@ import ibis
 import ibis.expr.datashape as ds
 import ibis.expr.datatypes as dt
 import ibis.expr.operations as ops
+import sqlglot
 import sqlglot.expressions as sge
 from ibis.backends.sql import compilers
+from ibis.backends.sql.compilers.base import SQLGlotCompiler
 from sqlglot.generator import Generator
 
 from duckopt.literals import double
@@ -34,12 +36,14 @@ class Template(ops.Value):  # type: ignore[misc]
     shape = ds.columnar
 
 
-class _Blank(ops.Value):  # type: ignore[misc]
+class Blank(ops.Value):  # type: ignore[misc]
+    """The place of a number in a template's part."""
+
     dtype = dt.float64
     shape = ds.scalar
 
 
-BLANK = _Blank().to_expr()
+BLANK = Blank().to_expr()
 
 
 class _SparkOptions(ibis.config.Config):  # type: ignore[misc]
@@ -67,7 +71,9 @@ def compile_sql(
         hide_by_subqueries(query)
     for node in reversed(list(query.find_all(sge.Var))):
         if "parts" in node.args:
-            _fill(node, compiler.dialect, pretty)
+            text = node.this if pretty else _LINE_BREAK.sub(" ", node.this)
+            line_break = Generator.SENTINEL_LINE_BREAK if pretty else "\n"
+            node.set("this", _fill(text, node.args.pop("parts"), compiler.dialect, line_break))
     return str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
 
 
@@ -88,14 +94,22 @@ def _double_sql(dialect: Dialect) -> str:
     return str(cast.sql(compiler.dialect)).replace("1.5", "{}")
 
 
-def _fill(template: Any, dialect: Any, pretty: bool) -> None:
-    """Write a template's parts into it, now that their columns have their final names."""
-    parts = [part.sql(dialect) for part in template.args.pop("parts")]
-    if pretty:
-        # sqlglot would indent what follows a line break, even inside a string.
-        parts = [part.replace("\n", Generator.SENTINEL_LINE_BREAK) for part in parts]
-    text = template.this if pretty else _LINE_BREAK.sub(" ", template.this)
-    template.set("this", text.format(*(part.split(_GAP) for part in parts)))
+def _fill(text: str, parts: Sequence[Any], dialect: Any, line_break: str = "\n") -> str:
+    """A template's SQL. `line_break` stands for those in its parts' names and strings."""
+    written = (part.sql(dialect).replace("\n", line_break) for part in parts)
+    return text.format(*(part.split(_GAP) for part in written))
+
+
+def _visit_template(compiler: Any, op: Any, *, text: str, parts: Any, dtype: Any) -> Any:
+    """How the user's own backend compiles a template."""
+    sql = _fill(_LINE_BREAK.sub(" ", text), parts, compiler.dialect)
+    # sqlglot may indent what follows a line break, unless it knows that to be in a string.
+    return sqlglot.parse_one(sql, compiler.dialect) if "\n" in sql else sge.Var(this=sql)
+
+
+# Ibis's compilers find the rule for an operation by its name.
+SQLGlotCompiler.visit_Template = _visit_template
+SQLGlotCompiler.visit_Blank = lambda compiler, op: sge.Var(this=_GAP)
 
 
 @cache
@@ -109,9 +123,6 @@ def _compiler(dialect: Dialect) -> Any:
             node = sge.Var(this=text)
             node.set("parts", list(parts))
             return node
-
-        def visit__Blank(self, op: Any) -> Any:
-            return sge.Var(this=_GAP)
 
         def visit_Cast(self, op: Any, *, arg: Any, to: Any) -> Any:
             text = op.arg.value if isinstance(op.arg, ops.Literal) and to.is_float64() else None

@@ -39,7 +39,10 @@ class _DigestCache(FunctionCache):
         return (str(sig), codegen.magic_tuple(), _DIGEST)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        result = super().load_overload(sig, target_context)
+        result = None
+        # numba would first import all that it can compile, which takes longer than a small fit.
+        with self._guard_against_spurious_io_errors():
+            result = self._load_overload(sig, target_context)
         if result is None:
             _announce_compiling()
         return result
