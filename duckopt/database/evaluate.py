@@ -6,15 +6,17 @@ from duckopt.database.calls import Call
 from duckopt.database.functions import Options, TableFunction, types_of
 from duckopt.database.groups import Group, for_each, split
 from duckopt.database.handover import handover_sql
-from duckopt.database.models import learners_in, read_models
+from duckopt.database.models import read_models
 from duckopt.database.results import encode_rows, rows_sql
 from duckopt.database.sources import SOURCE_OPTIONS, source_sql
+from duckopt.errors import DuckoptError
 from duckopt.learners.parameters import TEXT, check
 from duckopt.pushdown.inputs import column_named
 from duckopt.pushdown.sources import Source
 from duckopt.scoring.groups import GROUP
 
 _OPTIONS: Options = {"sample_weight": "text"}
+_HASHES = "model hashes"
 _COLUMNS = {GROUP: "INTEGER", "metric": "VARCHAR", "value": "DOUBLE"}
 
 
@@ -22,12 +24,16 @@ def _plan(call: Call) -> str:
     models = read_models(call)
     types = types_of(models.learners)
     rows = models.matched(source_sql(call, types)) if models.keys else None
-    job = call._replace(arguments=call.arguments | {"model": models.texts}, types=types)
+    # The models may be too large to write into the statement, so `_run` reads them again.
+    job = call._replace(arguments=call.arguments | {_HASHES: models.hashes}, types=types)
     return models.guard(models.labelled(rows_sql(f"({handover_sql(job, rows)})", _COLUMNS)))
 
 
 def _run(call: Call, source: Source) -> str:
-    learners, options = learners_in(tuple(call.arguments["model"])), call.options(_OPTIONS)
+    models, options = read_models(call), call.options(_OPTIONS)
+    if list(models.hashes) != call.arguments[_HASHES]:
+        raise DuckoptError(f"{models.table} has changed since this statement began. Run it again.")
+    learners = models.learners
     for name, value in options.items():
         check(name, value, TEXT)
 

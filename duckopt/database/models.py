@@ -4,6 +4,7 @@ A model is read when the statement is bound, so that its splits can be compiled 
 """
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -123,16 +124,15 @@ def _read_table(cursor: duckdb.DuckDBPyConnection, table: str) -> Models:
     values = [key.of("models") for key in keys]
     found = cursor.sql(
         f"""SELECT CAST(models.{MODEL} AS VARCHAR), {_hash(keys)},
-            [{", ".join(f"CAST({value} AS VARCHAR)" for value in values)}],
-            count(*) OVER (PARTITION BY {", ".join(values) or "true"})
-        FROM {table} AS models ORDER BY {", ".join(values) or "1"}"""
+            [{", ".join(f"CAST({value} AS VARCHAR)" for value in values)}]
+        FROM {table} AS models {f"ORDER BY {', '.join(values)}" if keys else ""}"""
     ).fetchall()
     if not found or any(text is None for text, *_ in found):
         raise DuckoptError(f"{table} holds no committed model, or a NULL one. {_AS_A_VALUE}")
-    texts, hashes, groups, counts = zip(*found, strict=True)
-    if max(counts) > 1:
+    texts, hashes, groups = zip(*found, strict=True)
+    if (most := max(Counter(map(tuple, groups)).values())) > 1:
         where = "for one group" if keys else f"and no column {GROUP_BY!r} that tells them apart"
-        raise DuckoptError(f"{table} has {max(counts):,} models {where}.")
+        raise DuckoptError(f"{table} has {most:,} models {where}.")
     return Models(texts, table, keys, hashes, tuple(map(tuple, groups)))
 
 

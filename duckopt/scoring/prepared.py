@@ -84,7 +84,7 @@ class PreparedModel:
         """(tree, row): each row's leaf in each tree."""
         if self._walk is None or not self._walk.takes(rows):
             return np.array([find_leaves(tree, rows) for tree in self._model.trees])
-        leaves = np.concatenate(list(self._walk.each_piece(rows, lambda piece: piece)), axis=1)
+        leaves = self._walk.by_piece(rows, lambda found, _: found)
         return np.asarray(np.subtract(leaves, self._walk.roots[:, None], dtype=np.intp))
 
     def _check(self, rows: ArrayRows) -> None:
@@ -120,21 +120,29 @@ class PreparedModel:
             return np.array([OneRow(rows).leaf(self._model.trees[0])])
         if self._walk is None or not self._walk.takes(rows):
             return find_leaves(self._model.trees[0], rows)
-        return np.concatenate(list(self._walk.each_piece(rows, lambda leaves: leaves[0])))
+        return np.asarray(self._walk.by_piece(rows, lambda found, _: found)[0])
+
+    @cached_property
+    def _forms(self) -> list[LinearForms]:
+        """Per score, the leaves' formulas for the kernel. Empty if any reads a level."""
+        model, nodes = self._model, self._model.trees[0].nodes
+        scores = range(self._starts[-1] * all(term.level is None for term in model.inputs))
+        return [LinearForms([leaf_terms(model, node, score) for node in nodes]) for score in scores]
 
     def _formulas(self, rows: ArrayRows, algebra: Algebra) -> list[Vector]:
         """The scores of a single tree whose leaves may be linear."""
         model, scores = self._model, range(self._starts[-1])
+        is_large = rows.n_rows >= max(COMPILED_ROWS, COMPILED_STEPS / max(len(model.inputs), 1))
+        if is_large and self._forms and self._walk and self._walk.takes(rows):
+            numbers = rows.numbers({term.feature for term in model.inputs}, len(model.features))
+
+            def compute(leaves: Array, piece: slice) -> Array:
+                return np.array([form.compute(numbers[piece], leaves[0]) for form in self._forms])
+
+            return list(self._walk.by_piece(rows, compute))
         nodes, leaves = model.trees[0].nodes, self._leaves(rows)
         if rows.n_rows == 1:
             return [formulas.leaf_score(algebra, model, nodes[leaves[0]], one) for one in scores]
-        is_large = (
-            rows.n_rows >= COMPILED_ROWS and rows.n_rows * len(model.inputs) >= COMPILED_STEPS
-        )
-        if is_large and all(term.level is None for term in model.inputs):
-            numbers = rows.numbers({term.feature for term in model.inputs}, len(model.features))
-            forms = ([leaf_terms(model, node, score) for node in nodes] for score in scores)
-            return [LinearForms(one).compute(numbers, leaves) for one in forms]
         values = self._scores.take(leaves, axis=1)
         for index, node in enumerate(nodes):
             if node.split is None and node.slopes:
@@ -176,7 +184,7 @@ class PreparedModel:
             return list(sums[:, 0].tolist() if rows.n_rows == 1 else sums)
         if rows.n_rows == 1:
             return list(add_up(self._walk.leaves_of_one(rows)).tolist())
-        return list(np.concatenate(list(self._walk.each_piece(rows, add_up)), axis=1))
+        return list(self._walk.by_piece(rows, lambda found, _: add_up(found)))
 
 
 def _column(values: Vector, n_rows: int) -> Array:

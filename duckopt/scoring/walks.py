@@ -11,7 +11,7 @@ threshold's special codes. A leaf is its own child. The nodes of all trees are n
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 
 import numpy as np
@@ -139,26 +139,28 @@ class Walk:
             return n_steps >= _LOADED_STEPS and rows.n_rows > 1
         return n_steps >= (COMPILED_STEPS if rows.n_rows >= COMPILED_ROWS else _LOADING_STEPS)
 
-    def each_piece(self, rows: ArrayRows, read: Callable[[Array], Array]) -> Iterator[Array]:
-        """What `read` makes of the (tree, row) leaves of each piece of the rows, in order."""
+    def by_piece(self, rows: ArrayRows, read: Callable[[Array, slice], Array]) -> Array:
+        """What `read` makes of the (tree, row) leaves of each piece of the rows, side by side."""
         values, levels = self._inputs(rows)
         n_steps, is_large = rows.n_rows * self._n_steps, self._is_large(rows)
         find = self._through_planes if self._forms else self._compiled
         find = find if is_large else self._by_level
-        size = max(min(_PIECE // len(self.roots), _MOST_ROWS), _LEAST_ROWS if is_large else 1)
+        # Enough rows pass through a large tree to repay bringing it into the cache.
+        least = max(_LEAST_ROWS, len(self.signs) // len(self.roots) // 4) if is_large else 1
+        size = min(max(_PIECE // len(self.roots), least), _MOST_ROWS)
 
         def work(start: int) -> Array:
-            return read(find(values[start : start + size], levels[start : start + size]))
+            piece = slice(start, start + size)
+            return read(find(values[piece], levels[piece]), piece)
 
         starts = range(0, max(rows.n_rows, 1), size)
         n_threads = min(os.cpu_count() or 1, n_steps // _STEPS_PER_THREAD) if is_large else 1
         if n_threads <= 1:
-            yield from map(work, starts)
-            return
+            return np.concatenate(list(map(work, starts)), axis=1)
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(n_threads) as pool:
-            yield from pool.map(work, starts)
+            return np.concatenate(list(pool.map(work, starts)), axis=1)
 
     def leaves_of_one(self, rows: ArrayRows) -> Array:
         """The leaf of a single row in each tree."""

@@ -24,9 +24,9 @@ def walk(
     coded, offsets, table = flips
     roots, depths = trees
     values, levels = rows
-    for start in range(0, len(values), _BLOCK):
-        block, block_levels = values[start : start + _BLOCK], levels[start : start + _BLOCK]
-        for tree in range(len(roots)):
+    for tree in range(len(roots)):
+        for start in range(0, len(values), _BLOCK):
+            block, block_levels = values[start : start + _BLOCK], levels[start : start + _BLOCK]
             nodes = leaves[tree][start : start + _BLOCK]
             for row in range(len(block)):
                 nodes[row] = roots[tree]
