@@ -7,6 +7,7 @@ import duckdb
 import ibis
 import pytest
 
+import duckopt
 from duckopt import DecisionTreeClassifier, DuckoptError, OptimalTreeClassifier
 from duckopt.pushdown.sources import Source, open_source
 from duckopt.training.runner import Runner
@@ -85,8 +86,12 @@ def test_the_bar_names_a_slow_pass_and_its_progress(folder, capsys):
 def test_the_search_keeps_to_the_connections_threads(monkeypatch, n_jobs, n_threads):
     seen, run = set(), Runner.map
     monkeypatch.setattr(Runner, "map", lambda *a: seen.add(a[0].n_threads) or run(*a))
-    with duckdb.connect(config={"threads": 1}) as con:
-        OptimalTreeClassifier(max_depth=2, cp=0, n_jobs=n_jobs).fit(con.sql(ROWS.format(500)), "y")
+    with duckopt.connect(config={"threads": 1}) as con:
+        con.execute(f"CREATE TABLE t AS {ROWS.format(500)}; CREATE VIEW v AS FROM t")
+        OptimalTreeClassifier(max_depth=2, cp=0, n_jobs=n_jobs).fit(con.table("t"), "y")
+        for source in "tv":
+            options = f"max_depth := 2, cp := 0, n_jobs := {n_jobs or 'NULL'}"
+            con.execute(f"FROM duckopt_train('{source}', 'y', {options})").fetchall()
     assert seen == {n_threads}
 
 

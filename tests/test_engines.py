@@ -78,6 +78,12 @@ def test_a_table_within_the_budget_gives_duckdbs_tree(engine, learner, target, o
     assert_same_values(found["predicted"].to_pylist(), expected)
 
 
+def test_an_identifier_of_whole_doubles_is_left_out(engine):
+    rows = generate(200, "if(i > 2, i, 'nan'::DOUBLE) AS shop_id, u0 AS other_id, i > 99 AS y")
+    tree = OptimalTreeClassifier(max_depth=1, **QUICK).fit(engine.table(rows), "y")
+    assert tree.model_.summary.identifiers == ("shop_id",)
+
+
 def test_many_rows_in_few_cells_give_duckdbs_tuned_tree(engine):
     rows = generate(20_000, "i % 11 AS a, 'v' || i % 7 AS b, (a > 4)::INT * (i % 7) + 9 * u0 AS y")
     here, there = (

@@ -192,3 +192,20 @@ def test_scoring_names_what_does_not_fit(penguins):
     assert (
         tree.predict_table(GOOD | {"leaf_id": [1, 2]}, prefix="m_").column_names[-1] == "m_leaf_id"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "is_identifier"),
+    [
+        ("Customer Id", 1, True),
+        ("customerID", 1, True),
+        ("customer_id", 1.0, True),
+        ("customer_id", 0.5, False),
+        ("PAID", 1, False),
+    ],
+)
+def test_an_identifier_is_known_however_it_is_spelt_or_stored(name, step, is_identifier):
+    values = [*(step * n for n in range(198)), *[None if type(step) is int else float("nan")] * 2]
+    rows = pa.table({name: values, "x": [0, 1] * 100, "y": [0] * 100 + [1] * 100})
+    tree = OptimalTreeClassifier(max_depth=1, cp=0).fit(rows, "y")
+    assert tree.model_.summary.identifiers == (name,) * is_identifier

@@ -53,7 +53,9 @@ def _run(call: Call, source: Source) -> str:
         return measure(place, rows)
 
     groups = [group for group in split(source, [GROUP]) if group.values != (None,)]
-    tables = for_each(groups, measure_group, lambda group: f"of model {group.values[0]}")
+    tables = for_each(
+        groups, measure_group, lambda one: f"of model {one.values[0]}", source.threads
+    )
     return encode_rows((row for table in tables for row in table), _COLUMNS)
 
 

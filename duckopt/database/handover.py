@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -17,7 +18,8 @@ from duckopt.database.calls import Call
 from duckopt.database.claims import on_calling_thread
 from duckopt.database.sources import committed_source, file_of, is_stored_table, source_sql
 from duckopt.errors import DuckoptError
-from duckopt.pushdown.sources import Source, open_source
+from duckopt.pushdown.engine import threads_of
+from duckopt.pushdown.sources import Source, source_on
 from duckopt.pushdown.spool import Spool
 from duckopt.scoring.names import string
 
@@ -34,7 +36,7 @@ def handover_sql(call: Call, rows: str | None = None) -> str:
     """A query of one value: what the function's `run` gives for the source, or for `rows`."""
     job, is_file = string(json.dumps(call)), rows is None and file_of(call) is not None
     with call.cursor() as cursor:
-        [(n_threads,)] = cursor.sql("SELECT current_setting('threads')").fetchall()
+        n_threads = threads_of(cursor.sql)
     fingerprint, attempt = "''", "NULL::VARCHAR"
     if is_file or (rows is None and is_stored_table(call)):
         attempt = on_calling_thread(f"__duckopt_read({job}, mark)", "__duckopt_start", n_threads)
@@ -89,13 +91,13 @@ def send(spools: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
 
 
 @contextmanager
-def sent_source(key: str, n_rows: int) -> Iterator[Source]:
-    """The rows that a statement has sent."""
+def sent_source(call: Call, key: str, n_rows: int) -> Iterator[Source]:
+    """The rows that a statement has sent, under the limits of its database."""
     with _spools_lock:
         spool = _spools.pop(key, None)
     if not n_rows:
         raise DuckoptError("The data is empty: it has no rows.")
     if spool is None or len(table := spool.table()) != n_rows:
         raise DuckoptError("The source gave no rows for an hour, so its first ones were dropped.")
-    with open_source(table) as source:
-        yield source
+    with call.cursor() as cursor:
+        yield replace(source_on(cursor, table, {}, {}), threads=threads_of(cursor.sql))

@@ -9,7 +9,7 @@ from duckopt.database.calls import Call
 from duckopt.errors import DuckoptError
 from duckopt.learners.parameters import Form
 from duckopt.pushdown.csv_options import CsvFile
-from duckopt.pushdown.engine import unbound_table
+from duckopt.pushdown.engine import threads_of, unbound_table
 from duckopt.pushdown.sources import Source, Types
 from duckopt.pushdown.tables import OpenFile, is_file_name, open_file
 from duckopt.scoring.statements import table_named
@@ -59,4 +59,5 @@ def committed_source(call: Call) -> Iterator[Source]:
             found = open_file(cursor, file, call.types or {})
         cursor.register("__duckopt_source", found.rows)
         table = unbound_table(found.rows, "__duckopt_source")
-        yield Source.in_duckdb(table, cursor.sql, check_text=found.check_text)
+        threads = threads_of(cursor.sql)
+        yield Source.in_duckdb(table, cursor.sql, check_text=found.check_text, threads=threads)

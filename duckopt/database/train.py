@@ -108,7 +108,8 @@ def _fit_groups(
     columns = [column_named(source, name) for name in features]
     source.check_text([c for c in columns if source.table[c].type().is_string() and c not in names])
     groups = split(source, names)
-    n_jobs = learner.n_jobs if len(groups) == 1 else 1
+    threads = learner.n_jobs or source.threads
+    n_jobs = threads if len(groups) == 1 else 1
 
     def fit_group(group: Group, rows: Source) -> Row:
         row = fit(
@@ -120,7 +121,7 @@ def _fit_groups(
         pairs = zip(names, group.values, strict=True)
         return ", ".join(f"{name} = {'NULL' if text is None else text}" for name, text in pairs)
 
-    return for_each(groups, fit_group, describe, learner.n_jobs, learner.show_progress)
+    return for_each(groups, fit_group, describe, threads, learner.show_progress)
 
 
 def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:

@@ -90,8 +90,9 @@ def _read(job: str, fingerprint: str) -> str | None:
 
 @_scalar("!{}".format)
 def _finish(job: str, spool: str, n_rows: int) -> str:
-    with handover.sent_source(spool, n_rows) as source:
-        return _run(Call(*json.loads(job)), source)
+    call = Call(*json.loads(job))
+    with handover.sent_source(call, spool, n_rows) as source:
+        return _run(call, source)
 
 
 def _run(call: Call, source: Source) -> str:

@@ -57,6 +57,11 @@ def snapshot(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> Iterator[None]
         relate("ROLLBACK")
 
 
+def threads_of(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> int:
+    """How many threads a connection may use."""
+    return int(relate("SELECT current_setting('threads')").fetchall()[0][0])
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Report what DuckDB refuses as duckopt's error, without the generated SQL."""

@@ -12,13 +12,13 @@ import ibis
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.literals import double
 from duckopt.model.limits import MAX_FEATURES, MAX_LEVELS
-from duckopt.model.schema import Feature
+from duckopt.model.schema import NUMBERS, Feature
 from duckopt.pushdown.hashing import chance
 from duckopt.pushdown.inputs import Argument, Inputs, column_named
 from duckopt.pushdown.sources import Source
 from duckopt.pushdown.stability import aggregate_twice
 from duckopt.scoring.columns import Table, TableRows, feature_type, is_missing
-from duckopt.scoring.dialects import exact_text
+from duckopt.scoring.dialects import builtin, exact_text
 from duckopt.tasks.rows import Expression, Rows, Target, number, power_of_two
 
 # Roles that are no targets: the weight, and the column that assigns rows to validation.
@@ -26,7 +26,7 @@ WEIGHT_ROLE, FOLD_ROLE = "sample_weight", "validation"
 
 _IDENTIFIER_ROWS = 100
 _NEARLY_ALL = 0.9
-_ID_NAME = re.compile(r"(.*_)?id", re.IGNORECASE | re.DOTALL)
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z]I[dD]", re.DOTALL)
 # Distinct values are counted among about this many rows, so that memory stays bounded.
 _COUNTED_ROWS = 500_000
 
@@ -190,12 +190,17 @@ def _find_identifiers(found: Profile, may_leave_out: bool) -> tuple[str, ...]:
         index
         for index, feature in enumerate(found.features)
         if feature.type == "text"
-        or (feature.type == "integer" and _ID_NAME.fullmatch(feature.name))
+        or (feature.type in NUMBERS and _ID_NAME.fullmatch(feature.name.strip()))
     ]
     if n_rows < _IDENTIFIER_ROWS or not suspects:
         return ()
     for index in suspects:
         column = found.columns.column(index)
+        if column.type().is_floating():
+            # Gaps and spreadsheets turn whole numbers into doubles.
+            column = ibis.ifelse(found.columns.is_missing(index), ibis.null(), column)
+            whole = builtin("floor", ("float64",), "float64")(column)
+            metrics[f"fractions{index}"] = column.count(where=whole != column)
         is_counted = chance([column], found.source.dialect) < double(share)
         counted = column if share == 1 else ibis.ifelse(is_counted, column, ibis.null())
         metrics |= {f"distinct{index}": counted.nunique(), f"present{index}": column.count()}
@@ -206,7 +211,7 @@ def _find_identifiers(found: Profile, may_leave_out: bool) -> tuple[str, ...]:
         is_text = feature.type == "text"
         is_unique = distinct >= counts[f"counted{index}"] * (_NEARLY_ALL if is_text else 1)
         is_large = distinct / share >= max(_IDENTIFIER_ROWS, counts[f"present{index}"]) / 2
-        if may_leave_out and is_unique and is_large:
+        if may_leave_out and is_unique and is_large and not counts.get(f"fractions{index}"):
             identifiers.append(feature.name)
         elif is_text and distinct / share > 1.1 * MAX_LEVELS:
             raise too_many_levels(feature)

@@ -23,6 +23,7 @@ from duckopt.pushdown.engine import (
     plain_errors,
     private_cursor,
     snapshot,
+    threads_of,
     unbound_table,
 )
 from duckopt.pushdown.frames import Categories
@@ -142,7 +143,7 @@ def open_source(
             yield from _relation_source(data)
         else:
             with private_cursor() as cursor:
-                yield _private_source(cursor, data, arrays or {}, types or {})
+                yield source_on(cursor, data, arrays or {}, types or {})
 
 
 def _lazy_source(table: Table) -> Iterator[Source]:
@@ -185,13 +186,13 @@ def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
 def _guest_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
     """A table on the user's own DuckDB connection."""
     with snapshot(relate):
-        [(threads,)] = relate("SELECT current_setting('threads')").fetchall()
-        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads, **more)
+        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads_of(relate), **more)
 
 
-def _private_source(
+def source_on(
     cursor: duckdb.DuckDBPyConnection, data: Any, arrays: Mapping[str, pa.Array], types: Types
 ) -> Source:
+    """Data that is in no database, made known to a cursor."""
     extras: dict[str, Any] = {"progress": cursor.query_progress}
     if is_path(data):
         data, _, extras["check_text"] = open_file(cursor, data, types)
