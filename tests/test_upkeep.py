@@ -122,6 +122,15 @@ def test_resuming_repeats_no_saved_work_and_refuses_other_data(tmp_path, monkeyp
     assert learner.fit(month(1), "y").to_json() == regressor().fit(month(1), "y").to_json()
 
 
+def test_a_checkpoint_of_another_version_resumes_from_its_start(tmp_path):
+    expected = regressor(checkpoint_dir=tmp_path).fit(month(0), "y").to_json()
+    manifest = tmp_path / "checkpoint.json"
+    older = {"search": "another", "data": "other cells", "is_finished": False}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | older))
+    min(tmp_path.glob("trees-*")).write_bytes(b"trees in a form of that version")
+    assert duckopt.resume_from_checkpoint(tmp_path, month(0)).to_json() == expected
+
+
 def test_a_missing_or_damaged_checkpoint_is_named(tmp_path):
     with pytest.raises(DuckoptError, match="No checkpoint"):
         duckopt.resume_from_checkpoint(tmp_path, month(0))

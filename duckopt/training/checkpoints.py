@@ -68,6 +68,9 @@ class Journal:
             return
         own = Manifest(FORMAT_VERSION, self._call, _fingerprint(cells), _search_version())
         found = read_manifest(self._folder) if (self._folder / _MANIFEST).exists() else None
+        if found and found.search != own.search:
+            # Another version may have made other cells of the same data.
+            found = msgspec.structs.replace(found, data=own.data)
         is_same = found is not None and (found.call, found.data) == (own.call, own.data)
         if found and not is_same and (self._must_resume or not found.is_finished):
             other = "other data" if found.data != own.data else "other parameters"
@@ -137,6 +140,8 @@ def _fingerprint(cells: CellTable) -> str:
 
 
 def _search_version() -> str:
-    folders = [Path(module).parent for module in (__file__, duckopt_udfs.__file__)]
+    package = Path(__file__).parent.parent
+    folders = [package / name for name in ("pushdown", "tasks", "training")]
+    folders.append(Path(duckopt_udfs.__file__).parent)
     sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
