@@ -3,6 +3,8 @@
 The servers are those of the tests, so this needs duckopt[postgres,spark,test].
 """
 
+import hashlib
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -115,13 +117,26 @@ def mllib(options):
     report("shared, median", *(sorted(own)[ROUNDS // 2] for own in zip(*rounds, strict=True)))
 
 
+def fit_from(path, is_cached):
+    """A fit on a file that the system has just read, or has dropped from its cache."""
+    with path.open("rb") as file:
+        if is_cached:
+            hashlib.file_digest(file, "sha1")
+        else:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return isolated(fit_duckopt, path)
+
+
 def growth(options, shapes):
-    header("Rows", "Columns", "Seconds", "Times the first", "Errors", "Peak GB")
-    first = None
-    for n_rows, n_columns in shapes:
-        (seconds, errors), peak = isolated(fit_duckopt, planted_parquet(options, n_rows, n_columns))
-        first = first or seconds
-        row(f"{n_rows:,}", n_columns, seconds, seconds / first, f"{errors:,}", peak)
+    header("File", "Rows", "Columns", "Seconds", "Times the first", "Errors", "Peak GB")
+    for place, is_cached in (("on disk", False), ("just read", True)):
+        first = None
+        for n_rows, n_columns in shapes:
+            path = planted_parquet(options, n_rows, n_columns)
+            (seconds, errors), peak = fit_from(path, is_cached)
+            first = first or seconds
+            row(place, f"{n_rows:,}", n_columns, seconds, seconds / first, f"{errors:,}", peak)
 
 
 def long(options):

@@ -80,6 +80,19 @@ def test_threads_and_row_order_change_nothing(learner, target):
 
 
 @pytest.mark.parametrize(
+    "options", [{}, {"max_depth": 1}, {"max_features": 2, "ccp_alpha": 1e-4}], ids=str
+)
+def test_a_tree_that_threads_grow_in_parts_is_the_same_tree(options):
+    rows = mixed(60_000)
+    learner = duckopt.DecisionTreeRegressor(special_codes={"code": [-9, -8]}, **options)
+    one, several = (
+        learner.with_params(n_jobs=n_jobs).fit(rows, "amount", features=FEATURES).model_.trees
+        for n_jobs in (1, 3)
+    )
+    assert one == several
+
+
+@pytest.mark.parametrize(
     "rules",
     [
         {"special_codes": {"code": [-9, -8]}},

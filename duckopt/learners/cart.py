@@ -1,7 +1,6 @@
 """CART: one greedy tree, pruned by cost and complexity."""
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from duckopt.errors import DuckoptError
@@ -74,7 +73,7 @@ class DecisionTreeLearner(CartLearner):
     family = "cart"
 
     max_bins: int | None = parameter(
-        None, BINS, f"{BINS_DOC} None: every value within the cell budget, and 4,095 beyond."
+        None, BINS, f"{BINS_DOC} None: every value within the cell budget, and 16,383 beyond."
     )
     max_surrogates: int = parameter(
         0, whole(0, 20), "How many other features may stand in where a split's own is missing."
@@ -146,8 +145,7 @@ class DecisionTreeLearner(CartLearner):
         from duckopt.training.saplings import Writer
 
         grower.runner.stage("Growing")
-        grow = partial(grower.grow, grower.rows.weights_or_ones())
-        [grown] = grower.runner.map(grow, [int(self.random_state) % 2**64])
+        grown = grower.grow_alone(int(self.random_state) % 2**64)
         writer = Writer(grower.rows.books, cuts_at_codes=False)
         tree = write(writer, grown, found.rows.weight_unit, is_alone=True)
         return tree, float(grown.figures.losses[0] / grown.figures.weights[0])

@@ -2,13 +2,15 @@
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from duckopt.model.splits import Surrogate
 from duckopt.model.tree import Tree
-from duckopt.training.coded_rows import CodedRows
+from duckopt.training.boughs import spread
+from duckopt.training.coded_rows import WORTH_THREADS, CodedRows
 from duckopt.training.impurities import Impurity
 from duckopt.training.runner import Runner
 from duckopt.training.saplings import Figures, Writer, extend, plant, spanned_leaves, trimmed
@@ -47,7 +49,18 @@ class Grower:
         self.rows, self.impurity, self.settings, self.runner = rows, impurity, settings, runner
         self._table, self._plots = rows.table, threading.local()
 
-    def grow(self, weights: Floats, seed: int, is_essential: bool = False) -> Grown:
+    def grow_alone(self, seed: int) -> Grown:
+        """The one tree of a fit, on all threads unless the order of its splits matters."""
+        weights, runner, settings = self.rows.weights_or_ones(), self.runner, self.settings
+        is_rationed = runner.has_time_limit or settings.growth.max_leaves < len(self.rows)
+        is_large = self.rows.codes.size >= WORTH_THREADS and runner.n_threads > 1
+        if is_large and not (is_rationed or settings.max_surrogates):
+            return self.grow(weights, seed, is_spread=True)
+        return runner.map(partial(self.grow, weights), [seed])[0]
+
+    def grow(
+        self, weights: Floats, seed: int, is_essential: bool = False, is_spread: bool = False
+    ) -> Grown:
         """A tree on the rows with a positive weight. An essential one outlasts the time limit."""
         impurity, settings, total = self.impurity, self.settings, float(weights.sum())
         nursery = Nursery(
@@ -71,6 +84,8 @@ class Grower:
             tree, surrogates = grow_with_surrogates(
                 self.rows, nursery, plot, tree, settings.max_surrogates, halt
             )
+        elif is_spread:
+            tree, surrogates = spread(nursery, plot, tree, self.runner), {}
         else:
             tree, surrogates = extend(nursery, plot, tree, halt), {}
         tree, chosen = trimmed(tree), plot.rows[: len(chosen)].copy()

@@ -28,10 +28,10 @@ from duckopt_udfs.layout import Floats
 
 MAX_ROWS = 2**32 - 2
 # The bins of a tree that is to be exact, on a table too large for that.
-FINE_BINS = 4095
+FINE_BINS = 16_383
 _SAMPLE_PER_BIN, _LEAST_SAMPLE = 16, 30_000
 # On fewer values than this, handing work to threads takes longer than doing it.
-_WORTH_THREADS = 200_000
+WORTH_THREADS = 200_000
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def _stream(
         span = slice(stop, stop := stop + len(batch))
         if stop > rows.n_rows:
             continue
-        each = runner.map if len(batch) * len(books) >= _WORTH_THREADS else map
+        each = runner.map if len(batch) * len(books) >= WORTH_THREADS else map
         list(each(partial(encode, batch, span), range(len(books))))
         target = batch["y"]
         if labels is not None:

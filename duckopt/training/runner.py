@@ -34,6 +34,7 @@ class Runner:
         wanted = n_jobs or -1
         self.n_threads = max(1, wanted if wanted > 0 else cores + 1 + wanted)
         self._takes_all_cores = n_jobs is None
+        self.has_time_limit = time_limit is not None
         self._deadline = np.inf if time_limit is None else time.monotonic() + time_limit
         # Kernels poll these. `halt` ends what is optional, and `abort` everything.
         self.halt, self.abort = np.zeros(1, np.int64), np.zeros(1, np.int64)

@@ -26,17 +26,23 @@ from duckopt_udfs.greedy_layout import (
 from duckopt_udfs.greedy_nodes import add_up, preorder, route
 from duckopt_udfs.layout import NO_FEATURE, Bytes, Floats, Indices, Ints, Records
 
+ALL_SPLITS = 2**62
 _FIRST_NODES = 2**11
 _NO_TURNS = np.zeros(0, np.uint8)
 _NEVER = np.zeros(1, np.int64)
 
 
+def sprout(nursery: Nursery, plot: Plot) -> Sapling:
+    """Room for a tree's first nodes."""
+    n_nodes = min(_FIRST_NODES, 2 << min(nursery.growth.max_depth, 30))
+    n_sides = n_nodes + 4 * plot.scan.sides.shape[1]
+    return new_sapling(n_nodes, len(plot.scan.total), n_sides)
+
+
 def plant(nursery: Nursery, plot: Plot, rows: Indices, seed: int) -> Sapling:
     """A tree that is ready to grow on some rows."""
     plot.rows[: len(rows)] = rows
-    n_nodes = min(_FIRST_NODES, 2 << min(nursery.growth.max_depth, 30))
-    n_sides = n_nodes + 4 * plot.scan.sides.shape[1]
-    tree = new_sapling(n_nodes, len(plot.scan.total), n_sides)
+    tree = sprout(nursery, plot)
     tree.nodes["stop"][0], tree.nodes["seed"][0] = len(rows), seed
     return tree
 
@@ -46,7 +52,7 @@ def extend(
     plot: Plot,
     tree: Sapling,
     halt: Ints = _NEVER,
-    n_splits: int = 2**62,
+    n_splits: int = ALL_SPLITS,
     turns: Bytes = _NO_TURNS,
 ) -> Sapling:
     """Grow a tree, moving it to larger arrays as it needs them. See `grow`."""
