@@ -7,10 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
+from duckopt.model.splits import Threshold
+from duckopt.model.tree import Node, Tree
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.inputs import open_inputs
 from duckopt.pushdown.profile import WEIGHT_ROLE, profile
 from duckopt.training import refinement
+from duckopt.training.settings import FeatureRule
 from paths import splits_of
 
 QUICK = {"cp": 0, "ls_num_tree_restarts": 5}
@@ -239,3 +242,15 @@ def test_thresholds_get_a_second_pass_only_if_it_can_matter(con, monkeypatch, no
     tree = OptimalTreeClassifier(max_depth=1, max_cells=5_000, **QUICK).fit(rows, "y")
     assert len(passes) == n_passes
     assert splits_of(tree)[0].value == pytest.approx(0.4321987, abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [0.48, 0.52])
+def test_a_threshold_is_followed_past_the_end_of_its_window(con, start):
+    rows = create(con, 300_000, x=uniform(1), y=f"(x < 0.5) <> ({uniform(2)} < 0.2)")
+    tree = Tree((Node(Threshold(0, start, False), 2), Node(), Node()))
+    with open_inputs(rows, {"y": "y"}) as inputs:
+        found = profile(inputs, None)
+        task = OptimalTreeClassifier()._task(found.rows)
+        cells = aggregate(found, task, 50_000)
+        moved = refinement.refine(found, task, cells, tree, (FeatureRule(),))
+    assert moved.nodes[0].split.value == pytest.approx(0.5, abs=2e-4)

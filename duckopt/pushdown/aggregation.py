@@ -95,7 +95,8 @@ def _lowest(result: pa.Table, threshold: float, budget: int) -> tuple[pa.Table, 
         threshold = min(threshold, np.partition(priorities, budget)[budget])
     if threshold == math.inf:
         return result, None
-    result = result.filter(pa.array(priorities < threshold))
+    if not (is_kept := priorities < threshold).all():
+        result = result.filter(pa.array(is_kept))
     return result, np.minimum(floats(result["mass"]) * threshold, 1)
 
 

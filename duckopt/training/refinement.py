@@ -46,7 +46,8 @@ _MAX_DEPTH, _MAX_WRITTEN_LEAVES = 6, 600
 _CHANCE_CELLS, _SLIGHT = 5, 1e-4
 # A minimum is sharp if this many bins either way cost this many standard errors more.
 _SHARP_BINS, _SHARP_ERRORS = 4, 3
-# Zooming in takes a pass over all rows, so it must stand to save this share of the tree's loss.
+_LAST_STRETCH = 1 / 8
+# Another window takes a pass over all rows, so it must stand to save this share of the tree's loss.
 _WORTH_A_PASS = 1e-3
 # A row counts only in the first window that it meets, so leaves aim a little above their minimums.
 _MARGIN = 1.001
@@ -106,21 +107,29 @@ def refine(
             break
         by_leaf, histograms = _count(found, task, tree, windows)
         prices, nodes = task.prices(np.where(by_leaf[:, [COUNT]] > 0, by_leaf, cells.total)), {}
-        stake = 0.0
+        stake, ends = 0.0, tree.ends()
         # Lower splits go first, since they can mend a small leaf by moving fewer rows.
         for index in sorted(windows, reverse=True):
             own, window, split = histograms[index], windows.pop(index), tree.nodes[index].split
             assert isinstance(split, Cut)
             regrets = ((prices[own.lower] - prices[own.upper]) * own.sums).sum(axis=1)
             shortfalls = _shortfalls(own, by_leaf, limits, window.n_bins)
-            start, stop, following, gain = _best_edges(window, own, regrets, shortfalls)
+            costs = np.r_[0.0, np.cumsum(np.bincount(own.bins, regrets, window.n_bins))]
+            start, stop = _best_edges(costs, shortfalls, 1e-9 * np.abs(regrets).sum())
             nodes[index] = replace(
                 tree.nodes[index], split=_move(found.features, split, window, start, stop)
             )
             np.subtract.at(by_leaf, own.current, own.sums)
             np.add.at(by_leaf, np.where(own.bins < start, own.lower, own.upper), own.sums)
+            if (start == 0) == (stop == window.n_bins):
+                following, gain = _zoom(window, own, regrets, costs, start, stop)
+            else:
+                side = tree.children(index)[start > 0]
+                left = by_leaf[side : ends[side], COUNT].sum()
+                following, gain = _follow(window, own, costs, start, left)
             if following:
-                windows[index], stake = following, stake + gain
+                windows[index] = following
+                stake += math.inf if shortfalls[start] else gain
         tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
         is_settled = stake <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum()
         tree, windows = _without_idle(task, tree, by_leaf, {} if is_settled else windows)
@@ -250,29 +259,44 @@ def _shortfalls(own: Histogram, by_leaf: Floats, limits: Sequence[Minimum], n_bi
     return shortfalls
 
 
-def _best_edges(
-    window: Window, own: Histogram, regrets: Floats, shortfalls: Floats
-) -> tuple[int, int, Window | None, float]:
-    """The first and last edge of the best run, any window for another query, and its promise."""
-    n_bins = window.n_bins
-    costs = np.r_[0.0, np.cumsum(np.bincount(own.bins, regrets, n_bins))]
+def _best_edges(costs: Floats, shortfalls: Floats, tolerance: float) -> tuple[int, int]:
+    """The first and last edge of the best run."""
     allowed = np.where(shortfalls <= shortfalls.min() + 1e-9, costs, np.inf)
-    is_best = allowed <= allowed.min() + 1e-9 * np.abs(regrets).sum()
+    is_best = allowed <= allowed.min() + tolerance
     start = stop = int(is_best.argmax())
-    while stop < n_bins and is_best[stop + 1]:
+    while stop + 1 < len(costs) and is_best[stop + 1]:
         stop += 1
-    if (start == 0) != (stop == n_bins):
-        return start, stop, window._replace(first=window.first + start - n_bins // 2), math.inf
+    return start, stop
+
+
+def _follow(
+    window: Window, own: Histogram, costs: Floats, start: int, rows_left: float
+) -> tuple[Window, float]:
+    """The next window of a threshold that ran into an end, and what it stands to save.
+
+    That is the saving per row of its last stretch, over the rows that it has not yet passed.
+    """
+    stretch = math.ceil(window.n_bins * _LAST_STRETCH)
+    low, high = (window.n_bins - stretch, window.n_bins) if start else (0, stretch)
+    passed = own.sums[(low <= own.bins) & (own.bins < high), COUNT].sum()
+    gain = abs(costs[high] - costs[low]) * rows_left / max(passed, 1)
+    return window._replace(first=window.first + start - window.n_bins // 2), float(gain)
+
+
+def _zoom(
+    window: Window, own: Histogram, regrets: Floats, costs: Floats, start: int, stop: int
+) -> tuple[Window | None, float]:
+    """A finer window if the minimum is sharp, and what it stands to save."""
+    n_bins = window.n_bins
     low, high = max(start - _SHARP_BINS, 0), min(stop + _SHARP_BINS, n_bins)
     near = (low <= own.bins) & (own.bins < high)
     error = math.sqrt((regrets[near] ** 2 / own.sums[near, COUNT]).sum() / 2)
     is_sharp = min(costs[low], costs[high]) - costs[start] > _SHARP_ERRORS * error
     if not is_sharp or (window.is_whole and window.step == 1):
-        return start, stop, None, 0.0
+        return None, 0.0
     # The best cut inside a bin saves at most about half of what moving a whole bin costs.
     gain = (max(costs[max(start - 1, 0)], costs[min(stop + 1, n_bins)]) - costs[start]) / 2
-    zoomed = Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole)
-    return start, stop, zoomed, float(gain)
+    return Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole), float(gain)
 
 
 def _move(features: Sequence[Feature], split: Cut, window: Window, start: int, stop: int) -> Cut:
