@@ -39,7 +39,7 @@ def reasons(options):
         con.execute("CREATE TABLE tree AS SELECT ?::JSON AS model", [tree.to_json()])
         for name, use in uses.items():
             predict, explain = (
-                timed(use, con, f"FROM duckopt_{function}('tree', '{source}')")[1]
+                timed(use, con, f"FROM duckopt_{function}('tree', '{source}')", repeat=3)[1]
                 for function in ("predict", "explain")
             )
             row(tree.get_n_leaves(), name, predict, explain, explain / predict)
