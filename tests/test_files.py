@@ -90,6 +90,10 @@ NEEDING = {
     "footer": (lines() + "\nSource: the ledger\n", {"footer": 1}),
     "padded footer": (lines() + "Source: the ledger,,,,\n", {"footer": 1}),
     "total": (lines() + "Total,44000.5,48,,\n", {"footer": 1}),
+    "unlabelled sums": (
+        lines() + f",{sum(float(row[1] or 0) for row in ROWS)},48,,\n",
+        {"footer": 1},
+    ),
     "NA": (lines(cell=lambda cell: cell or "NA"), {"nullstr": "NA"}),
     "?": (lines(cell=lambda cell: cell or "?"), {"nullstr": ["?"]}),
     "month names": (dated("%d %b %Y"), {"dateformat": "%d %b %Y"}),
@@ -142,12 +146,32 @@ def test_doubtful_levels_get_a_warning(tmp_path, old, new, message):
         (lines(amount=lambda cell: cell and f"${cell}"), "Remove the unit"),
         (lines().replace(",Sud,", ",", 1), "numbers of fields"),
         ("", "empty"),
+        (dated("%d.%m.%y"), "%d.%m.%y or %m.%d.%y or %y.%m.%d"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_could_be_misread_is_refused(tmp_path, content, message):
     with pytest.raises(DuckoptError, match=message):
         fit(save(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (dated("%d/%m/%y"), {"dateformat": "%d/%m/%Y"}, "Write %y for %Y"),
+        (dated("%d/%m/%Y"), {"dateformat": "%m/%d/%Y"}, "dateformat"),
+        (lines(";", amount=lambda c: c.replace(".", ",")), {"thousands": ","}, "no thousands"),
+        (lines().replace("Sud", "€").encode("cp1252"), {"encoding": "latin-1"}, "in UTF-8"),
+        (lines(), {"nullstr": "NA,?"}, "List its texts apart"),
+    ],
+    ids=range(5),
+)
+def test_an_option_that_does_not_fit_the_file_is_refused(
+    clean, tmp_path, content, options, message
+):
+    for use in (fit, clean[0].predict):
+        with pytest.raises(DuckoptError, match=message):
+            use(CsvFile(save(tmp_path, content), **options))
 
 
 def test_a_late_decimal_is_not_rounded(tmp_path):

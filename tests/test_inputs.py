@@ -77,6 +77,16 @@ def test_a_series_names_the_target_and_its_column_is_no_feature(penguins):
     assert tree.score(frame) > 0.95
 
 
+def test_a_column_that_only_shares_the_name_of_a_series_is_left_out_unless_asked_for():
+    frame = pd.DataFrame({"spend": [1.0, 2, 3, 4], "age": [1, 2, 1, 2]})
+    later, tree = frame.spend > 2, classifier()
+    with pytest.warns(UserWarning, match="'spend' is left out"):
+        assert list(tree.fit(frame, later).feature_names_in_) == ["age"]
+    assert tree.fit(frame, later, features=["spend"]).score(frame, later) == 1
+    with pytest.raises(DuckoptError, match="it is a target"):
+        tree.fit(frame, frame.spend, features=["spend"])
+
+
 def test_arrays_have_numbered_columns_and_frames_match_by_name():
     x, y = np.array([[5, 0.0], [5, 1.0]]), [0, 1]
     tree = classifier().fit(x, y)

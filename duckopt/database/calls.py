@@ -11,7 +11,7 @@ import duckdb
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.parameters import Form, Parameter
-from duckopt.model.schema import FeatureType
+from duckopt.model.schema import Feature
 from duckopt.scoring.names import string
 
 # DuckDB tells a UDF nothing of its caller, so each connection's macros carry a key to this.
@@ -26,8 +26,8 @@ class Call(NamedTuple):
     search_path: str
     # Those that are NULL are left out.
     arguments: dict[str, Any]
-    # Those of a model's features, for reading a CSV file.
-    types: Mapping[str, FeatureType] | None = None
+    # A model's features by name, for reading a CSV file.
+    types: Mapping[str, Feature] | None = None
 
     @contextmanager
     def cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:

@@ -24,7 +24,7 @@ from duckopt.learners.parameters import (
     is_whole,
     structure,
 )
-from duckopt.model.schema import FeatureType
+from duckopt.model.schema import Feature
 from duckopt.pushdown.sources import Source
 from duckopt.scoring.groups import GROUP
 from duckopt.scoring.statements import checked_source, features_read, verbatim
@@ -124,9 +124,9 @@ def over_rows(
     return TableFunction(name, ("model", "source"), {**options, **SOURCE_OPTIONS}, plan)
 
 
-def types_of(learners: Iterable[Learner]) -> dict[str, FeatureType]:
-    """The types to read a CSV file's features with."""
-    return {feature.name: feature.type for one in learners for feature in one.model_.features}
+def types_of(learners: Iterable[Learner]) -> dict[str, Feature]:
+    """The models' features by name, for reading a CSV file."""
+    return {feature.name: feature for one in learners for feature in one.model_.features}
 
 
 def _group_by_group(learners: Sequence[Learner], matched: str, write: Callable[..., str]) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import msgspec
 import pyarrow as pa
 
 from duckopt.database.calls import Call
@@ -34,7 +35,10 @@ _spools_lock = threading.Lock()
 
 def handover_sql(call: Call, rows: str | None = None) -> str:
     """A query of one value: what the function's `run` gives for the source, or for `rows`."""
-    job, is_file = string(json.dumps(call)), rows is None and file_of(call) is not None
+    job, is_file = (
+        string(json.dumps(msgspec.to_builtins(call))),
+        rows is None and file_of(call) is not None,
+    )
     with call.cursor() as cursor:
         n_threads = threads_of(cursor.sql)
     fingerprint, attempt = "''", "NULL::VARCHAR"

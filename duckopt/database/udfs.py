@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import duckdb
+import msgspec
 import pyarrow as pa
 
 from duckopt import database
@@ -83,14 +84,14 @@ def _plan(name: str, connection: str, search_path: str, arguments: str) -> str:
 
 @_scalar("!{}".format)
 def _read(job: str, fingerprint: str) -> str | None:
-    call = Call(*json.loads(job))
+    call = msgspec.convert(json.loads(job), Call)
     with handover.matching_source(call, fingerprint) as source:
         return None if source is None else _run(call, source)
 
 
 @_scalar("!{}".format)
 def _finish(job: str, spool: str, n_rows: int) -> str:
-    call = Call(*json.loads(job))
+    call = msgspec.convert(json.loads(job), Call)
     with handover.sent_source(call, spool, n_rows) as source:
         return _run(call, source)
 

@@ -1,6 +1,7 @@
 """How well a model predicts classes."""
 
 import math
+import warnings
 from functools import cached_property
 from typing import NamedTuple
 
@@ -99,6 +100,9 @@ class ClassMetrics(Metrics):
         found = self.rows.fetch(pairs).sort_by([("actual", "ascending"), ("chosen", "ascending")])
         confusion, weight = np.zeros((size + 1, size)), found["total"].to_numpy()
         confusion[found["actual"].to_numpy(), found["chosen"].to_numpy()] = weight / weight.sum()
+        if not confusion[:-1].any():
+            message = f"No row has one of the model's classes, such as {self._head.labels[0]!r}."
+            warnings.warn(message, stacklevel=2)
         losses = (float(found[name].to_numpy().sum() / weight.sum()) for name in ("brier", "log"))
         return _Tally(confusion, *losses)
 

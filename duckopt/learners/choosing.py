@@ -143,7 +143,13 @@ def _tuning(setup: Setup, parameters: Mapping[str, Any]) -> dict[str, Any]:
         if name in parameters or name == "learner":
             raise DuckoptError(f"{name} cannot be in the grid: it is an argument too.")
     names = ("validation", "n_folds", "validation_criterion")
-    return {name: value for name in names if (value := getattr(setup, name)) is not None}
+    given = {name: value for name in names if (value := getattr(setup, name)) is not None}
+    if given and not setup.grid and setup.learner != "optimal":
+        raise DuckoptError(
+            f"{next(iter(given))} needs a grid, since the learner {setup.learner!r} tunes nothing "
+            "by itself. Early stopping holds out validation_fraction of the rows."
+        )
+    return given
 
 
 def _split_options(options: Mapping[str, Any]) -> tuple[Setup, dict[str, Any]]:

@@ -11,6 +11,7 @@ from duckopt.learners.feature_sets import FEATURE_SET, by_feature, feature_mappi
 from duckopt.learners.parameters import is_list, is_number, json_form, parameter, whole
 from duckopt.model.limits import MAX_SPECIAL_CODES
 from duckopt.model.schema import NUMBERS, TIMES, Feature
+from duckopt.model.spellings import warn_of_markers
 
 if TYPE_CHECKING:
     from duckopt.pushdown.profile import Profile
@@ -85,6 +86,8 @@ class SplittingLearner(Learner):
 
         for feature, rule in zip(features, rules, strict=True):
             count = len(feature.levels) if feature.scale == "categoric" and rule.can_split else 0
+            if count:
+                warn_of_markers(feature)
             if count > self.max_categoric_levels_before_warning:
                 warnings.warn(
                     f"Column {feature.name!r} has {count:,} levels, and splits on that many "

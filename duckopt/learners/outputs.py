@@ -9,9 +9,11 @@ import numpy as np
 from duckopt.errors import DuckoptError
 from duckopt.model.model import LEAF_ID, Column, Model
 from duckopt.model.schema import NUMBERS, Feature, find_column
+from duckopt.model.spellings import flag_spellings, respelt_numbers, warn_of_respelling
 from duckopt.scoring.arrays import ArrayRows, to_array
 from duckopt.scoring.prepared import PreparedModel
 
+_CHECKED_ROWS = 10_000
 # The Arrow types that can be scored as they are.
 _TEXTS = ("string", "large_string")
 _PLAIN_NUMBERS = ("double", "float", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
@@ -69,9 +71,9 @@ def table(model: Model, data: Any, prefix: str) -> Any:
     return with_outputs(model, data, array_rows(model, data), prefix)
 
 
-def feature_types(model: Model) -> dict[str, Any]:
-    """The types to read the model's features with, from an input that has none of its own."""
-    return {feature.name: feature.type for feature in model.features}
+def feature_types(model: Model) -> dict[str, Feature]:
+    """The model's features by name, for reading an input that has no types of its own."""
+    return {feature.name: feature for feature in model.features}
 
 
 def match_columns(model: Model, data: Any) -> Any:
@@ -84,12 +86,24 @@ def match_columns(model: Model, data: Any) -> Any:
     has_own = model.summary.named_features or any(
         find_column(found.column_names, name) for name in names
     )
-    if frames.is_frame(data) and has_own:
-        return found
-    if not model.summary.named_features and model.summary.identifiers:
-        return found
-    _check_width(model, found.num_columns)
-    return found.rename_columns(names)
+    is_narrowed = not model.summary.named_features and model.summary.identifiers
+    if not ((frames.is_frame(data) and has_own) or is_narrowed):
+        _check_width(model, found.num_columns)
+        found = found.rename_columns(names)
+    for index in PreparedModel.of(model).used_features:
+        _check_spelling(found, model.features[index])
+    return found
+
+
+def _check_spelling(table: Any, feature: Feature) -> None:
+    name = find_column(table.column_names, feature.name) if feature.type == "text" else None
+    if name is None or table.column_names.count(name) > 1:
+        return
+    column = table[name].slice(0, _CHECKED_ROWS)
+    if str(column.type).startswith((*_TEXTS, "dictionary", "int")):
+        values = [one for one in column.unique().to_pylist() if one is not None]
+        codes = respelt_numbers(feature.levels) if str(column.type).startswith("int") else {}
+        warn_of_respelling(feature, [str(codes.get(one, one)) for one in values])
 
 
 def array_rows(model: Model, data: Any) -> ArrayRows:
@@ -120,7 +134,11 @@ def _plain_column(table: Any, feature: Feature) -> Any:
     if pa.types.is_dictionary(column.type) and str(column.type.value_type) in _TEXTS:
         column = column.cast(column.type.value_type)
     kinds = _PLAIN_NUMBERS if feature.type in NUMBERS else _PLAIN_TYPES.get(feature.type, ())
-    return column if str(column.type) in kinds else None
+    if str(column.type) not in kinds:
+        return None
+    # A query reads the other spellings of a yes and a no.
+    is_flag = flag_spellings(feature.levels)
+    return None if is_flag and {*column.unique().to_pylist()} - {None, *feature.levels} else column
 
 
 def _read_features(model: Model, data: Any) -> ArrayRows:

@@ -1,7 +1,6 @@
 """Signs that a CSV file was misread, each with the option that puts it right."""
 
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from duckdb import DuckDBPyRelation as Relation
 
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import TIMES, FeatureType
+from duckopt.model.spellings import MISSING, NUMBER, warn_of_twins
 from duckopt.pushdown.csv_options import CsvFile
 from duckopt.scoring.names import quoted, string
 
@@ -20,13 +20,13 @@ _MOSTLY = 0.8
 # Fewer distinct amounts with a unit may well be levels, such as doses.
 _MANY = 20
 _MOST_COMPARED = 1000
+# Among this many rows, the last may be the sum of the others by chance.
+_FEW_ROWS = 10
 # DuckDB's name for a column that the header leaves blank.
 _UNNAMED = re.compile(r"column\d+|C\d+")
 
 # These are read by Python and by DuckDB.
-_MISSING = r"(?i)#?n/?a|n\.a\.|nan|null|\?|\.|-+"
 _TOTAL = r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b.{0,20}"
-_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?inf(inity)?)"
 _GROUPED = "[-+]?(\\d+,\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+([.,]\\d+)?)"
 _WITH_UNIT = r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[%$€£]| [A-Za-z°/]{1,6}|[ckm]?[gml])"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -42,12 +42,25 @@ def reader_errors(path: str) -> Iterator[None]:
     """Put what the reader refuses in terms of the options at hand."""
     try:
         yield
-    except (duckdb.InvalidInputException, duckdb.ConversionException) as error:
+    except (
+        duckdb.InvalidInputException,
+        duckdb.ConversionException,
+        duckdb.BinderException,
+    ) as error:
         text = re.split(r"\n\s*(?:Possible|The search space|file ?=)", str(error))[0]
         text = " ".join(text.partition("Error: ")[2].split()).rstrip(".") + "."
-        if re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
-            fix = "It is not in the expected encoding: set the CSV option encoding, as to latin-1."
-            text = "" if "Invalid unicode" in text else text
+        if "not latin-1" in text:
+            text, fix = "", "It has characters beyond Latin-1, such as €. Save it as CSV in UTF-8."
+        elif "DELIMITER must not appear in the NULL" in text:
+            text, fix = "", "The CSV option nullstr holds the separator. List its texts apart."
+        elif re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
+            text, fix = (
+                "",
+                (
+                    "It is not in the expected encoding: set the CSV option encoding to latin-1 or "
+                    "utf-16, or save it in UTF-8."
+                ),
+            )
         elif "Sniffed: false" in text:
             text, fix = "", "It is empty."
         else:
@@ -67,7 +80,7 @@ def first(rows: Relation, name: str, condition: str) -> str | None:
 
 def _is_not_a(kind: str) -> str:
     """The condition that a text `value` is not of a type. DuckDB alone would accept too much."""
-    shapes = {"BIGINT": r"-?\d+", "DOUBLE": f"{_NUMBER}|(?i:nan)", "BOOLEAN": ".*"}
+    shapes = {"BIGINT": r"-?\d+", "DOUBLE": f"{NUMBER}|(?i:nan)", "BOOLEAN": ".*"}
     shape = shapes.get("DOUBLE" if kind == "FLOAT" else kind, r"\d{4}-\d\d-\d\d.*")
     shape = shape.removesuffix(".*") if kind == "DATE" else shape
     return f"value IS NOT NULL AND (NOT {_matches(shape)} OR try_cast(value AS {kind}) IS NULL)"
@@ -111,6 +124,8 @@ def check_layout(rows: Relation, file: CsvFile) -> None:
     if "footer" not in options and (size := len(rows)) > 2:
         [last] = rows.project("COLUMNS(*)::VARCHAR").limit(1, size - 1).fetchall()
         _check_last_row(rows, dict(zip(names, last, strict=True)), file)
+        if size > _FEW_ROWS:
+            _check_sums(rows, dict(zip(names, last, strict=True)), file)
 
 
 def _check_single_column(rows: Relation, file: CsvFile) -> None:
@@ -145,16 +160,34 @@ def _check_last_row(rows: Relation, last: dict[str, str | None], file: CsvFile) 
             )
 
 
+def _check_sums(rows: Relation, last: dict[str, str | None], file: CsvFile) -> None:
+    """Refuse a last row in which most numbers are the sums of those above."""
+    kinds = dict(zip(rows.columns, map(str, rows.types), strict=True))
+    numbers = {n: float(v) for n, v in last.items() if v and kinds[n] in ("BIGINT", "DOUBLE")}
+    figures = [f"[sum({c}::DOUBLE), count_if({c} <> 0)]" for c in map(quoted, numbers)]
+    found = rows.aggregate(", ".join(figures)).fetchall()[0] if figures else ()
+    sums = [
+        name
+        for (name, value), (total, count) in zip(numbers.items(), found, strict=True)
+        if count > _FEW_ROWS / 2 and value and abs(total / value - 2) < 1e-6
+    ]
+    if sums and 2 * len(sums) >= len(numbers):
+        raise DuckoptError(
+            f"The last row of {file.path} holds the sum of column {sums[0]!r}, and looks like a "
+            "footer. Set the CSV option footer to the number of such rows, or to 0 if it is data."
+        )
+
+
 def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
     """Refuse a text column that is really numbers or dates, and warn of doubtful levels."""
     shapes = {
-        "number": _matches(_NUMBER),
-        "grouped": f"{_matches(_GROUPED)} AND NOT {_matches(_NUMBER)}",
+        "number": _matches(NUMBER),
+        "grouped": f"{_matches(_GROUPED)} AND NOT {_matches(NUMBER)}",
         "unit": _matches(_WITH_UNIT),
         "date": _matches(_DATE),
-        "missing": _matches(_MISSING),
+        "missing": _matches(MISSING),
         "code": _matches(r"0\d+|\+\d+|\d{19,}"),
-        "stray": f"NOT {_matches(_NUMBER)} AND NOT {_matches(_GROUPED)}",
+        "stray": f"NOT {_matches(NUMBER)} AND NOT {_matches(_GROUPED)}",
         "any": "true",
     }
     levels = rows.project(f"{quoted(name)} AS value").filter("value IS NOT NULL").distinct()
@@ -176,21 +209,13 @@ def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
             "If that means missing, name it in the CSV option nullstr.",
             stacklevel=2,
         )
-    warn_of_spellings(rows, name)
+    warn_of_twins(name, some_levels(rows, name))
 
 
-def warn_of_spellings(rows: Relation, name: str) -> None:
-    """Warn of levels that differ only as a slip of typing would. They still stay apart."""
+def some_levels(rows: Relation, name: str) -> list[str]:
+    """A text column's distinct values, up to a limit."""
     levels = rows.project(quoted(name)).distinct().limit(_MOST_COMPARED).fetchall()
-    seen: dict[str, str] = {}
-    for level in sorted(level for (level,) in levels if level is not None):
-        plain = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
-        if (other := seen.setdefault(plain, level)) != level:
-            message = (
-                f"Column {name!r} has both {other!r} and {level!r}, which count as two levels."
-            )
-            warnings.warn(message, stacklevel=2)
-            return
+    return [level for (level,) in levels if level is not None]
 
 
 def check_points(texts: Relation, name: str) -> None:
@@ -204,8 +229,32 @@ def check_points(texts: Relation, name: str) -> None:
         )
 
 
-def check_type(rows: Relation, name: str, kind: str, wanted: FeatureType) -> None:
+def check_groups(texts: Relation, name: str, separator: str) -> None:
+    """Refuse numbers such as 1,25 if that separator is said to stand between thousands."""
+    odd = _matches(rf".*{re.escape(separator)}(\d{{0,2}}|\d{{4,}})(\D.*)?")
+    if separator.strip() and (example := first(texts, name, odd)):
+        raise DuckoptError(
+            f"In column {name!r}, the {separator!r} in {example!r} separates no thousands. "
+            "Set the CSV option decimal_separator in the place of thousands."
+        )
+
+
+def check_years(rows: Relation, name: str, pattern: str) -> None:
+    """Refuse dates whose two digits were read as a whole year."""
+    if "%Y" in pattern and first(rows, name, "true") and not first(rows, name, "year(value) > 99"):
+        raise DuckoptError(
+            f"The years in column {name!r} have two digits. Write %y for %Y in {pattern}."
+        )
+
+
+def check_type(
+    rows: Relation, name: str, kind: str, wanted: FeatureType, options: Mapping[str, Any]
+) -> None:
     """Refuse text that is not of a feature's type."""
+    if pattern := options.get(f"{kind.lower()}format"):
+        unfit = f"try_strptime(value, {string(pattern)}) IS NULL"
+        if stray := first(rows, name, f"{unfit} AND {_is_not_a(kind)}"):
+            raise wrong_type(name, stray, wanted)
     # One stray value keeps a whole column of decimal commas from being read, so it comes first.
     for condition in (f"{_is_not_a(kind)} AND NOT {_matches(_GROUPED)}", _is_not_a(kind)):
         if stray := first(rows, name, condition):
@@ -220,19 +269,24 @@ def wrong_type(name: str, value: str, wanted: FeatureType) -> DuckoptError:
 
 def ambiguous_dates(name: str, kind: str, guess: str) -> DuckoptError:
     """The error for dates such as 01/02/2024."""
+    year = "%Y" if "%Y" in guess else "%y"
+    orders = [("%d", "%m", year), ("%m", "%d", year), *[(year, "%m", "%d")] * (year == "%y")]
+    shape = re.sub("%[dmyY]", "{}", guess)
     return DuckoptError(
-        f"The dates in column {name!r} can be read in more than one way. "
-        f"Set the CSV option {kind.lower()}format, for example to {guess}."
+        f"The dates in column {name!r} can be read in more than one way. Set the CSV option "
+        f"{kind.lower()}format to {' or '.join(shape.format(*order) for order in orders)}."
     )
 
 
 def _misread(name: str, value: str, what: str, otherwise: str = "") -> DuckoptError:
-    if re.fullmatch(_MISSING, value):
+    if re.fullmatch(MISSING, value):
         fix = "If that means missing, name it in the CSV option nullstr."
     elif what == "dates":
         fix = "Set the CSV option dateformat or timestampformat, for example to %d %b %Y."
+    elif re.fullmatch(r"[-+]?\d+,(\d\d?|\d{4,})", value):
+        fix = "Set the CSV option decimal_separator to a comma."
     elif re.fullmatch(_GROUPED, value):
-        fix = "Set the CSV option decimal_separator or thousands."
+        fix = "Set the CSV option decimal_separator or thousands, or both."
     elif re.fullmatch(_WITH_UNIT, value):
         fix = "Remove the unit from the values."
     else:

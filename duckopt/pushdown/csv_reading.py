@@ -1,13 +1,15 @@
 """A CSV file through DuckDB's reader, which finds the dialect and types, and then our checks."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import duckdb
 
 from duckopt.errors import DuckoptError, unknown
-from duckopt.model.schema import NUMBERS, TIMES, FeatureType, find_column
+from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, find_column
+from duckopt.model.spellings import warn_of_respelling
 from duckopt.pushdown import csv_checks
 from duckopt.pushdown.csv_options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 from duckopt.scoring.names import quoted, string
@@ -32,11 +34,12 @@ class CsvReader:
     """Parses the text once, into a TEMP table. `types` are those of a model's features."""
 
     def __init__(
-        self, cursor: duckdb.DuckDBPyConnection, file: CsvFile, types: Mapping[str, FeatureType]
+        self, cursor: duckdb.DuckDBPyConnection, file: CsvFile, types: Mapping[str, Feature]
     ) -> None:
         self._cursor, self._file, self._options = cursor, file, file.options
         header, delimiter, self._formats = self._read_header()
-        self._features = {find_column(header, name) or "": kind for name, kind in types.items()}
+        known = {find_column(header, name) or "": feature for name, feature in types.items()}
+        self._features = {name: feature.type for name, feature in known.items()}
         self._others = [name for name in header if types and name not in self._features]
         self._verbatim = set(self._others if isinstance(file, VerbatimCsvFile) else ())
         self._text = {name for name in header if self._features.get(name) == "text"}
@@ -52,11 +55,14 @@ class CsvReader:
         self.query = f"SELECT {columns} FROM ({reader})"
         self.rows = rows.project(columns)
         if delimiter == ";" and "decimal_separator" not in self._options:
-            self._check_points(rows)
+            self._check_texts(rows, ("DOUBLE",), csv_checks.check_points)
+        if "thousands" in self._options:
+            check = partial(csv_checks.check_groups, separator=self._options["thousands"])
+            self._check_texts(rows, ("BIGINT", "DOUBLE"), check)
         self._warn_of_spaces(self._features)
         for name in header:
             if self._features.get(name) == "text":
-                csv_checks.warn_of_spellings(self.rows, name)
+                warn_of_respelling(known[name], csv_checks.some_levels(self.rows, name))
 
     def check_text(self, columns: list[str]) -> None:
         """Raise if one of these text columns is really numbers or dates."""
@@ -105,12 +111,15 @@ class CsvReader:
             return f"{query} LIMIT {size}", rows.limit(size)
         return query, rows
 
-    def _check_points(self, rows: duckdb.DuckDBPyRelation) -> None:
-        if fractions := [name for name in rows.columns if _type_of(rows, name) == "DOUBLE"]:
+    def _check_texts(
+        self, rows: duckdb.DuckDBPyRelation, kinds: tuple[str, ...], check: Callable[..., None]
+    ) -> None:
+        """Check how the first values of the columns of some types were written."""
+        if names := [name for name in rows.columns if _type_of(rows, name) in kinds]:
             call = self._call("read_csv", self._file.path, all_varchar=True)
             head = self._cursor.sql(f"FROM {call} LIMIT {_HEAD_ROWS}").to_arrow_table()
-            for name in fractions:
-                csv_checks.check_points(self._cursor.from_arrow(head), name)
+            for name in names:
+                check(self._cursor.from_arrow(head), name)
 
     def _is_lossy(self, rows: duckdb.DuckDBPyRelation, name: str) -> bool:
         """Whether a column that scoring only passes on would change by being given a type."""
@@ -131,6 +140,7 @@ class CsvReader:
         column, kind, wanted = quoted(name), _type_of(rows, name), self._features.get(name)
         if guess := self._ambiguous_format(rows, name):
             raise csv_checks.ambiguous_dates(name, kind, guess)
+        csv_checks.check_years(rows, name, self._options.get(f"{kind.lower()}format", ""))
         if name in self._verbatim:
             return column
         if kind == "VARCHAR":
@@ -158,7 +168,7 @@ class CsvReader:
             kind = csv_checks.plain_type(values, name)
             return column if kind is None else f"CAST({column} AS {kind})"
         kind = _SQL_TYPES[wanted]
-        csv_checks.check_type(values, name, kind, wanted)
+        csv_checks.check_type(values, name, kind, wanted, self._options)
         return f"CAST({column} AS {kind})"
 
     def _warn_of_spaces(self, columns: Iterable[str]) -> None:

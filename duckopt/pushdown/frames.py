@@ -102,7 +102,12 @@ def to_column(values: Any, name: str) -> pa.Array:
     if getattr(dtype, "kind", None) == "c":
         raise DuckoptError(f"Complex data not supported: column {name!r}.")
     if hasattr(dtype, "categories") and values.cat.categories.dtype.kind not in "iub":
-        values = values.cat.rename_categories(str)
+        levels = values.cat.categories
+        # A gap among whole numbers makes floats of them.
+        is_whole = levels.dtype.kind == "f" and ((levels % 1 == 0) & (abs(levels) < 2**53)).all()
+        values = values.cat.rename_categories(int if is_whole else str)
+    elif hasattr(values, "dt") and str(dtype).startswith("period["):
+        values = values.dt.to_timestamp()
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from duckopt.errors import DuckoptError
 from duckopt.literals import double, literal
-from duckopt.model.schema import FeatureType
+from duckopt.model.schema import Feature
 from duckopt.pushdown.engine import private_cursor
 from duckopt.pushdown.hashing import digest, fraction
 from duckopt.pushdown.inputs import Inputs, open_inputs
@@ -117,7 +117,7 @@ def stacked(
             return
         first = stack.enter_context(open_inputs(tables[0], roles[0]))
         kinds = {name: feature_type(kind) for name, kind in first.source.table.schema().items()}
-        types: dict[str, FeatureType] = {name: kind for name, kind in kinds.items() if kind}
+        types = {name: Feature(name, kind) for name, kind in kinds.items() if kind}
         second = stack.enter_context(open_inputs(tables[1], roles[1], types))
         names, cursor = _role_names(first), stack.enter_context(private_cursor())
         parts = _aligned(_named(first, names), _named(second, names))

@@ -36,14 +36,27 @@ class Inputs:
     has_names: bool = True
 
     def other_columns(self) -> list[str]:
-        """The columns that play no role. One that a named series repeats is not among them."""
-        taken = {
-            name
-            for arguments in self.roles.values()
-            for one in arguments
-            for name in (one.column, one.name if one.is_named else None)
-        }
+        """The columns that play no role. One that shares a series' name is not among them."""
+        taken = {one.column for arguments in self.roles.values() for one in arguments}
+        taken |= self._namesakes().keys()
         return [name for name in self.source.table.columns if name not in taken]
+
+    def mere_namesakes(self) -> list[str]:
+        """The columns that have the name of a series among the arguments, but other values."""
+        table, own = self.source.table, {one.column for ones in self.roles.values() for one in ones}
+        pairs = {n: (table[n], table[s]) for n, s in self._namesakes().items() if n not in own}
+        sames = {
+            name: column.identical_to(series).all()
+            for name, (column, series) in pairs.items()
+            if column.type().castable(series.type()) or series.type().castable(column.type())
+        }
+        found = self.source.fetch(table.aggregate(**sames)).to_pylist()[0] if sames else {}
+        return [name for name in pairs if not found.get(name)]
+
+    def _namesakes(self) -> dict[str, str]:
+        arguments = [one for ones in self.roles.values() for one in ones if one.is_named]
+        columns = self.source.table.columns
+        return {a.name: a.column for a in arguments if a.name != a.column and a.name in columns}
 
 
 def column_named(source: Source, name: str) -> str:

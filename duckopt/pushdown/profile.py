@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -57,9 +58,17 @@ class Profile:
 def profile(inputs: Inputs, features: Sequence[str] | None) -> Profile:
     """Check the rows and choose the features: those named, or else all but the identifiers."""
     source, names = inputs.source, inputs.other_columns()
+    namesakes = inputs.mere_namesakes()
+    if features is None and namesakes:
+        # It may be what the series was computed from, and so give the answer away.
+        warnings.warn(
+            f"Column {namesakes[0]!r} is left out, since a target or weight has its name. "
+            "To use it, name it in features.",
+            stacklevel=2,
+        )
     if features is not None:
         chosen = list(dict.fromkeys(column_named(source, name) for name in features))
-        if leak := next((name for name in chosen if name not in names), None):
+        if leak := next((name for name in chosen if name not in names + namesakes), None):
             raise DuckoptError(f"Column {leak!r} cannot be a feature: it is a target or a weight.")
         names = chosen
     if not 0 < len(names) <= MAX_FEATURES:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from duckopt.errors import DuckoptError
 from duckopt.model.model import Model
-from duckopt.model.schema import FeatureType
+from duckopt.model.schema import Feature
 from duckopt.pushdown import frames
 from duckopt.pushdown.engine import (
     BATCH_ROWS,
@@ -32,7 +32,7 @@ from duckopt.scoring.columns import IBIS_TYPES, Table
 from duckopt.scoring.dialects import DIALECTS, DUCKDB, Dialect
 from duckopt.scoring.writing import compile_sql
 
-Types = Mapping[str, FeatureType]
+Types = Mapping[str, Feature]
 Relate = Callable[[str], duckdb.DuckDBPyRelation]
 
 # Rows times columns, from an engine in another process.
@@ -211,7 +211,7 @@ def source_on(
         if not table.num_columns:
             raise DuckoptError("The data has no columns.")
         check_names(table.column_names)
-        empties = {name: ibis.dtype(IBIS_TYPES[kind]).to_pyarrow() for name, kind in types.items()}
+        empties = {name: ibis.dtype(IBIS_TYPES[f.type]).to_pyarrow() for name, f in types.items()}
         table, extras["categories"] = frames.simplify(table, empties)
         cursor.register("source", table)
     return Source.in_duckdb(unbound_table(cursor.table("source"), "source"), cursor.sql, **extras)

@@ -9,7 +9,7 @@ import duckdb
 
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike, has_table_ending
-from duckopt.model.schema import FeatureType
+from duckopt.model.schema import Feature
 from duckopt.pushdown.csv_options import CsvFile
 from duckopt.pushdown.csv_reading import CsvReader
 from duckopt.scoring.names import string
@@ -39,13 +39,15 @@ def is_file_name(name: str) -> bool:
 
 
 def open_file(
-    cursor: duckdb.DuckDBPyConnection, path: PathLike, types: Mapping[str, FeatureType]
+    cursor: duckdb.DuckDBPyConnection, path: PathLike, types: Mapping[str, Feature]
 ) -> OpenFile:
     """A file, a glob, or a folder of Parquet files. A CSV file takes a model's `types`."""
     file = path if isinstance(path, CsvFile) else CsvFile(path)
     name = os.path.join(file, "**", "*.parquet") if os.path.isdir(file) else file.path
     if name.lower().endswith(_SPREADSHEETS):
         raise DuckoptError(f"Cannot read the spreadsheet {name}. Save it as CSV.")
+    if os.path.exists(name) and not os.path.isfile(name):
+        raise DuckoptError(f"Cannot read {name}: it is read more than once, so save it as a file.")
     if not is_parquet(name):
         reader = CsvReader(cursor, file, types)
         return OpenFile(reader.rows, reader.query, reader.check_text)
@@ -58,6 +60,8 @@ def open_file(
 def write_file(relation: duckdb.DuckDBPyRelation, path: PathLike) -> None:
     """Write rows as Parquet if the name says so, and else as CSV."""
     name = os.fspath(path)
+    if name.lower().endswith(_SPREADSHEETS):
+        raise DuckoptError("Cannot write a spreadsheet. Name a .csv, .tsv or .parquet file.")
     if is_parquet(name):
         relation.write_parquet(name, use_tmp_file=False)
     else:

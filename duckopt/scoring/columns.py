@@ -9,6 +9,7 @@ import ibis.expr.operations as ops
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.literals import double, is_among, literal
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, find_column
+from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.model.splits import Split
 from duckopt.scoring.dialects import Dialect, builtin, exact_text
 from duckopt.scoring.formulas import Algebra, Vector, departs, total
@@ -26,6 +27,7 @@ IBIS_TYPES: dict[FeatureType, str] = {
     "text": "string",
     "boolean": "boolean",
 }
+_FLAG_TYPES = ("text", "boolean", "integer")
 _SPARK_COMPILED_TREES = 16
 _STAND_INS: dict[FeatureType, tuple[str, ...]] = {
     "integer": NUMBERS,
@@ -65,6 +67,8 @@ class TableRows(Algebra):
     def __init__(self, table: Table, features: Sequence[Feature], dialect: Dialect) -> None:
         self.table, self.features, self.dialect = table, features, dialect
         self._columns: dict[int, Vector] = {}
+        # By name, in lower case: the features whose levels are a yes and a no.
+        self._flags: dict[str, Vector] = {}
         self._conditions: dict[Split, Vector] = {}
 
     def departs(self, split: Split) -> Vector:
@@ -91,13 +95,20 @@ class TableRows(Algebra):
         if self.dialect.name == "pyspark" and (found, feature.type) == ("timestamp", "timestamptz"):
             # Ibis shows Spark's instants as timestamps without a time zone.
             return column
+        if flags := flag_spellings(feature.levels) if found in _FLAG_TYPES else None:
+            text = ops.Cast(column, "string").to_expr()
+            lowered = self._flags[feature.name] = text.lower()
+            known = [(is_among(lowered, words), literal(one)) for one, words in flags.items()]
+            return self.cases(known, text)
         if found != feature.type and found not in _STAND_INS.get(feature.type, ()):
             raise UnsupportedTypeError(
                 f"Column {name!r} has type {column.type()}, "
                 f"but the model was trained on {feature.type} values."
             )
         if feature.type == "text":
-            return exact_text(column.cast("string"), self.dialect)
+            codes = respelt_numbers(feature.levels) if found == "integer" else {}
+            known = [(column == number, literal(level)) for number, level in codes.items()]
+            return exact_text(self.cases(known, column.cast("string")), self.dialect)
         has_nanoseconds = column.type().is_timestamp() and (column.type().scale or 0) > 6
         if feature.type in TIMES and (found != feature.type or has_nanoseconds):
             return column.cast(IBIS_TYPES[feature.type])
@@ -121,10 +132,15 @@ class TableRows(Algebra):
         return builtin("round", ("float64",), "float64")(seconds * double(1e6))
 
     def is_missing(self, feature: int) -> Vector:
-        return is_missing(self.column(feature), self.dialect)
+        column = self.column(feature)
+        return is_missing(self._flags.get(self.features[feature].name, column), self.dialect)
 
     def is_in(self, feature: int, levels: Sequence[Level]) -> Vector:
-        return is_among(self.column(feature), levels)
+        column, schema = self.column(feature), self.features[feature]
+        if schema.name in self._flags:
+            column, flags = self._flags[schema.name], flag_spellings(schema.levels)
+            levels = [word for level in levels for word in flags[level]]
+        return is_among(column, levels)
 
     def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
         column, schema = self.column(feature), self.features[feature]

@@ -7,9 +7,10 @@ import ibis
 import ibis.expr.operations as ops
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double, literal
+from duckopt.literals import double, is_among, literal
 from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Column, Model
+from duckopt.model.spellings import flag_spellings
 from duckopt.model.tree import Tree
 from duckopt.scoring import formulas
 from duckopt.scoring.cases import case_expression, leaf_expression
@@ -33,9 +34,16 @@ def label_literals(head: LabelledHead) -> list[Vector]:
 def label_place(head: LabelledHead, column: Vector) -> Vector:
     """A value's position among a head's labels, or their number. Its type may have changed."""
     trained, found = ibis.dtype(head.label_type), column.type()
-    if trained.is_string() or found.is_string() or trained.is_boolean() != found.is_boolean():
-        column = column.cast(trained)
-    branches = [(column == label, place) for place, label in enumerate(label_literals(head))]
+    # Text such as True stands for the label 1.
+    is_bits = found.is_string() and trained.is_integer() and head.labels == (0, 1)
+    if flags := flag_spellings(("no", "yes") if is_bits else head.labels):
+        lowered = ops.Cast(column, "string").to_expr().lower()
+        tests = [is_among(lowered, words) for words in flags.values()]
+    else:
+        if trained.is_string() or found.is_string() or trained.is_boolean() != found.is_boolean():
+            column = column.cast(trained)
+        tests = [column == label for label in label_literals(head)]
+    branches = [(test, place) for place, test in enumerate(tests)]
     return ibis.cases(*branches, else_=len(branches)).cast("int32")
 
 

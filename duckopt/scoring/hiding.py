@@ -35,13 +35,22 @@ def hide_by_subqueries(query: Any) -> None:
     if not levels:
         return
     homes: dict[str, str] = {}
+    aliases = [level.alias for level in levels]
     for level in levels:
         added = _added(level.this, source, homes)
         names = [*homes, *(one.output_name for one in added)]
         homes = dict.fromkeys(names, level.alias)
     levels[0].set("this", sge.Select(expressions=levels[0].this.expressions[1:]))
+    # SQLite's parser takes only some ten nested subqueries, so the levels stand side by side.
+    steps = [sge.CTE(this=level.this, alias=level.args["alias"]) for level in levels]
+    for step, below in zip(steps[1:], aliases, strict=False):
+        step.this.from_(sge.Table(this=_name(below)), copy=False)
+    for step in steps[:-1]:
+        # Without a fence, it would copy each working column to every use of it.
+        step.this.limit(1, copy=False).offset(0, copy=False)
+    top = sge.Select(with_=sge.With(expressions=steps)).from_(sge.Table(this=_name(aliases[-1])))
     outputs = [
-        sge.select(one.unalias()).from_(levels[-1].copy(), copy=False).subquery(one.args["alias"])
+        top.select(one.unalias()).subquery(one.args["alias"], copy=False)
         for one in _outputs(query, source, homes)
     ]
     _finish(query, source, outputs)

@@ -9,6 +9,7 @@ from sqlglot import exp
 from duckopt.files import has_table_ending
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Feature
+from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.scoring.columns import IBIS_TYPES, Table
 from duckopt.scoring.compiler import CLASH, output_names, score_table
 from duckopt.scoring.dialects import DUCKDB, Dialect, dialect_named
@@ -20,7 +21,7 @@ _PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")
 # By a feature's type, the DuckDB types that would be cast to something else without a word.
 _NO_NUMBERS = "^(BOOLEAN|VARCHAR|ENUM|DATE|TIME)"
 _MISREAD_TYPES = {
-    "text": "^(BOOLEAN|FLOAT|DOUBLE|DECIMAL|DATE|TIME)",
+    "text": "^(FLOAT|DOUBLE|DECIMAL|DATE|TIME)",
     "boolean": "^(VARCHAR|ENUM|FLOAT|DOUBLE|DECIMAL)",
     "date": "^(VARCHAR|ENUM)|ZONE$",
     "timestamp": "^(VARCHAR|ENUM)|ZONE$",
@@ -113,9 +114,11 @@ def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[s
     taken = "|".join(map(re.escape, ("__duckopt_own", *outputs)))
     clashing = f"COLUMNS({string(f'(?i)^(?:{taken})$')})"
     faults = [(f"typeof({clashing}) <> 'BIT[]'", f"printf({string(CLASH)}, alias({clashing}))")]
-    for kind in dict.fromkeys(feature.type for feature in features):
-        names = ", ".join(string(feature.name) for feature in features if feature.type == kind)
-        column, wrong = f"COLUMNS([{names}])", string(_MISREAD_TYPES.get(kind, _NO_NUMBERS))
+    alike: dict[tuple[str, str], list[str]] = {}
+    for feature in features:
+        alike.setdefault((feature.type, _misread_types(feature)), []).append(string(feature.name))
+    for (kind, pattern), names in alike.items():
+        column, wrong = f"COLUMNS([{', '.join(names)}])", string(pattern)
         text = string(f"Column '%s' has type %s, but the model was trained on {kind} values.")
         message = f"printf({text}, alias({column}), typeof({column}))"
         faults.append((f"regexp_matches(typeof({column}), {wrong})", message))
@@ -123,6 +126,13 @@ def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[s
     return f"""SELECT * EXCLUDE (__duckopt_own)
 FROM (SELECT *, NULL::BIT[] AS __duckopt_own FROM {source}) AS __duckopt_row
 WHERE {" AND ".join(checks)}"""
+
+
+def _misread_types(feature: Feature) -> str:
+    pattern = _MISREAD_TYPES.get(feature.type, _NO_NUMBERS)
+    if feature.type != "text" or flag_spellings(feature.levels):
+        return pattern
+    return f"{pattern}|^BOOLEAN" + ("|^U?[A-Z]*INT" if respelt_numbers(feature.levels) else "")
 
 
 def macro_sql(model: Model, name: str, prefix: str = "") -> str:
