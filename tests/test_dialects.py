@@ -215,3 +215,14 @@ def test_the_dialects_that_are_not_run_parse_and_keep_every_value(dialect):
         assert query.named_selects[1] == "predicted_y"
         hidden = [star for star in query.find_all(sqlglot.exp.Star) if star.args.get("except_")]
         assert not hidden or dialect in ("bigquery", "snowflake")
+
+
+def test_booleans_score_as_the_yes_and_no_that_they_were_loaded_from(engine):
+    tree, rows = fit(["Yes", "No", "No"], [1, 0, 0]), pa.table({"x": [True, False]})
+    scored = engine.rows(tree.to_sql(engine.load(rows), engine.dialect))
+    assert {(bool(row["x"]), row["predicted_y"]) for row in scored} == {(True, 1), (False, 0)}
+
+
+def test_a_name_that_spark_would_replace_is_refused():
+    with pytest.raises(duckopt.DuckoptError, match=r"replace \$\{a\}"):
+        fit([1, 2], ["${a}", "b"]).to_sql("t", "pyspark")

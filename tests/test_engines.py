@@ -1,5 +1,7 @@
 """Training and lazy scoring on the DuckDB, Postgres and PySpark backends of Ibis."""
 
+from dataclasses import replace
+
 import duckdb
 import ibis
 import numpy as np
@@ -10,6 +12,7 @@ from duckopt import DuckoptError, OptimalTreeClassifier, OptimalTreeRegressor
 from duckopt.pushdown import aggregation, sources
 from duckopt.pushdown.sources import Source, open_source
 from duckopt.scoring import batches
+from duckopt.scoring.dialects import DIALECTS
 from paths import assert_same, assert_same_values, splits_of
 
 pytest_plugins = ["servers"]
@@ -343,6 +346,41 @@ def test_cart_on_a_sample_has_the_leaves_and_limits_of_all_rows(engine, criterio
         own = amounts[leaves == leaf["leaf_id"]]
         assert leaf["n_rows"] == len(own) >= 900
         assert leaf["predicted_amount"] == pytest.approx(middle(own))
+
+
+@pytest.mark.usefixtures("small_budget")
+def test_cart_on_a_sample_keeps_its_other_promises_on_all_rows(postgres_engine):
+    rows = generate(30_000, "u0 AS a, u1 AS b, (u3 < 0.01 + if(u0 > 0.9, 0.3, 0))::INTEGER AS y")
+    table, tree = postgres_engine.table(rows), duckopt.DecisionTreeRegressor
+
+    [grown] = tree(min_impurity_decrease=2e-5).fit(table, "y").model_.trees
+    losses = np.array([node.loss for node in grown.nodes]) * np.var(rows["y"])
+    assert min(losses[i] - losses[list(grown.children(i))].sum() for i, _ in grown.splits()) >= 2e-5
+
+    [binned] = tree(max_bins=2, max_depth=4).fit(table, "y").model_.trees
+    assert len({(split.feature, split.value) for _, split in binned.splits()}) == 2
+    assert tree(criterion="poisson", max_depth=8).fit(table, "y").predict(rows).min() > 0
+
+
+@pytest.mark.usefixtures("small_budget")
+@pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
+def test_a_large_tree_is_summed_in_parts(postgres_engine, monkeypatch, criterion):
+    rows = generate(5_000, "u0 AS a, u1 AS b, (100 * (u0 + u1 + u2))::INTEGER AS y")
+    table = postgres_engine.table(rows)
+    tree = duckopt.DecisionTreeRegressor(criterion=criterion, max_leaf_nodes=150)
+    whole = tree.fit(table, "y").rules().to_pydict()
+    monkeypatch.setitem(DIALECTS, "postgres", replace(DIALECTS["postgres"], most_nodes=37))
+    assert_same(tree.fit(table, "y").rules(), whole)
+
+
+def test_medians_fetch_far_fewer_rows_than_a_large_table_has(postgres_engine, monkeypatch):
+    rows, sizes, fetch = generate(300_000, "(u0 * 2)::INTEGER AS a, u0 + u1 AS y"), [], Source.fetch
+    monkeypatch.setattr(Source, "fetch", lambda *a: sizes.append(len(r := fetch(*a))) or r)
+    tree = duckopt.DecisionTreeRegressor(criterion="absolute_error", max_depth=1)
+    is_lower = tree.fit(postgres_engine.table(rows), "y").apply(rows) == 1
+    assert max(sizes) < 50_000
+    median = np.median(rows["y"].to_numpy()[is_lower])
+    assert tree.predict(rows)[is_lower][0] == pytest.approx(median, abs=1e-4)
 
 
 @pytest.mark.usefixtures("small_budget")

@@ -211,6 +211,7 @@ def test_a_folder_of_parquet_files_is_one_table(clean, tmp_path):
         ("rows.parquet", {"skip": 1}, "skip is for CSV files"),
         ("rows.xlsx", {}, "Save it as CSV"),
         ("nope.csv", {}, "no such file"),
+        ("/dev/null", {}, "save it as a file"),
     ],
 )
 def test_a_wrong_file_or_option_is_named(tmp_path, name, options, message):

@@ -56,6 +56,13 @@ def test_threads_and_row_order_change_no_split(con):
     assert found[0] == found[1] == found[2]
 
 
+@pytest.mark.parametrize("rare", ["'r'", "NULL"])
+def test_every_row_of_a_rare_level_is_sampled(con, rare):
+    level = f"CASE WHEN i % 20000 = 7 THEN {rare} ELSE 'v' || i % 3 END"
+    cells = cells_of(create(con, 200_000, x=uniform(1), level=level, y="i % 2"), 2_000)
+    assert np.bincount(cells.ranks[1])[0 if rare == "NULL" else 1] == 10
+
+
 @pytest.mark.parametrize("learner", [OptimalTreeClassifier, OptimalTreeRegressor])
 def test_forty_positive_rows_in_a_million_are_isolated(con, learner):
     level = "CASE WHEN i % 25000 = 7 THEN 'r' ELSE 'v' || i % 9 END"

@@ -300,7 +300,7 @@ def test_other_tasks_refuse_refitting_and_formulas_refuse_infinity():
     frame = table(60)
     with pytest.raises(duckopt.DuckoptError, match="cannot serve survival"):
         duckopt.OptimalTreeSurvivalLearner(refit_learner="lasso").fit(
-            frame, frame.a > 0, frame.y**2
+            frame, frame.a.to_numpy() > 0, frame.y.to_numpy() ** 2
         )
     frame.loc[0, "c"] = np.inf
     with pytest.raises(duckopt.DuckoptError, match="'c' contains infinity"):

@@ -136,7 +136,7 @@ def test_every_learner_is_explained(penguins, name, parameters, targets):
 def test_other_engines_give_the_same_reasons(request, penguins, name):
     engine = request.getfixturevalue(f"{name}_engine")
     rows = penguins[::20].append_column("place", [range(18)])
-    table, options = engine.load(rows), {"n_reasons": 2, "wording": {"island": "it's \\ ${x}"}}
+    table, options = engine.load(rows), {"n_reasons": 5, "wording": {"island": "it's \\ ${x}"}}
     for learner in (
         duckopt.DecisionTreeClassifier(max_depth=3),
         duckopt.RandomForestClassifier(**FEW),

@@ -62,7 +62,7 @@ def test_row_order_changes_nothing_and_any_feature_is_encoded(frame):
         cured=frame.health > -1,
     ).drop(columns="health")
     estimator = RewardEstimator(**LINEAR | {"outcome_estimator": LogisticRegression()})
-    weights = 1 + frame.noise
+    weights = 1 + frame.noise.to_numpy()
     rewards = estimator.fit_predict(rows, "given", "cured", weights)
     assert 0 < estimator.predicted_outcomes_.min() < estimator.predicted_outcomes_.max() < 1
     assert estimator.fit_predict(rows[::-1], "given", "cured", weights[::-1])[::-1].equals(rewards)

@@ -116,6 +116,7 @@ def test_a_grid_gives_the_winner_of_grid_search(con, tuning):
     [
         ("amount", {"treatments": "arm"}, "needs maximize"),
         ("died", {"task": "survival"}, "needs times"),
+        ("flag", {"learner": "boosting", "validation": 0.2}, "validation needs a grid"),
         ("flag", {"validation": 0.2, "n_folds": 3}, "either validation or n_folds"),
         ("flag", {"grid": {"cp": [0, 1]}, "cp": 0}, "cp cannot be in the grid"),
         ("flag", {"grid": {"depth": [1, 2]}}, "'depth'"),

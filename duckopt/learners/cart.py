@@ -101,7 +101,11 @@ class DecisionTreeLearner(CartLearner):
                 "max_surrogates cannot go with a missingdatamode that fixes the side of missing "
                 "values. Leave one of them out."
             )
-        return replace(super()._settings(rows), max_surrogates=int(self.max_surrogates))
+        return replace(
+            super()._settings(rows),
+            max_surrogates=int(self.max_surrogates),
+            keeps_bins=self.max_bins is not None,
+        )
 
     def _train(self, found: "Profile", runner: "Runner") -> Model:
         return self._fit_tree(found, runner)[0]

@@ -159,6 +159,8 @@ def _rarity(found: Profile, column: Vector, tally: pa.Table, wanted: float) -> V
         (is_among(column, [levels[i] for i in np.flatnonzero(tiers == tier)]), double(2.0**tier))
         for tier in np.unique(tiers[tiers > 0]).tolist()
     ]
+    if 0 < (n_missing := found.rows.n_rows - floats(tally["n"]).sum()) < wanted:
+        branches.append((column.isnull(), double(2.0 ** math.ceil(math.log2(wanted / n_missing)))))
     return found.columns.cases(branches, double(1)) if branches else None
 
 

@@ -1,6 +1,6 @@
 """A tree as a CASE expression."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from duckopt.literals import double, integer
 from duckopt.model.schema import NUMBERS
 from duckopt.model.splits import Split, Threshold, features_of
-from duckopt.model.tree import Tree
+from duckopt.model.tree import Node, Tree
 from duckopt.scoring.columns import TableRows
 from duckopt.scoring.formulas import Vector, departs
 from duckopt.scoring.writing import BLANK, Template, number_sql
@@ -59,6 +59,23 @@ def case_expression(
 def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
     """The id of the leaf that a row reaches from node `top`."""
     return case_expression(rows, tree, int, integer, top)
+
+
+def leaf_parts(rows: TableRows, tree: Tree) -> Iterator[Vector]:
+    """`leaf_expression` in parts that the engine can plan. Each gives -1 for the others' leaves."""
+    size, ends = rows.dialect.most_nodes or len(tree.nodes), tree.ends()
+
+    def part(own: range) -> Vector:
+        ids: list[int] = []
+
+        def visit(index: int) -> Node:
+            ids.append(index if index in own else -1)
+            is_apart = ends[index] <= own.start or index >= own.stop
+            return Node() if is_apart else tree.nodes[index]
+
+        return case_expression(rows, tree.edit(visit), ids.__getitem__, integer)
+
+    return (part(range(start, start + size)) for start in range(0, len(tree.nodes), size))
 
 
 class _Writer:

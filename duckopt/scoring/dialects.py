@@ -26,6 +26,8 @@ class Dialect:
     hides_by: Literal["except", "lateral", "subquery"] = "except"
     # Whether a number with an exponent is a double, so that it needs no cast.
     has_exponents: bool = False
+    # The most nodes of a tree that a fit puts in one query, if planning more takes too much memory.
+    most_nodes: int | None = None
     # Whether an expression may hold only Ibis's own operations, and no `Template`.
     is_portable: bool = False
 
@@ -36,7 +38,13 @@ DIALECTS = {
     for dialect in (
         DUCKDB,
         Dialect("postgres", uncollate=(("textout",), ("textin",)), hides_by="lateral"),
-        Dialect("pyspark", raises="raise_error", uncollate=(("string",),), has_exponents=True),
+        Dialect(
+            "pyspark",
+            raises="raise_error",
+            uncollate=(("string",),),
+            has_exponents=True,
+            most_nodes=4096,
+        ),
         Dialect("sqlite", has_nan=False, uncollate=(("substr", 1),), hides_by="subquery"),
         Dialect("mysql", has_nan=False, uncollate=(("hex",), ("unhex",)), hides_by="lateral"),
         Dialect("bigquery", raises="error", uncollate=(("collate", ""),)),

@@ -15,6 +15,7 @@ from ibis.backends.sql import compilers
 from ibis.backends.sql.compilers.base import SQLGlotCompiler
 from sqlglot.generator import Generator
 
+from duckopt.errors import DuckoptError
 from duckopt.literals import double
 from duckopt.scoring.dialects import DUCKDB, Dialect
 from duckopt.scoring.hiding import hide_by_joins, hide_by_subqueries
@@ -74,7 +75,11 @@ def compile_sql(
             text = node.this if pretty else _LINE_BREAK.sub(" ", node.this)
             line_break = Generator.SENTINEL_LINE_BREAK if pretty else "\n"
             node.set("this", _fill(text, node.args.pop("parts"), compiler.dialect, line_break))
-    return str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
+    sql = str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
+    # `literal` takes this apart in strings, but nothing can in a name.
+    if dialect.name == "pyspark" and (found := re.search(r"\$\{\S+?\}", sql)):
+        raise DuckoptError(f"Spark would replace {found[0]} in a column's name. Rename it.")
+    return sql
 
 
 def number_sql(value: int | float, dialect: Dialect) -> str:

@@ -28,6 +28,8 @@ class CartSettings:
     min_weight_share: float = 0.0
     ccp_alpha: float = 0.0
     max_surrogates: int = 0
+    # Whether the user has limited the bins, so that thresholds must stay on their edges.
+    keeps_bins: bool = False
 
 
 class Grown(NamedTuple):
@@ -92,7 +94,9 @@ class Grower:
         leaves = spanned_leaves(tree.nodes)
         figures = impurity.figures(tree, chosen, leaves, weights)
         if settings.ccp_alpha:
-            leaves = _prune(tree.nodes, figures.losses, settings.ccp_alpha * total)[leaves]
+            # A tree of cells is pruned again on all rows, which decide the close calls.
+            price = settings.ccp_alpha * total / (2 if len(self.rows.counts) else 1)
+            leaves = _prune(tree.nodes, figures.losses, price)[leaves]
         return Grown(tree, figures, chosen, leaves, surrogates)
 
 

@@ -6,23 +6,28 @@ settled on all rows.
 
 from dataclasses import replace
 
+import numpy as np
+
 from duckopt.model.tree import Tree
 from duckopt.pushdown.aggregation import cell_budget
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
 from duckopt.tasks.hinge import Hinge
-from duckopt.tasks.task import WEIGHT, Task
+from duckopt.tasks.regression import Tweedie
+from duckopt.tasks.task import WEIGHT, Minimum, Task
 from duckopt.training.cart import Grower
 from duckopt.training.encoding import minimums
 from duckopt.training.leaves import Ledger
 from duckopt.training.medians import fit_medians
-from duckopt.training.pruning import collapse, prune
+from duckopt.training.pruning import TOLERANCE, collapse, prune
 from duckopt.training.refinement import refine
 from duckopt.training.settings import FeatureRule, Settings
 
 # About what growing on every row takes: two copies of its codes, and buffers.
 _BYTES_PER_VALUE, _BYTES_PER_ROW = 4, 80
 _MOST_BYTES = 4 * 2**30
+# As a share of the target's spread, a sum below this is rounding.
+_LEAST_COUNTED = 1e-6
 
 
 def stays_in_engine(found: Profile, task: Task) -> bool:
@@ -47,7 +52,11 @@ def settle(
         min_weight *= found.rows.aggregate(weight=found.rows.total())["weight"]
     least = Settings(rules, minbucket=wanted.min_rows, min_weight=min_weight)
     limits, ledger = minimums(task, least), Ledger(found, task, cells)
-    if cells.is_sampled and not (wanted.growth.is_random or grower.runner.is_out_of_time()):
+    if isinstance(task, Tweedie):
+        # As in growing, no leaf may hold only zeros.
+        limits.append(Minimum(np.eye(task.offsets[-1])[task.searched[1]], _LEAST_COUNTED))
+    are_free = not (wanted.growth.is_random or wanted.keeps_bins)
+    if cells.is_sampled and are_free and not grower.runner.is_out_of_time():
         grower.runner.stage("Refining")
         tree = refine(found, task, cells, tree, rules, limits)
     summed = ledger.repair(ledger.sum([tree])[0], limits)
@@ -56,5 +65,14 @@ def settle(
     if isinstance(task, Hinge):
         tree = fit_medians(tree, found, task.scale, 0.0)
     impurity = task.baseline(summed.sums[0]) * grower.impurity.unit / summed.sums[0, WEIGHT]
+    if wanted.growth.min_gain and impurity > 0:
+        tree = _without_slight(tree, wanted.growth.min_gain / impurity)
     is_pruned = wanted.ccp_alpha > 0 and impurity > 0
     return prune(tree, wanted.ccp_alpha / impurity) if is_pruned else tree, float(impurity)
+
+
+def _without_slight(tree: Tree, least_gain: float) -> Tree:
+    """Make a leaf of each split that saves too little by itself."""
+    losses = np.array([node.loss for node in tree.nodes])
+    gains = {i: losses[i] - losses[list(tree.children(i))].sum() for i, _ in tree.splits()}
+    return collapse(tree, {index for index in gains if gains[index] < least_gain - TOLERANCE})

@@ -1,17 +1,19 @@
 """The last pass: exact sums for every leaf, and the repairs that they call for."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.literals import integer
 from duckopt.model.tree import Node, Tree
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import sum_by
 from duckopt.scoring.arrays import find_leaves
-from duckopt.scoring.cases import leaf_expression
+from duckopt.scoring.cases import leaf_parts
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, is_negligible
 from duckopt.training.encoding import minimums
 from duckopt.training.linear_leaves import fit_formulas
@@ -50,15 +52,18 @@ class Ledger:
         self._cells = cells if cells is not None and cells.is_exact else None
 
     def sum(self, trees: Sequence[Tree]) -> list[Summed]:
-        """The sums of several trees, in at most one query."""
+        """The sums of several trees: in at most one query, unless one is too large for that."""
         if self._cells is not None:
             return [sum_cells(self._cells, tree) for tree in trees]
-        keys = [leaf_expression(self.found.columns, tree) for tree in trees]
-        groups, sums = sum_by(self.found.rows, self.task, keys)
-        by_leaf = [np.zeros((len(tree.nodes), sums.shape[1])) for tree in trees]
-        for target, leaves in zip(by_leaf, groups.T, strict=True):
-            np.add.at(target, leaves, sums)
-        return [Summed(tree, tree.add_up(sums)) for tree, sums in zip(trees, by_leaf, strict=True)]
+        # The row after the last node takes the sums of other parts.
+        by_leaf = [np.zeros((len(tree.nodes) + 1, self.task.offsets[-1])) for tree in trees]
+        parts = [leaf_parts(self.found.columns, tree) for tree in trees]
+        for keys in zip_longest(*parts, fillvalue=integer(-1)):
+            groups, sums = sum_by(self.found.rows, self.task, keys)
+            for target, leaves in zip(by_leaf, groups.T, strict=True):
+                np.add.at(target, leaves, sums)
+        pairs = zip(trees, by_leaf, strict=True)
+        return [Summed(tree, tree.add_up(sums[:-1])) for tree, sums in pairs]
 
     def repair(self, summed: Summed, limits: Sequence[Minimum]) -> Summed:
         """Remove each split that has a child too small for a leaf. Its other child moves up."""

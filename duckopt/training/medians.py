@@ -7,31 +7,46 @@ from duckopt.literals import double
 from duckopt.model.tree import Tree
 from duckopt.pushdown.profile import Profile
 from duckopt.pushdown.sums import floats, group
-from duckopt.scoring.cases import leaf_expression
+from duckopt.scoring.cases import leaf_parts
 from duckopt.tasks.hinge import best_constant
 from duckopt.tasks.rows import Scale, number
+from duckopt_udfs.layout import Floats
 
 # With more rows than this, targets that differ by a tiny share of their spread count as one.
 _EXACT_ROWS, _STEPS = 1_000_000, 4096
+# From another engine, the same for fewer rows. The leaves share the steps, down to a least number.
+_FETCHED_ROWS, _FETCHED_STEPS, _LEAST_STEPS = 250_000, 2**14, 64
 
 
 def fit_medians(tree: Tree, found: Profile, scale: Scale, epsilon: float) -> Tree:
     """The tree with the best constants, and their losses, from each leaf's distribution."""
-    rows, target = found.rows, number(found.rows.targets["y"][0])
-    keys = {"value": target}
-    if rows.n_rows > _EXACT_ROWS:
-        keys["value"] = (scale.apply(target) * double(_STEPS)).floor()
-    if len(tree.nodes) > 1:
-        keys["leaf"] = leaf_expression(found.columns, tree)
-    result = rows.fetch(group(rows, keys, {"weight": rows.total(), "sum": rows.total(target)}))
-    weights = floats(result["weight"])
-    values = (
-        floats(result["sum"]) / weights if rows.n_rows > _EXACT_ROWS else floats(result["value"])
-    )
-    leaves = floats(result["leaf"]) if "leaf" in keys else np.zeros(len(result))
+    leaves, values, weights = _distributions(tree, found, scale)
     nodes, baseline = list(tree.nodes), best_constant(values, weights, epsilon)[1]
+    starts = np.searchsorted(leaves, np.arange(len(nodes) + 1))
     for index, (node, end) in enumerate(zip(tree.nodes, tree.ends(), strict=True)):
-        if (own := (index <= leaves) & (leaves < end)).any():
+        if (own := slice(starts[index], starts[end])).start < own.stop:
             best, loss = best_constant(values[own], weights[own], epsilon)
             nodes[index] = replace(node, scores=(best,), loss=loss / baseline if baseline else 0.0)
     return Tree(tuple(nodes))
+
+
+def _distributions(tree: Tree, found: Profile, scale: Scale) -> Floats:
+    """The leaf, the target and the weight of groups of rows, by rising leaf."""
+    rows, target = found.rows, number(found.rows.targets["y"][0])
+    most, steps = _EXACT_ROWS, _STEPS
+    if found.source.relate is None:
+        most = _FETCHED_ROWS
+        steps = min(max(_FETCHED_STEPS // len(tree.leaves()), _LEAST_STEPS), steps)
+    is_exact, parts = rows.n_rows <= most, []
+    value = target if is_exact else (scale.apply(target) * double(steps)).floor()
+    sums = {"weight": rows.total(), "sum": rows.total(target)}
+    for leaf in leaf_parts(found.columns, tree):
+        keys = {"value": value} | ({"leaf": leaf} if len(tree.nodes) > 1 else {})
+        groups = group(rows, keys, sums)
+        result = rows.fetch(groups.filter(groups.leaf >= 0) if "leaf" in keys else groups)
+        weights = floats(result["weight"])
+        values = floats(result["value"]) if is_exact else floats(result["sum"]) / weights
+        leaves = floats(result["leaf"]) if "leaf" in keys else np.zeros(len(result))
+        parts.append(np.array([leaves, values, weights]))
+    whole = np.hstack(parts)
+    return whole[:, np.argsort(whole[0], kind="stable")]
