@@ -10,7 +10,7 @@ import duckdb
 from duckopt.errors import DuckoptError, unknown
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, find_column
 from duckopt.model.spellings import warn_of_respelling
-from duckopt.pushdown import csv_checks
+from duckopt.pushdown import csv_checks, csv_layout
 from duckopt.pushdown.csv_options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 from duckopt.scoring.names import quoted, string
 
@@ -49,8 +49,8 @@ class CsvReader:
         if lossy := {name for name in self._others if self._is_lossy(rows, name)}:
             self._text |= lossy
             reader, rows = self._load()
-        csv_checks.check_layout(rows, file)
-        kept = [name for name in rows.columns if not csv_checks.is_filler(rows, name)]
+        csv_layout.check_layout(rows, file)
+        kept = [name for name in rows.columns if not csv_layout.is_filler(rows, name)]
         columns = ", ".join(f"{self._column(rows, name)} AS {quoted(name)}" for name in kept)
         self.query = f"SELECT {columns} FROM ({reader})"
         self.rows = rows.project(columns)
@@ -90,7 +90,7 @@ class CsvReader:
             raise DuckoptError(f"Cannot read {path}: there is no such file.")
         found = self._call("sniff_csv", first)
         query = f"SELECT Columns, Delimiter, DateFormat, TimestampFormat FROM {found}"
-        with csv_checks.reader_errors(path):
+        with csv_layout.reader_errors(path):
             [(columns, delimiter, dates, times)] = self._cursor.sql(query).fetchall()
         formats = {"DATE": dates, "TIMESTAMP": times}
         return [column["name"] for column in columns], delimiter, formats
@@ -100,7 +100,7 @@ class CsvReader:
         fixed = {"types": dict.fromkeys(sorted(self._text), "VARCHAR")} if self._text else {}
         call = self._call("read_csv", self._file.path, sample_size=-1, **fixed)
         query = f"FROM {call}"
-        with csv_checks.reader_errors(self._file.path):
+        with csv_layout.reader_errors(self._file.path):
             self._cursor.execute(f"CREATE OR REPLACE TEMP TABLE {_TABLE} AS {query}").fetchall()
         rows = self._cursor.table(_TABLE)
         is_filled = " OR ".join(f"{quoted(name)} IS NOT NULL" for name in rows.columns)
