@@ -85,7 +85,7 @@ def test_few_cells_in_many_rows_lose_nothing(con):
     assert small.model_.trees == whole.model_.trees
 
 
-@pytest.mark.parametrize("max_cells", [300, 9_000])
+@pytest.mark.parametrize("max_cells", [300, 3_000, 9_000])
 def test_a_continuous_target_over_few_cells_is_summed_and_not_sampled(con, max_cells):
     rows = create(con, 30_000, a="i % 30", b="i % 7", y=f"1e9 + a * b + 40 * {uniform(1)}")
     small, whole = (
@@ -174,7 +174,7 @@ def test_refinement_settles_every_level(con):
     assert errors(tree, con) <= 3
 
 
-@pytest.mark.parametrize("minbucket", [300, 9_000])
+@pytest.mark.parametrize("minbucket", [300, 3_000, 9_000])
 def test_minbucket_holds_and_the_objective_is_a_rescoring_of_all_rows(con, minbucket):
     rows = noisy(con, 50_000)
     tree = OptimalTreeClassifier(
