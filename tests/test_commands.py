@@ -96,7 +96,11 @@ def test_sql_stops_at_a_mistake_and_names_it(tmp_path):
 
 @pytest.mark.parametrize("command", ["predict", "explain"])
 @pytest.mark.parametrize("rows", ["true", "false"])
-def test_a_forest_streams_the_columns_of_its_sql(penguins_path, tmp_path, con, command, rows):
+@pytest.mark.parametrize("sql_nodes", [0, 10**6])
+def test_a_forest_streams_the_columns_of_its_sql(
+    penguins_path, tmp_path, con, monkeypatch, command, rows, sql_nodes
+):
+    monkeypatch.setattr("duckopt.scoring.batches._SQL_NODES", sql_nodes)
     options = ["--learner", "forest", "--n-estimators", 2, "--max-depth", 2]
     run("train", penguins_path, "--target", "species", *options, "-o", model := tmp_path / "f.json")
     source, scored = tmp_path / "rows.parquet", tmp_path / "scored.parquet"

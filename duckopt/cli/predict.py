@@ -26,13 +26,14 @@ from duckopt.learners.storage import read_json
 def predict(model: str, source: str, database: str | None, prefix: str, output: str | None) -> None:
     """Write the rows of SOURCE with the predictions of MODEL added."""
     from duckopt.learners.outputs import feature_types
+    from duckopt.scoring.batches import is_too_large_for_sql
     from duckopt.scoring.compiler import score_table
 
     check_output(output, model, source, database)
     learner = read_json(model)
     fitted = learner.model_
     with opened(source, database, feature_types(fitted), verbatim=is_text_output(output)) as found:
-        if fitted.is_ensemble:
+        if is_too_large_for_sql(fitted):
             write_batches(found, partial(learner.predict_table, prefix=prefix), output)
         else:
             write_rows(found, score_table(fitted, found.table, found.dialect, prefix), output)
