@@ -91,49 +91,64 @@ def learners(options):
 
 def python_interfaces(model, table, con):
     frame, lazy = table.to_pandas(), ibis.duckdb.from_connection(con).table("t")
+    targets = targets_of(type(model))
     inputs = {
-        "NumPy": (frame[NUMBERS].to_numpy(), frame.label.to_numpy()),
-        "pandas": (frame, "label"),
-        "Arrow": (table, "label"),
-        "Ibis": (lazy, "label"),
+        "NumPy": (frame[NUMBERS].to_numpy(), *(frame[one].to_numpy() for one in targets)),
+        "pandas": (frame, *targets),
+        "Arrow": (table, *targets),
+        "Ibis": (lazy, *targets),
     }
 
     def result(method, data):
         found = method(data)
+        # Several targets give a list of lazy columns.
+        found = lazy.select(found) if isinstance(found, list) else found
         return con.sql(ibis.to_sql(found)).to_arrow_table() if data is lazy else found
 
-    for name, (data, y) in inputs.items():
+    for name, (data, *ys) in inputs.items():
         yield (
             name,
-            seconds(model.fit, data, y),
+            seconds(model.fit, data, *ys),
             seconds(result, model.predict, data),
-            seconds(model.evaluate, data, y),
+            seconds(model.evaluate, data, *ys),
             seconds(result, model.explain, data),
         )
 
 
-def sql_interface(arguments, con):
+def arguments_of(model):
+    """A learner's target, and its other options, as SQL, dbt and the command line take them."""
+    cls = type(model)
+    defaults, roles = cls().get_params(), dict(zip(cls.roles, targets_of(cls), strict=True))
+    arguments = {name: v for name, v in model.get_params().items() if v != defaults[name]}
+    arguments |= {name: roles.pop(name) for name in ("times", "treatments") if name in roles}
+    arguments |= {"learner": cls.family, "task": cls.task}
+    return *roles.values(), arguments | ({"maximize": True} if cls.maximizes else {})
+
+
+def sql_interface(target, arguments, con):
     named = "".join(f", {name} := {value!r}" for name, value in arguments.items())
-    statements = [f"m AS FROM duckopt_train('t', 'label'{named})"]
+    statements = [f"m AS FROM duckopt_train('t', {target!r}{named})"]
     statements += [f"{name}ed AS FROM duckopt_{name}('m', 't')" for name in USES]
     return "SQL", *(seconds(con.execute, f"CREATE OR REPLACE TABLE {one}") for one in statements)
 
 
-def command_line(arguments, path):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items()]
+def command_line(target, arguments, path):
+    options = arguments | {"target": ",".join(np.ravel(target))}
+    flags = [f"--{k.replace('_', '-')}={v}".removesuffix("=True") for k, v in options.items()]
     saved, output = path.with_name("m.json"), path.with_name("scored.parquet")
-    commands = [("train", path, "--target=label", *flags, "-o", saved)]
+    commands = [("train", path, *flags, "-o", saved)]
     commands += [(name, saved, path, "-o", output) for name in USES]
+    commands.append(("export", saved))
     return "command line", *(seconds(run, *command) for command in commands)
 
 
-def dbt_interface(arguments, path):
+def dbt_interface(target, arguments, path):
     """Each model's own time, as dbt reports it. Starting dbt comes on top."""
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
         shutil.copytree(ROOT / "sql", project / "dbt_packages" / "duckopt")
         output = {"type": "duckdb", "path": "shop.duckdb", "plugins": [{"module": "duckopt.dbt"}]}
-        meta = {"target": "label", **arguments}
+        meta = {"target": target, **arguments}
         files = {
             "dbt_project.yml": json.dumps({"name": "timed", "profile": "p"}),
             "packages.yml": json.dumps({"packages": [{"local": str(ROOT / "sql")}]}),
@@ -156,29 +171,36 @@ def dbt_interface(arguments, path):
     return "dbt", times["m"], *(times[f"{name}ed"] for name in USES)
 
 
-def interfaces(options):
-    """Seconds for a classifier through each interface, with 9 numeric features."""
-    header("learner", "rows", "interface", "fit", *USES)
+def through_interfaces(options, models):
+    header("learner", "rows", "interface", "fit", *USES, "export")
     con, path = duckopt.connect(), options.scratch / "rows.parquet"
-    for model in (
-        duckopt.OptimalTreeClassifier(max_depth=4, cp=0.001),
-        duckopt.RandomForestClassifier(max_depth=6),
-    ):
-        defaults = type(model)().get_params()
-        arguments = {k: v for k, v in model.get_params().items() if v != defaults[k]}
-        arguments["learner"] = model.family
-        model.fit(make_table(300), "label")
+    for model in models:
+        targets, given = targets_of(type(model)), arguments_of(model)
+        columns = [*NUMBERS, *np.ravel(targets).tolist()]
+        model.fit(make_table(300).select(columns), *targets)
         for size in SIZES:
-            table = make_table(size).select([*NUMBERS, "label"])
+            table = make_table(size).select(columns)
             pq.write_table(table, path)
             con.execute(f"CREATE OR REPLACE TABLE t AS FROM '{path}'")
             for times in (
                 *python_interfaces(model, table, con),
-                sql_interface(arguments, con),
-                dbt_interface(arguments, path),
-                command_line(arguments, path),
+                sql_interface(*given, con),
+                dbt_interface(*given, path),
+                command_line(*given, path),
             ):
-                row(model.family, size, *times)
+                row(type(model).__name__, size, *times)
+
+
+def interfaces(options):
+    """Seconds for a tree and a large forest through each interface, with 9 numeric features."""
+    tree, forest = duckopt.OptimalTreeClassifier, duckopt.RandomForestClassifier
+    through_interfaces(options, [fixed(tree), forest(max_depth=6)])
+
+
+def pairs(options):
+    """The same for every learner, at depth 4."""
+    classes = [cls for cls in learner_classes().values() if cls.maximizes is not False]
+    through_interfaces(options, map(fixed, classes))
 
 
 def shapes(options):
@@ -227,4 +249,4 @@ def latency(options):
 
 
 if __name__ == "__main__":
-    main([learners, interfaces, shapes, latency])
+    main([learners, interfaces, pairs, shapes, latency])
