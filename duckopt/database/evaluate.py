@@ -8,7 +8,7 @@ from duckopt.database.groups import Group, for_each, split
 from duckopt.database.handover import handover_sql
 from duckopt.database.models import read_models
 from duckopt.database.results import encode_rows, rows_sql
-from duckopt.database.sources import SOURCE_OPTIONS, source_sql
+from duckopt.database.sources import SOURCE_OPTIONS, file_of, source_sql
 from duckopt.errors import DuckoptError
 from duckopt.learners.parameters import TEXT, check
 from duckopt.pushdown.inputs import column_named
@@ -25,7 +25,9 @@ def _plan(call: Call) -> str:
     types = types_of(models.learners)
     rows = models.matched(source_sql(call, types)) if models.keys else None
     # The models may be too large to write into the statement, so `_run` reads them again.
-    job = call._replace(arguments=call.arguments | {_HASHES: models.hashes}, types=types)
+    job = call._replace(arguments=call.arguments | {_HASHES: models.hashes})
+    if file_of(call) is not None:
+        job = job._replace(types=types)
     return models.guard(models.labelled(rows_sql(f"({handover_sql(job, rows)})", _COLUMNS)))
 
 

@@ -35,10 +35,8 @@ _spools_lock = threading.Lock()
 
 def handover_sql(call: Call, rows: str | None = None) -> str:
     """A query of one value: what the function's `run` gives for the source, or for `rows`."""
-    job, is_file = (
-        string(json.dumps(msgspec.to_builtins(call))),
-        rows is None and file_of(call) is not None,
-    )
+    job = string(json.dumps(msgspec.to_builtins(call)))
+    is_file = rows is None and file_of(call) is not None
     with call.cursor() as cursor:
         n_threads = threads_of(cursor.sql)
     fingerprint, attempt = "''", "NULL::VARCHAR"

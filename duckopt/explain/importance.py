@@ -9,8 +9,7 @@ def importances(model: Model) -> list[float]:
     gains = [0.0] * len(model.features)
     for tree in model.trees:
         for index, split in tree.splits():
-            below = sum(tree.nodes[child].loss for child in tree.children(index))
-            gain = max(tree.nodes[index].loss - below, 0.0)
+            gain = max(tree.gain(index), 0.0)
             if isinstance(split, Hyperplane):
                 for term, share in zip(split.inputs, split.shares, strict=True):
                     gains[term.feature] += gain * share

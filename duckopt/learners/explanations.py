@@ -27,7 +27,7 @@ def with_reasons(reasons: Reasons, data: Any) -> Any:
     # The scored rows are read again, and not the data, which may come back in another order.
     result = outputs.table(model, data, reasons.request.prefix)
     refuse_clashes(reasons.added_names(), result.column_names)
-    added = reason_columns(reasons, outputs.array_rows(model, result))
+    added = reason_columns(reasons, outputs.matched_rows(model, result))
     for field, column in zip(added.schema, added.columns, strict=True):
         result = result.append_column(field, column)
     return result

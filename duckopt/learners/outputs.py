@@ -61,13 +61,14 @@ def table(model: Model, data: Any, prefix: str) -> Any:
 
     if _is_lazy(data):
         return score_table(model, data, sources.dialect_of(data, model), prefix)
-    data = match_columns(model, data)
-    if not sources.is_in_memory(data):
-        with sources.open_source(data, types=feature_types(model)) as source:
-            if not model.is_ensemble:
-                return source.fetch(score_table(model, source.table, source.dialect, prefix))
-            # The rows are to come back anyway, and arrays score many trees far quicker.
-            data = source.fetch(source.table)
+    if sources.is_in_memory(data):
+        data = match_columns(model, data)
+        return with_outputs(model, data, matched_rows(model, data), prefix)
+    with sources.open_source(data, types=feature_types(model)) as source:
+        if not model.is_ensemble:
+            return source.fetch(score_table(model, source.table, source.dialect, prefix))
+        # The rows are to come back anyway, and arrays score many trees far quicker.
+        data = source.fetch(source.table)
     return with_outputs(model, data, array_rows(model, data), prefix)
 
 
@@ -113,10 +114,14 @@ def array_rows(model: Model, data: Any) -> ArrayRows:
     if is_matrix and scorer.is_numeric:
         _check_width(model, data.shape[1])
         return ArrayRows.of_matrix(data)
+    return matched_rows(model, match_columns(model, data))
 
+
+def matched_rows(model: Model, data: Any) -> ArrayRows:
+    """The same, for data that has been through `match_columns`."""
     import pyarrow as pa
 
-    data, used = match_columns(model, data), scorer.used_features
+    used = PreparedModel.of(model).used_features
     plain = [_plain_column(data, model.features[i]) for i in used if isinstance(data, pa.Table)]
     if not isinstance(data, pa.Table) or any(column is None for column in plain):
         return _read_features(model, data)

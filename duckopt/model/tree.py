@@ -67,6 +67,11 @@ class Tree(Record, frozen=True):
             depths[index + 1] = depths[self.nodes[index].upper] = depths[index] + 1
         return max(depths)
 
+    def gain(self, index: int) -> float:
+        """The fall in loss from one split alone."""
+        lower, upper = self.children(index)
+        return self.nodes[index].loss - (self.nodes[lower].loss + self.nodes[upper].loss)
+
     def ends(self) -> list[int]:
         """Per node, the id after the last of its subtree."""
         ends = list(range(1, len(self.nodes) + 1))

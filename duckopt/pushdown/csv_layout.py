@@ -29,28 +29,27 @@ def reader_errors(path: str) -> Iterator[None]:
         duckdb.ConversionException,
         duckdb.BinderException,
     ) as error:
-        text = re.split(r"\n\s*(?:Possible|The search space|file ?=)", str(error))[0]
-        text = " ".join(text.partition("Error: ")[2].split()).rstrip(".") + "."
-        if "not latin-1" in text:
-            text, fix = "", "It has characters beyond Latin-1, such as €. Save it as CSV in UTF-8."
-        elif "DELIMITER must not appear in the NULL" in text:
-            text, fix = "", "The CSV option nullstr holds the separator. List its texts apart."
-        elif re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
-            text, fix = (
-                "",
-                (
-                    "It is not in the expected encoding: set the CSV option encoding to latin-1 or "
-                    "utf-16, or save it in UTF-8."
-                ),
-            )
-        elif "Sniffed: false" in text:
-            text, fix = "", "It is empty."
-        else:
-            fix = (
-                "Check the CSV options delim, quote, skip (for a title) and footer. "
-                "If the file mixes line ends, set strict_mode to false."
-            )
-        raise DuckoptError(f"Cannot read {path}. {text}{' ' * bool(text)}{fix}") from None
+        raise DuckoptError(f"Cannot read {path}. {_advice(str(error))}") from None
+
+
+def _advice(error: str) -> str:
+    text = re.split(r"\n\s*(?:Possible|The search space|file ?=)", error)[0]
+    text = " ".join(text.partition("Error: ")[2].split()).rstrip(".") + "."
+    if "not latin-1" in text:
+        return "It has characters beyond Latin-1, such as €. Save it as CSV in UTF-8."
+    if "DELIMITER must not appear in the NULL" in text:
+        return "The CSV option nullstr holds the separator. List its texts apart."
+    if re.search("unicode|utf-?(8|16)|encod", text, re.IGNORECASE):
+        return (
+            "It is not in the expected encoding: set the CSV option encoding to latin-1 or "
+            "utf-16, or save it in UTF-8."
+        )
+    if "Sniffed: false" in text:
+        return "It is empty."
+    return (
+        f"{text} Check the CSV options delim, quote, skip (for a title) and footer. "
+        "If the file mixes line ends, set strict_mode to false."
+    )
 
 
 def is_filler(rows: Relation, name: str) -> bool:
@@ -77,10 +76,11 @@ def check_layout(rows: Relation, file: CsvFile) -> None:
             "column. Set the CSV option skip to the number of lines above the header."
         )
     if "footer" not in options and (size := len(rows)) > 2:
-        [last] = rows.project("COLUMNS(*)::VARCHAR").limit(1, size - 1).fetchall()
-        _check_last_row(rows, dict(zip(names, last, strict=True)), file)
+        [values] = rows.project("COLUMNS(*)::VARCHAR").limit(1, size - 1).fetchall()
+        last = dict(zip(names, values, strict=True))
+        _check_last_row(rows, last, file)
         if size > _FEW_ROWS:
-            _check_sums(rows, dict(zip(names, last, strict=True)), file)
+            _check_sums(rows, last, file)
 
 
 def _check_single_column(rows: Relation, file: CsvFile) -> None:
@@ -109,10 +109,7 @@ def _check_last_row(rows: Relation, last: dict[str, str | None], file: CsvFile) 
     if is_note or re.fullmatch(_TOTAL, value.strip()):
         equal = rows.filter(f"{quoted(name)}::VARCHAR = {string(value)}")
         if len(equal) == 1:
-            raise DuckoptError(
-                f"The last row of {file.path} starts with {value!r}, and looks like a footer. "
-                "Set the CSV option footer to the number of such rows, or to 0 if it is data."
-            )
+            raise _footer(file, f"starts with {value!r}")
 
 
 def _check_sums(rows: Relation, last: dict[str, str | None], file: CsvFile) -> None:
@@ -127,7 +124,11 @@ def _check_sums(rows: Relation, last: dict[str, str | None], file: CsvFile) -> N
         if count > _FEW_ROWS / 2 and value and abs(total / value - 2) < 1e-6
     ]
     if sums and 2 * len(sums) >= len(numbers):
-        raise DuckoptError(
-            f"The last row of {file.path} holds the sum of column {sums[0]!r}, and looks like a "
-            "footer. Set the CSV option footer to the number of such rows, or to 0 if it is data."
-        )
+        raise _footer(file, f"holds the sum of column {sums[0]!r}")
+
+
+def _footer(file: CsvFile, sign: str) -> DuckoptError:
+    return DuckoptError(
+        f"The last row of {file.path} {sign}, and looks like a footer. "
+        "Set the CSV option footer to the number of such rows, or to 0 if it is data."
+    )

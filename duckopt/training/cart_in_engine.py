@@ -66,13 +66,7 @@ def settle(
         tree = fit_medians(tree, found, task.scale, 0.0)
     impurity = task.baseline(summed.sums[0]) * grower.impurity.unit / summed.sums[0, WEIGHT]
     if wanted.growth.min_gain and impurity > 0:
-        tree = _without_slight(tree, wanted.growth.min_gain / impurity)
+        least_gain = wanted.growth.min_gain / impurity - TOLERANCE
+        tree = collapse(tree, {i for i, _ in tree.splits() if tree.gain(i) < least_gain})
     is_pruned = wanted.ccp_alpha > 0 and impurity > 0
     return prune(tree, wanted.ccp_alpha / impurity) if is_pruned else tree, float(impurity)
-
-
-def _without_slight(tree: Tree, least_gain: float) -> Tree:
-    """Make a leaf of each split that saves too little by itself."""
-    losses = np.array([node.loss for node in tree.nodes])
-    gains = {i: losses[i] - losses[list(tree.children(i))].sum() for i, _ in tree.splits()}
-    return collapse(tree, {index for index in gains if gains[index] < least_gain - TOLERANCE})

@@ -73,7 +73,7 @@ def pruning_path(tree: Tree) -> tuple[Floats, Floats]:
     children, gains = np.zeros((len(sizes), 2), np.int64), np.zeros(len(sizes))
     for index, split in tree.splits():
         children[index], sizes[index] = tree.children(index), complexity_of(split)
-        gains[index] = losses[index] - losses[children[index]].sum()
+        gains[index] = tree.gain(index)
     points, tops = collapse_points(children, gains, sizes), np.arange(len(sizes))
     for index, _ in tree.splits():
         tops[[one for one in children[index] if points[one] == points[index]]] = tops[index]

@@ -148,9 +148,9 @@ def _without_idle(
     """Drop the subtrees that save nothing on all rows, so that later queries read fewer columns."""
     sums = tree.add_up(by_leaf)
     losses = task.losses(sums) / max(task.baseline(sums[0]), 1e-300)
-    costed = [replace(node, loss=loss) for node, loss in zip(tree.nodes, losses, strict=True)]
     # A node's `n_rows` carries its old id through the pruning.
-    kept = prune(Tree(tuple(replace(n, n_rows=i) for i, n in enumerate(costed))), 0, True)
+    costed = (replace(node, loss=losses[i], n_rows=i) for i, node in enumerate(tree.nodes))
+    kept = prune(Tree(tuple(costed)), 0, keeps_root=True)
     moved = {
         i: windows[kept.nodes[i].n_rows]
         for i, _ in kept.splits()
