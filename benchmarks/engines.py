@@ -44,7 +44,7 @@ def on_postgres(engine, path):
 @contextmanager
 def traffic():
     """A list that gets the size in bytes of each query's result."""
-    from duckopt.pushdown.sources import Source
+    from duckopt.io.sources import Source
 
     sizes, fetch = [], Source.fetch
 

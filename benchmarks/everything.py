@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import duckopt
-from duckopt.learners.storage import learner_classes
+from duckopt.catalog.storage import learner_classes
 from harness import header, main, row, timed
 
 SIZES = (1_000, 1_000_000)

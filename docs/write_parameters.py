@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from duckopt.learners.parameters import declared
-from duckopt.learners.storage import learner_classes
+from duckopt.catalog.storage import learner_classes
+from duckopt.learners.parameters.declaration import declared
 
 PAGE = Path(__file__).with_name("parameters.md")
 INTRODUCTION = """# Parameters

@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from duckopt.database.connection import connect as connect
-    from duckopt.database.connection import register as register
+    from duckopt.catalog.comparison import compare as compare
+    from duckopt.catalog.resume import resume_from_checkpoint as resume_from_checkpoint
+    from duckopt.catalog.storage import from_json as from_json
+    from duckopt.catalog.storage import read_json as read_json
     from duckopt.errors import DuckoptError as DuckoptError
+    from duckopt.io.csv.options import CsvFile as CsvFile
     from duckopt.learners.adaboost import AdaBoostClassifier as AdaBoostClassifier
     from duckopt.learners.boosting import GradientBoostingClassifier as GradientBoostingClassifier
     from duckopt.learners.boosting import GradientBoostingRegressor as GradientBoostingRegressor
     from duckopt.learners.cart import DecisionTreeClassifier as DecisionTreeClassifier
     from duckopt.learners.cart import DecisionTreeRegressor as DecisionTreeRegressor
-    from duckopt.learners.comparison import compare as compare
     from duckopt.learners.feature_sets import All as All
     from duckopt.learners.feature_sets import Between as Between
     from duckopt.learners.feature_sets import Not as Not
@@ -42,11 +44,9 @@ if TYPE_CHECKING:
     from duckopt.learners.optimal_survival import (
         OptimalTreeSurvivalLearner as OptimalTreeSurvivalLearner,
     )
-    from duckopt.learners.resuming import resume_from_checkpoint as resume_from_checkpoint
     from duckopt.learners.rewards import RewardEstimator as RewardEstimator
-    from duckopt.learners.storage import from_json as from_json
-    from duckopt.learners.storage import read_json as read_json
-    from duckopt.pushdown.csv_options import CsvFile as CsvFile
+    from duckopt.sql_functions.connection import connect as connect
+    from duckopt.sql_functions.connection import register as register
 
 __version__ = "0.1.0"
 
@@ -73,14 +73,14 @@ _MODULES = {
     "GradientBoostingClassifier": "learners.boosting",
     "GradientBoostingRegressor": "learners.boosting",
     "AdaBoostClassifier": "learners.adaboost",
-    "compare": "learners.comparison",
+    "compare": "catalog.comparison",
     "GridSearch": "learners.grid",
-    "resume_from_checkpoint": "learners.resuming",
-    "CsvFile": "pushdown.csv_options",
-    "connect": "database.connection",
-    "register": "database.connection",
-    "from_json": "learners.storage",
-    "read_json": "learners.storage",
+    "resume_from_checkpoint": "catalog.resume",
+    "CsvFile": "io.csv.options",
+    "connect": "sql_functions.connection",
+    "register": "sql_functions.connection",
+    "from_json": "catalog.storage",
+    "read_json": "catalog.storage",
 }
 __all__ = list(_MODULES)
 

@@ -3,7 +3,7 @@
 import duckdb
 from dbt.adapters.duckdb.plugins import BasePlugin
 
-from duckopt.database.connection import register
+from duckopt.sql_functions.connection import register
 
 
 class Plugin(BasePlugin):  # type: ignore[misc]

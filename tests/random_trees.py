@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from duckopt.learners.storage import from_model
+from duckopt.catalog.storage import from_model
 from duckopt.model.heads import ClassHead, ValueHead
 from duckopt.model.model import Model, Summary
 from duckopt.model.schema import Feature, Input
@@ -64,8 +64,8 @@ def _random_split(draw):
         MissingOnly(1, side, (-8,)),
         Hyperplane(_INPUTS, (1.5, -0.1, 0.7), share, side, 2.0, (0.5, 0.3, 0.2)),
     ]
-    stand_ins = (Surrogate(options[2], True, 0.9), Surrogate(options[3], False, 0.8))
-    options.append(replace(options[0], surrogates=stand_ins, missing_upper=bool(step % 2)))
+    nearest_nonempty = (Surrogate(options[2], True, 0.9), Surrogate(options[3], False, 0.8))
+    options.append(replace(options[0], surrogates=nearest_nonempty, missing_upper=bool(step % 2)))
     options.append(replace(options[4], surrogates=(Surrogate(options[1], True, 0.7),)))
     return options[draw.integers(len(options))]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
+from duckopt.catalog import comparison
+from duckopt.catalog.comparison_options import Comparison
 from duckopt.cli.options import given_options, option_for
 from duckopt.cli.printing import as_csv, as_table
 from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
-from duckopt.learners import comparison
-from duckopt.learners.comparison_options import Comparison
-from duckopt.learners.parameters import declared
+from duckopt.learners.parameters.declaration import declared
 
 _ROUNDED = {"score": "{:.4f}", "auc": "{:.4f}", "leaves": "{:,}", "seconds": "{:.2f}"}
 

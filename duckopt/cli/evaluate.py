@@ -4,9 +4,9 @@ import json
 
 import click
 
+from duckopt.catalog.storage import read_json
 from duckopt.cli.printing import as_csv, as_table
 from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
-from duckopt.learners.storage import read_json
 
 
 @click.command()
@@ -25,7 +25,7 @@ def evaluate(
     output: str | None,
 ) -> None:
     """Measure MODEL on the rows of SOURCE, which has the columns that it was trained to predict."""
-    from duckopt.learners.outputs import feature_types
+    from duckopt.predict.outputs import feature_types
 
     check_output(output, model, source, database)
     fitted = read_json(model)

@@ -4,6 +4,7 @@ from functools import partial
 
 import click
 
+from duckopt.catalog.storage import read_json
 from duckopt.cli.shared import (
     check_output,
     is_text_output,
@@ -14,8 +15,7 @@ from duckopt.cli.shared import (
     write_batches,
     write_rows,
 )
-from duckopt.learners.storage import read_json
-from duckopt.scoring.reasons import RANKINGS, Reasons, Request
+from duckopt.predict.reasons.ranking import RANKINGS, Reasons, Request
 
 
 @click.command()
@@ -52,9 +52,9 @@ def explain(
     output: str | None,
 ) -> None:
     """Write the rows of SOURCE with the predictions of MODEL, and the reasons for each."""
-    from duckopt.learners.explanations import with_reasons
-    from duckopt.learners.outputs import feature_types
-    from duckopt.scoring.reason_tables import explain_table
+    from duckopt.predict.outputs import feature_types
+    from duckopt.predict.reasons.outputs import with_reasons
+    from duckopt.predict.reasons.sql import explain_table
 
     check_output(output, model, source, database)
     fitted = read_json(model).model_

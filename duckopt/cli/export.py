@@ -6,6 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from duckopt.catalog.storage import read_json
 from duckopt.cli.shared import (
     check_output,
     emit,
@@ -15,8 +16,7 @@ from duckopt.cli.shared import (
     source_options,
 )
 from duckopt.errors import DuckoptError
-from duckopt.learners.base import Learner
-from duckopt.learners.storage import read_json
+from duckopt.learners.base.learner import Learner
 
 _PICTURE = ("chart", "tree", "max_depth", "holdout")
 # The options that each format reads.
@@ -66,7 +66,7 @@ _ENDINGS = {"txt": "text", "htm": "html", "gv": "dot"} | {name: name for name in
 @output_option("Default: standard output.")
 def export(model: str, kind: str | None, output: str | None, **options: Any) -> None:
     """Write MODEL as SQL, text, an HTML page, Graphviz DOT or a picture."""
-    from duckopt.learners.outputs import feature_types
+    from duckopt.predict.outputs import feature_types
 
     kind = kind or _ENDINGS.get(Path(output or "").suffix[1:].lower(), "sql")
     holdout, database = options["holdout"], options.pop("database")

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from duckopt.learners.choosing import COLUMNS
-from duckopt.learners.parameters import Parameter
+from duckopt.catalog.recipe import COLUMNS
+from duckopt.learners.parameters.declaration import Parameter
 
 
 class Value(click.ParamType[Any, Any]):

@@ -4,6 +4,7 @@ from functools import partial
 
 import click
 
+from duckopt.catalog.storage import read_json
 from duckopt.cli.shared import (
     check_output,
     is_text_output,
@@ -14,7 +15,6 @@ from duckopt.cli.shared import (
     write_batches,
     write_rows,
 )
-from duckopt.learners.storage import read_json
 
 
 @click.command()
@@ -25,9 +25,9 @@ from duckopt.learners.storage import read_json
 @output_option("A .parquet or .csv file. Default: CSV on standard output.")
 def predict(model: str, source: str, database: str | None, prefix: str, output: str | None) -> None:
     """Write the rows of SOURCE with the predictions of MODEL added."""
-    from duckopt.learners.outputs import feature_types
-    from duckopt.scoring.batches import is_too_large_for_sql
-    from duckopt.scoring.compiler import score_table
+    from duckopt.predict.batches import is_too_large_for_sql
+    from duckopt.predict.outputs import feature_types
+    from duckopt.predict.sql.compiler import score_table
 
     check_output(output, model, source, database)
     learner = read_json(model)

@@ -14,10 +14,10 @@ import click
 
 from duckopt.errors import DuckoptError
 from duckopt.files import replacing, write_text
-from duckopt.pushdown.csv_options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
+from duckopt.io.csv.options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 
 if TYPE_CHECKING:
-    from duckopt.pushdown.sources import Source, Types
+    from duckopt.io.sources import Source, Types
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -82,7 +82,7 @@ def emit(text: str, output: str | None) -> None:
 
 def is_text_output(output: str | None) -> bool:
     """Whether `write_rows` would write CSV."""
-    from duckopt.pushdown.tables import is_parquet
+    from duckopt.io.tables import is_parquet
 
     return output is None or not is_parquet(output)
 
@@ -104,8 +104,8 @@ def write_batches(found: "Source", extend: Callable[[Any], Any], output: str | N
     """`write_rows`, for what `extend` makes of each Arrow table of the rows."""
     import pyarrow as pa
 
-    from duckopt.pushdown.sources import open_source
-    from duckopt.pushdown.spool import spooled
+    from duckopt.io.sources import open_source
+    from duckopt.io.spool import spooled
 
     empty = found.fetch(found.table.limit(0))
     parts = chain([empty], map(pa.table, found.batches(found.table, 0)))
@@ -120,9 +120,9 @@ def opened(
     """A file, or a table in a database. If `verbatim`, a CSV file's other columns stay text."""
     import duckdb
 
-    from duckopt.pushdown.engine import plain_errors
-    from duckopt.pushdown.sources import open_source
-    from duckopt.scoring.statements import table_named
+    from duckopt.io.backends.duckdb import plain_errors
+    from duckopt.io.sources import open_source
+    from duckopt.predict.sql.statements import table_named
 
     options = click.get_current_context().meta.get(_CSV, {})
     if database is None:

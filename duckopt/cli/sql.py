@@ -40,7 +40,7 @@ def sql(
     """
     import duckdb
 
-    from duckopt.database.connection import connect
+    from duckopt.sql_functions.connection import connect
 
     scripts = [*([Path(file).read_bytes()] if file else []), *map(str.encode, commands)]
     if not scripts and sys.stdin.isatty():
@@ -100,7 +100,7 @@ def _shorten(row: tuple[str | None, ...]) -> list[str | None]:
 
 def _name_unknown_argument(query: str, message: str) -> None:
     """DuckDB lists the arguments that a macro takes, but not the one that it does not."""
-    from duckopt.database.udfs import table_functions
+    from duckopt.sql_functions.udfs import table_functions
 
     called = re.search(r"Macro (\w+)\(\) does not support", message)
     if called and (function := table_functions().get(called[1])):

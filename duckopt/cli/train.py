@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from duckopt.catalog import recipe as choosing
 from duckopt.cli.options import column_names, given_options, option_for
 from duckopt.cli.shared import check_output, opened, output_option, source_options
-from duckopt.learners import choosing
 
 
 @click.command()

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from duckopt.learners.base import Classifier
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS
+from duckopt.learners.base.learner import Classifier
 from duckopt.learners.cart import CartLearner
-from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS
-from duckopt.learners.parameters import POSITIVE, parameter
+from duckopt.learners.parameters.declaration import POSITIVE, parameter
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.pushdown.profile import Profile
-    from duckopt.training.runner import Runner
+    from duckopt.fit.runner import Runner
+    from duckopt.pushdown.training_data import TrainingData
 
 
 @learner
@@ -26,13 +26,13 @@ class AdaBoostClassifier(Classifier, CartLearner):
     learning_rate: float = parameter(1.0, POSITIVE, "Scales what each tree adds.")
     max_depth: int | None = parameter(1, DEPTH, DEPTH_DOC)
 
-    def _train(self, found: "Profile", runner: "Runner") -> Model:
+    def _train(self, training: "TrainingData", runner: "Runner") -> Model:
         import numpy as np
 
-        from duckopt.training.adaboost import boost_by_weights
+        from duckopt.fit.greedy.adaboost import boost_by_weights
 
-        task = self._task(found)
-        grower = self._grower(self._read(found, task, runner), task, runner)
+        task = self._task(training)
+        grower = self._grower(self._read(training, task, runner), task, runner)
         rows, n_classes = grower.rows, task.heads[0].width
         trees, divisor, errors = boost_by_weights(
             grower,
@@ -40,12 +40,12 @@ class AdaBoostClassifier(Classifier, CartLearner):
             int(self.n_estimators),
             float(self.learning_rate),
             int(self.random_state),
-            found.rows.weight_unit,
+            training.rows.weight_unit,
         )
         sums = np.bincount(rows.targets.astype(np.int64), rows.weights)
         baseline = float(1 - sums.max() / sums.sum())
         return self._finish(
-            found,
+            training,
             rows.features,
             runner,
             {"objective": errors[-1] / (baseline or 1.0), "curves": {"train_loss": errors}},

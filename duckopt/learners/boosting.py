@@ -2,15 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
-from duckopt.learners.base import Classifier
-from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, GreedyLearner
-from duckopt.learners.parameters import PART, POSITIVE, SHARE, number, one_of, parameter, whole
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.greedy import DEPTH, DEPTH_DOC, N_ESTIMATORS, GreedyLearner
+from duckopt.learners.base.learner import Classifier
+from duckopt.learners.parameters.declaration import (
+    PART,
+    POSITIVE,
+    SHARE,
+    number,
+    one_of,
+    parameter,
+    whole,
+)
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.pushdown.profile import Profile
-    from duckopt.training.runner import Runner
+    from duckopt.fit.runner import Runner
+    from duckopt.pushdown.training_data import TrainingData
 
 _LOSS_DOC = "The loss that the trees lower."
 
@@ -38,13 +46,13 @@ class BoostingLearner(GreedyLearner):
         0.1, PART, "The share of the rows that early stopping holds out."
     )
 
-    def _train(self, found: "Profile", runner: "Runner") -> Model:
-        from duckopt.training.boosting import Booster, BoostingSettings, hold_out
-        from duckopt.training.objectives import objective_for
-        from duckopt.training.runner import Runner
+    def _train(self, training: "TrainingData", runner: "Runner") -> Model:
+        from duckopt.fit.greedy.boosting import Booster, BoostingSettings, hold_out
+        from duckopt.fit.greedy.objectives import objective_for
+        from duckopt.fit.runner import Runner
 
-        task = self._task(found)
-        rows = self._read(found, task, runner)
+        task = self._task(training)
+        rows = self._read(training, task, runner)
         objective = objective_for(task, self.loss)
         n_fitted, seed = len(rows), int(self.random_state)
         if self.early_stopping_rounds is not None:
@@ -59,12 +67,12 @@ class BoostingLearner(GreedyLearner):
             subsample=float(self.subsample),
             patience=self.early_stopping_rounds,
             seed=seed,
-            weight_unit=found.rows.weight_unit,
+            weight_unit=training.rows.weight_unit,
         )
-        with Runner(runner.n_threads, show_progress=False) as crew:
-            boosted = Booster(rows, n_fitted, objective, settings, crew).fit(runner)
+        with Runner(runner.n_threads, show_progress=False) as job_runner:
+            boosted = Booster(rows, n_fitted, objective, settings, job_runner).fit(runner)
         return self._finish(
-            found,
+            training,
             rows.features,
             runner,
             {"objective": boosted.objective, "curves": boosted.curves},

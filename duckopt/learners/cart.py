@@ -4,21 +4,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.base import Classifier
-from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import BINS, BINS_DOC, GreedyLearner
-from duckopt.learners.parameters import number, one_of, parameter, whole
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.greedy import BINS, BINS_DOC, GreedyLearner
+from duckopt.learners.base.learner import Classifier
+from duckopt.learners.parameters.declaration import number, one_of, parameter, whole
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from duckopt.pushdown.profile import Profile
+    from duckopt.fit.greedy.cart import CartSettings, Grower
+    from duckopt.fit.greedy.dataset import CodedRows
+    from duckopt.fit.runner import Runner
+    from duckopt.pushdown.training_data import TrainingData
     from duckopt.tasks.task import Task
-    from duckopt.training.cart import CartSettings, Grower
-    from duckopt.training.coded_rows import CodedRows
-    from duckopt.training.runner import Runner
 
 CLASS_CRITERIA = one_of("gini", "entropy", "log_loss")
 VALUE_CRITERIA = one_of("squared_error", "friedman_mse", "absolute_error", "poisson")
@@ -51,7 +51,7 @@ class CartLearner(GreedyLearner):
     )
 
     def _settings(self, rows: "CodedRows") -> "CartSettings":
-        from duckopt.training.cart import CartSettings
+        from duckopt.fit.greedy.cart import CartSettings
 
         growth = self._growth(rows)._replace(
             min_gain=float(self.min_impurity_decrease), is_random=self.splitter == "random"
@@ -60,8 +60,8 @@ class CartLearner(GreedyLearner):
         return CartSettings(growth, self._min_rows(rows.n_rows), share, alpha)
 
     def _grower(self, rows: "CodedRows", task: "Task", runner: "Runner") -> "Grower":
-        from duckopt.training.cart import Grower
-        from duckopt.training.impurities import impurity_for
+        from duckopt.fit.greedy.cart import Grower
+        from duckopt.fit.greedy.impurities import impurity_for
 
         return Grower(rows, impurity_for(rows, task, self.criterion), self._settings(rows), runner)
 
@@ -88,11 +88,11 @@ class DecisionTreeLearner(CartLearner):
         features: "Sequence[str] | None" = None,
     ) -> PruningPath:
         """The `ccp_alphas` at which the full tree shrinks, and its `impurities` from each on."""
-        from duckopt.training.pruning import pruning_path
+        from duckopt.fit.finalize.pruning import pruning_path
 
         unpruned = self.with_params(ccp_alpha=0.0)
-        with unpruned._training(data, {"y": y}, sample_weight, features) as (found, runner):
-            model, impurity = unpruned._fit_tree(found, runner)
+        with unpruned._training(data, {"y": y}, sample_weight, features) as (training, runner):
+            model, impurity = unpruned._fit_tree(training, runner)
         return PruningPath(*(one * impurity for one in pruning_path(model.trees[0])))
 
     def _settings(self, rows: "CodedRows") -> "CartSettings":
@@ -107,51 +107,53 @@ class DecisionTreeLearner(CartLearner):
             keeps_bins=self.max_bins is not None,
         )
 
-    def _train(self, found: "Profile", runner: "Runner") -> Model:
-        return self._fit_tree(found, runner)[0]
+    def _train(self, training: "TrainingData", runner: "Runner") -> Model:
+        return self._fit_tree(training, runner)[0]
 
-    def _fit_tree(self, found: "Profile", runner: "Runner") -> tuple[Model, float]:
+    def _fit_tree(self, training: "TrainingData", runner: "Runner") -> tuple[Model, float]:
         """The model, and the impurity of all rows."""
+        from duckopt.fit.finalize.pruning import objective
+        from duckopt.fit.greedy.cart_in_engine import settle, stays_in_engine
+        from duckopt.fit.greedy.dataset import code_cells
         from duckopt.pushdown.aggregation import aggregate
-        from duckopt.training.cart_in_engine import settle, stays_in_engine
-        from duckopt.training.coded_rows import code_cells
-        from duckopt.training.pruning import objective
 
-        task, is_sampled = self._task(found), False
-        if stays_in_engine(found, task):
-            task, rules = self._summed_task(found, task), self._feature_rules(found)
-            cells = aggregate(found, task)
+        task, is_sampled = self._task(training), False
+        if stays_in_engine(training, task):
+            task, rules = self._summed_task(training, task), self._feature_rules(training)
+            cells = aggregate(training, task)
             rows = code_cells(cells, task, rules, self.max_bins and int(self.max_bins))
             self._warn_of_levels(rows.features, rules)
             grower, is_sampled = self._grower(rows, task, runner), cells.is_sampled
-            tree, impurity = settle(found, task, cells, grower, rules, self._grow(found, grower)[0])
+            tree, impurity = settle(
+                training, task, cells, grower, rules, self._grow(training, grower)[0]
+            )
         else:
-            rows = self._read(found, task, runner)
-            tree, impurity = self._grow(found, self._grower(rows, task, runner))
+            rows = self._read(training, task, runner)
+            tree, impurity = self._grow(training, self._grower(rows, task, runner))
         cp = float(self.ccp_alpha) / impurity if impurity else 0.0
         facts = {"objective": objective(tree, cp), "cp": cp, "sampled": is_sampled}
         parts = {"heads": task.heads, "trees": (tree,)}
-        return self._finish(found, rows.features, runner, facts, **parts), impurity
+        return self._finish(training, rows.features, runner, facts, **parts), impurity
 
-    def _summed_task(self, found: "Profile", task: "Task") -> "Task":
+    def _summed_task(self, training: "TrainingData", task: "Task") -> "Task":
         """The task whose sums give the criterion, for an engine to add up."""
         from duckopt.tasks.hinge import Hinge
         from duckopt.tasks.regression import Tweedie
 
-        rows, [target] = found.rows, found.rows.targets["y"]
+        rows, [target] = training.rows, training.rows.targets["y"]
         if self.criterion == "poisson":
             return Tweedie(rows, target, 1.0)
         return Hinge(rows, target, 0.0) if self.criterion == "absolute_error" else task
 
-    def _grow(self, found: "Profile", grower: "Grower") -> tuple[Tree, float]:
+    def _grow(self, training: "TrainingData", grower: "Grower") -> tuple[Tree, float]:
         """A tree of the grower's rows, and their impurity."""
-        from duckopt.training.cart import write
-        from duckopt.training.saplings import Writer
+        from duckopt.fit.greedy.cart import write
+        from duckopt.fit.greedy.grower import Writer
 
         grower.runner.stage("Growing")
         grown = grower.grow_alone(int(self.random_state) % 2**64)
-        writer = Writer(grower.rows.books, cuts_at_codes=False)
-        tree = write(writer, grown, found.rows.weight_unit, is_alone=True)
+        writer = Writer(grower.rows.mappers, cuts_at_codes=False)
+        tree = write(writer, grown, training.rows.weight_unit, is_alone=True)
         return tree, float(grown.figures.losses[0] / grown.figures.weights[0])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from duckopt.errors import DuckoptError, unknown
-from duckopt.learners.parameters import (
+from duckopt.learners.parameters.declaration import (
     Kind,
     is_list,
     is_mapping,

@@ -3,10 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.base import Classifier
-from duckopt.learners.cart import CRITERION_DOC, VALUE_CRITERIA, CartLearner
-from duckopt.learners.estimator import learner
-from duckopt.learners.greedy import (
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.greedy import (
     BINS,
     BINS_DOC,
     FEATURE_COUNT,
@@ -14,12 +12,14 @@ from duckopt.learners.greedy import (
     N_ESTIMATORS,
     is_count_or_fraction,
 )
-from duckopt.learners.parameters import FLAG, Kind, is_whole, parameter
+from duckopt.learners.base.learner import Classifier
+from duckopt.learners.cart import CRITERION_DOC, VALUE_CRITERIA, CartLearner
+from duckopt.learners.parameters.declaration import FLAG, Kind, is_whole, parameter
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.pushdown.profile import Profile
-    from duckopt.training.runner import Runner
+    from duckopt.fit.runner import Runner
+    from duckopt.pushdown.training_data import TrainingData
 
 
 @learner
@@ -49,15 +49,15 @@ class ForestLearner(CartLearner):
             if getattr(self, name) and not self.bootstrap:
                 raise DuckoptError(f"{name} needs bootstrap to be true.")
 
-    def _train(self, found: "Profile", runner: "Runner") -> Model:
-        from duckopt.training.forests import Bagging, Forester
+    def _train(self, training: "TrainingData", runner: "Runner") -> Model:
+        from duckopt.fit.greedy.forest import Bagging, Forester
 
-        n_rows, wanted = found.rows.n_rows, self.max_samples or 1.0
+        n_rows, wanted = training.rows.n_rows, self.max_samples or 1.0
         n_draws = int(wanted) if is_whole(wanted) else max(int(wanted * n_rows), 1)
         if n_draws > n_rows:
             raise DuckoptError(f"max_samples is {n_draws:,}, but there are {n_rows:,} rows.")
-        task = self._task(found)
-        grower = self._grower(self._read(found, task, runner), task, runner)
+        task = self._task(training)
+        grower = self._grower(self._read(training, task, runner), task, runner)
         plan = Bagging(
             n_trees=int(self.n_estimators),
             n_draws=n_draws if self.bootstrap else None,
@@ -66,10 +66,12 @@ class ForestLearner(CartLearner):
             permutes=bool(self.oob_importance),
         )
         n_classes = task.heads[0].width if self.estimator_type == "classifier" else 0
-        trees, objective, figures = Forester(grower, plan, n_classes, found.rows.weight_unit).grow()
+        trees, objective, figures = Forester(
+            grower, plan, n_classes, training.rows.weight_unit
+        ).grow()
         notes = tuple(f"Out-of-bag score: {one:.4g}" for one in figures.get("oob_score", ()))
         return self._finish(
-            found,
+            training,
             grower.rows.features,
             runner,
             {"objective": objective, "curves": figures or None, "notes": notes},

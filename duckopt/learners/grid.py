@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.base import Learner
-from duckopt.learners.parameters import check, is_list, whole
+from duckopt.learners.base.learner import Learner
+from duckopt.learners.parameters.declaration import check, is_list, whole
 
 _MAX_POINTS = 10_000
 
@@ -39,7 +39,7 @@ class GridSearch:
         `validation` is a share to hold out, a column's name, a second table, or a tuple of a second
         table and its targets. By default a small table gets five folds and a large one a holdout.
         """
-        from duckopt.learners.grid_fit import search
+        from duckopt.fit.tuning.grid import search
 
         options = {"validation": validation, "validation_criterion": validation_criterion}
         return self._keep(*search(self, data, targets, arguments, options))
@@ -53,7 +53,7 @@ class GridSearch:
         **arguments: Any,
     ) -> Self:
         """As `fit`, by cross-validation."""
-        from duckopt.learners.grid_fit import search
+        from duckopt.fit.tuning.grid import search
 
         check("n_folds", n_folds, whole(2, 100))
         options = {"n_folds": n_folds, "validation_criterion": validation_criterion}

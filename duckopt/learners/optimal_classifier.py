@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from duckopt.learners.base import Classifier
-from duckopt.learners.estimator import learner
-from duckopt.learners.linear_leaves import LinearLeafParameters
-from duckopt.learners.parameters import (
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.learner import Classifier
+from duckopt.learners.parameters.declaration import (
     is_mapping,
     is_number,
     one_of,
@@ -13,6 +12,7 @@ from duckopt.learners.parameters import (
     parameter,
     structure,
 )
+from duckopt.learners.parameters.linear_leaves import LinearLeafParameters
 
 if TYPE_CHECKING:
     from duckopt.tasks.rows import Labels, Rows, Target

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError, unknown
-from duckopt.learners.estimator import learner
-from duckopt.learners.optimal import OptimalTreeLearner
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.optimal import OptimalTreeLearner
 from duckopt.learners.optimal_classifier import COSTS_DOC, ClassificationParameters, is_cost_table
 from duckopt.learners.optimal_regressor import RegressionParameters
-from duckopt.learners.parameters import (
+from duckopt.learners.parameters.declaration import (
     is_list,
     is_mapping,
     is_number,
@@ -25,9 +25,9 @@ from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 
 if TYPE_CHECKING:
-    from duckopt.explain.metrics import Metrics
-    from duckopt.pushdown.profile import Profile
-    from duckopt.scoring.dialects import Dialect
+    from duckopt.metrics.base import Metrics
+    from duckopt.pushdown.training_data import TrainingData
+    from duckopt.sqlgen.dialects import Dialect
     from duckopt.tasks.rows import Rows, Target
     from duckopt.tasks.task import Task
 
@@ -69,8 +69,8 @@ class MultiTaskLearner(OptimalTreeLearner):
         """The task of one target."""
 
     def _task(self, rows: "Rows") -> "Task":
-        from duckopt.literals import integer
         from duckopt.pushdown.sums import sum_by
+        from duckopt.sqlgen.literals import integer
         from duckopt.tasks.multi import MultiTask
 
         targets = rows.targets["y"]
@@ -93,7 +93,7 @@ class MultiTaskLearner(OptimalTreeLearner):
         return weights
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
-        from duckopt.explain.multi_metrics import MultiMetrics
+        from duckopt.metrics.multi import MultiMetrics
 
         names = list(self.model_.summary.targets["y"])
         if len(rows.targets["y"]) != len(names):
@@ -137,21 +137,21 @@ class OptimalTreeMultiRegressor(MultiTaskLearner, RegressionParameters):
     def _part(self, rows: "Rows", target: "Target") -> "Task":
         return self._target_task(rows, target)
 
-    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
+    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
         """Under the hinge loss, give each target its exact best constants."""
-        from duckopt.learners.upkeep import with_tree
+        from duckopt.fit.refit import with_tree
         from duckopt.tasks.hinge import Hinge
+        from duckopt.tasks.medians import fit_medians
         from duckopt.tasks.multi import MultiTask
-        from duckopt.training.medians import fit_medians
 
         assert isinstance(task, MultiTask)
         [tree], fitted = model.trees, []
         for index, part in enumerate(task.parts):
             if isinstance(part, Hinge):
-                rows = changed(found.rows, targets={"y": (found.rows.targets["y"][index],)})
+                rows = changed(training.rows, targets={"y": (training.rows.targets["y"][index],)})
                 nodes = tuple(replace(node, scores=(node.scores[index],)) for node in tree.nodes)
-                own = changed(found, rows=rows)
+                own = changed(training, rows=rows)
                 fitted.append(fit_medians(Tree(nodes), own, part.scale, float(self.hinge_epsilon)))
         if fitted:
             model = with_tree(self, model, task.join(tree, fitted))
-        return super()._finish(model, found, task)
+        return super()._finish(model, training, task)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.estimator import learner
+from duckopt.learners.base.estimator import learner
 from duckopt.learners.optimal_prescription import TreatmentLearner, given_treatments
-from duckopt.learners.parameters import (
+from duckopt.learners.parameters.declaration import (
     is_mapping,
     is_number,
     number,
@@ -24,17 +24,17 @@ from duckopt.model.heads import TreatmentHead
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.explain.metrics import Metrics
-    from duckopt.pushdown.profile import Profile
-    from duckopt.scoring.dialects import Dialect
+    from duckopt.fit.optimal.candidate_tree import CandidateTree
+    from duckopt.fit.optimal.encoding import Encoding
+    from duckopt.fit.optimal.jobs import JobRunner
+    from duckopt.fit.optimal.search import SearchResult
+    from duckopt.fit.runner import Runner
+    from duckopt.fit.settings import Settings
+    from duckopt.metrics.base import Metrics
+    from duckopt.pushdown.training_data import TrainingData
+    from duckopt.sqlgen.dialects import Dialect
     from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
-    from duckopt.training.drafts import Draft
-    from duckopt.training.encoding import Encoding
-    from duckopt.training.jobs import Crew
-    from duckopt.training.optimal import Fitted
-    from duckopt.training.runner import Runner
-    from duckopt.training.settings import Settings
 
 _CAPS = structure(
     "a mapping from treatments to shares between 0 and 1",
@@ -123,9 +123,9 @@ class PolicyLearner(TreatmentLearner):
         They come from `data`, which should be rows that the fit did not see. Without it, they are
         those of the fit.
         """
-        from duckopt.explain.treatment_ranking import ranking_table
-        from duckopt.scoring.columns import TableRows
-        from duckopt.training.rankings import with_rankings
+        from duckopt.predict.sql.columns import TableRows
+        from duckopt.report.treatment_ranking import ranking_table
+        from duckopt.tasks.treatment_ranking import with_rankings
 
         [tree], targets = self.model_.trees, {"rewards": rewards, "treatments": treatments}
         if data is not None:
@@ -171,27 +171,32 @@ class PolicyLearner(TreatmentLearner):
         features: Sequence[str] | None,
         *more: Any,
         **named: Any,
-    ) -> Iterator[tuple["Profile", "Runner"]]:
-        from duckopt.learners import policy_rows
+    ) -> Iterator[tuple["TrainingData", "Runner"]]:
+        from duckopt.fit.policy import rows as policy_rows
 
         with ExitStack() as stack:
             opened = super()._training(data, targets, sample_weight, features, *more, **named)
-            found, runner = stack.enter_context(opened)
-            if "treatments" in found.rows.targets:
-                labels, [given] = given_treatments(found.rows), found.rows.targets["treatments"]
+            training, runner = stack.enter_context(opened)
+            if "treatments" in training.rows.targets:
+                labels, [given] = (
+                    given_treatments(training.rows),
+                    training.rows.targets["treatments"],
+                )
                 head = TreatmentHead(labels.type, labels.values, bool(self.maximizes), given.name)
                 runner.stage("Estimating rewards")
-                estimated = policy_rows.with_estimated_rewards(found, head, self._estimator())
-                found = stack.enter_context(estimated)
+                estimated = policy_rows.with_estimated_rewards(training, head, self._estimator())
+                training = stack.enter_context(estimated)
             else:
-                found = policy_rows.with_given_rewards(found, bool(self.maximizes))
+                training = policy_rows.with_given_rewards(training, bool(self.maximizes))
             if features is None:
                 leaks = getattr(targets["rewards"], "attrs", {}).get(SOURCES, ())
-                kept = tuple(one for one in found.features if one.name not in leaks)
-                found = dataclasses.replace(found, features=kept)
+                kept = tuple(one for one in training.features if one.name not in leaks)
+                training = dataclasses.replace(training, features=kept)
             if self.estimation_share:
-                found = policy_rows.holding_out(found, self.estimation_share, self.random_state)
-            yield found, runner
+                training = policy_rows.holding_out(
+                    training, self.estimation_share, self.random_state
+                )
+            yield training, runner
 
     def _task(self, rows: "Rows") -> "Task":
         import numpy as np
@@ -213,53 +218,55 @@ class PolicyLearner(TreatmentLearner):
     def _is_capped(self) -> bool:
         return any(share < 1 for _, share in pairs_of(self.max_treatment_share or {}))
 
-    def _encode(self, cells: Any, task: "Task", settings: "Settings", crew: "Crew") -> "Encoding":
-        encoding = super()._encode(cells, task, settings, crew)
+    def _encode(
+        self, cells: Any, task: "Task", settings: "Settings", job_runner: "JobRunner"
+    ) -> "Encoding":
+        encoding = super()._encode(cells, task, settings, job_runner)
         if not self._is_capped:
             return encoding
 
-        from duckopt.training.caps import with_pilot_tolls
+        from duckopt.fit.policy.caps import with_pilot_multipliers
 
-        return with_pilot_tolls(encoding, settings, crew)
+        return with_pilot_multipliers(encoding, settings, job_runner)
 
     def _fit_tree(
         self,
-        found: "Profile",
+        training: "TrainingData",
         encoding: "Encoding",
         settings: "Settings",
-        crew: "Crew",
-        starts: Sequence["Draft"],
-    ) -> "Fitted":
+        job_runner: "JobRunner",
+        starts: Sequence["CandidateTree"],
+    ) -> "SearchResult":
         if not self._is_capped:
-            return super()._fit_tree(found, encoding, settings, crew, starts)
+            return super()._fit_tree(training, encoding, settings, job_runner, starts)
 
-        from duckopt.training.caps import fit_capped
+        from duckopt.fit.policy.caps import fit_capped
 
         if self._earlier_model() is not None:
             raise DuckoptError("warm_start cannot be combined with max_treatment_share.")
         if self.cp is None:
             settings = dataclasses.replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CP))
-        return fit_capped(found, encoding, settings, crew, starts)
+        return fit_capped(training, encoding, settings, job_runner, starts)
 
-    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
+    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
+        from duckopt.fit.finalize.node_statistics import NodeStatistics
+        from duckopt.fit.finalize.pruning import objective
         from duckopt.tasks.policy import PolicyRows
-        from duckopt.training.leaves import Ledger
-        from duckopt.training.pruning import objective
-        from duckopt.training.rankings import with_rankings
+        from duckopt.tasks.treatment_ranking import with_rankings
 
-        [tree], rows, summary = model.trees, found.rows, model.summary
+        [tree], rows, summary = model.trees, training.rows, model.summary
         assert isinstance(rows, PolicyRows)
         if self._is_capped:
-            from duckopt.training.caps import assign
+            from duckopt.fit.policy.caps import assign
 
-            ledger = Ledger(found, task)
-            tree = assign(ledger, ledger.sum([tree])[0], cp=None)
+            node_statistics = NodeStatistics(training, task)
+            tree = assign(node_statistics, node_statistics.sum([tree])[0], cp=None)
             summary = replace(summary, objective=objective(tree, summary.cp))
         if held := rows.held_out:
-            found = dataclasses.replace(found, rows=held)
+            training = dataclasses.replace(training, rows=held)
             notes = [note for note in summary.notes if not note.startswith(_HELD_OUT)]
             summary = replace(summary, notes=(*notes, f"{_HELD_OUT}: {held.n_rows:,} rows"))
-        tree = with_rankings(tree, found.rows, found.columns, are_held_out=held is not None)
+        tree = with_rankings(tree, training.rows, training.columns, are_held_out=held is not None)
         return replace(
             model, trees=(tree,), summary=replace(summary, targets={"rewards": rows.names})
         )
@@ -269,11 +276,11 @@ class PolicyLearner(TreatmentLearner):
         self, data: Any, targets: Mapping[str, Any], sample_weight: Any
     ) -> Iterator["Metrics"]:
         """Rewards that have to be estimated come from the measured rows alone."""
-        from duckopt.explain.treatment_metrics import refuse_unseen
-        from duckopt.learners.outputs import feature_types, match_columns
-        from duckopt.learners.policy_rows import with_estimated_rewards
-        from duckopt.pushdown.inputs import open_inputs
-        from duckopt.pushdown.profile import WEIGHT_ROLE, Profile, usable_rows
+        from duckopt.fit.policy.rows import with_estimated_rewards
+        from duckopt.io.inputs import open_inputs
+        from duckopt.metrics.treatment import refuse_unseen
+        from duckopt.predict.outputs import feature_types, match_columns
+        from duckopt.pushdown.training_data import WEIGHT_ROLE, TrainingData, usable_rows
 
         model, rewards = self.model_, targets.get("rewards")
         treatments = self._treatments(rewards, targets.get("treatments"))
@@ -285,15 +292,15 @@ class PolicyLearner(TreatmentLearner):
         roles = self._arguments({"rewards": outcomes, "treatments": treatments})
         roles[WEIGHT_ROLE] = sample_weight
         with open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs:
-            found = Profile(inputs.source, usable_rows(inputs), model.features)
-            refuse_unseen(self._head, found.rows)
-            head = replace(self._head, observed_in=found.rows.targets["treatments"][0].name)
-            with with_estimated_rewards(found, head, self._estimator()) as found:
-                yield self._metrics(found.rows, found.source.dialect)
+            training = TrainingData(inputs.source, usable_rows(inputs), model.features)
+            refuse_unseen(self._head, training.rows)
+            head = replace(self._head, observed_in=training.rows.targets["treatments"][0].name)
+            with with_estimated_rewards(training, head, self._estimator()) as training:
+                yield self._metrics(training.rows, training.source.dialect)
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
-        from duckopt.explain.treatment_metrics import PolicyMetrics
-        from duckopt.learners.policy_rows import in_order_of
+        from duckopt.fit.policy.rows import in_order_of
+        from duckopt.metrics.treatment import PolicyMetrics
 
         return PolicyMetrics(self.model_, in_order_of(self._head, rows), dialect)
 

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.estimator import learner
-from duckopt.learners.linear_leaves import LassoParameters
-from duckopt.learners.optimal import OptimalTreeLearner
-from duckopt.learners.parameters import COUNT_OR_SHARE, number, one_of, parameter
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.parameters.declaration import COUNT_OR_SHARE, number, one_of, parameter
+from duckopt.learners.parameters.linear_leaves import LassoParameters
 from duckopt.model.heads import TreatmentHead
 
 if TYPE_CHECKING:
-    from duckopt.explain.metrics import Metrics
-    from duckopt.pushdown.profile import Profile
-    from duckopt.scoring.dialects import Dialect
+    from duckopt.metrics.base import Metrics
+    from duckopt.pushdown.training_data import TrainingData
+    from duckopt.sqlgen.dialects import Dialect
     from duckopt.tasks.linear import LinearLeaves
     from duckopt.tasks.rows import Labels, Rows
     from duckopt.tasks.task import Task
@@ -125,19 +125,19 @@ class PrescriptionLearner(TreatmentLearner, LassoParameters):
             rows, labels, Choices(bool(self.maximizes), factor, least, is_normalized)
         )
 
-    def _linear_leaves(self, found: "Profile", task: "Task") -> "LinearLeaves | None":
-        linear = super()._linear_leaves(found, task)
+    def _linear_leaves(self, training: "TrainingData", task: "Task") -> "LinearLeaves | None":
+        linear = super()._linear_leaves(training, task)
         if linear is None:
             return None
         least = round(task.terms(task.criterion)[0].floor)
         if self.treatment_minbucket is None:
             # A formula on fewer rows than it has terms promises outcomes that nobody had.
-            rarest = int(given_treatments(found.rows).weights.min())
+            rarest = int(given_treatments(training.rows).weights.min())
             least = max(min(max(least, 3 * (len(linear.inputs) + 1)), rarest // 2), 1)
         return linear._replace(treatment_rows=least)
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
-        from duckopt.explain.treatment_metrics import PrescriptionMetrics
+        from duckopt.metrics.treatment import PrescriptionMetrics
 
         return PrescriptionMetrics(self.model_, rows, dialect)
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from duckopt.learners.estimator import learner
-from duckopt.learners.linear_leaves import LassoParameters
-from duckopt.learners.parameters import number, one_of, parameter
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.parameters.declaration import number, one_of, parameter
+from duckopt.learners.parameters.linear_leaves import LassoParameters
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.pushdown.profile import Profile
+    from duckopt.pushdown.training_data import TrainingData
     from duckopt.tasks.rows import Rows, Target
     from duckopt.tasks.task import Task
 
@@ -51,12 +51,12 @@ class OptimalTreeRegressor(RegressionParameters):
     def _task(self, rows: "Rows") -> "Task":
         return self._target_task(rows, rows.targets["y"][0])
 
-    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
-        from duckopt.learners.upkeep import with_tree
+    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
+        from duckopt.fit.refit import with_tree
         from duckopt.tasks.hinge import Hinge
-        from duckopt.training.medians import fit_medians
+        from duckopt.tasks.medians import fit_medians
 
         if isinstance(task, Hinge):
-            tree = fit_medians(model.trees[0], found, task.scale, float(self.hinge_epsilon))
+            tree = fit_medians(model.trees[0], training, task.scale, float(self.hinge_epsilon))
             model = with_tree(self, model, tree)
-        return super()._finish(model, found, task)
+        return super()._finish(model, training, task)

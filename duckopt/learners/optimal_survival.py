@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.estimator import learner
-from duckopt.learners.optimal import OptimalTreeLearner
-from duckopt.learners.parameters import (
+from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.parameters.declaration import (
     COUNT_OR_SHARE,
     FLAG,
     check,
@@ -24,9 +24,9 @@ from duckopt.model.heads import Output, SurvivalHead
 from duckopt.model.model import Column, Model
 
 if TYPE_CHECKING:
-    from duckopt.explain.survival_metrics import SurvivalMetrics
-    from duckopt.pushdown.profile import Profile
-    from duckopt.scoring.dialects import Dialect
+    from duckopt.metrics.survival import SurvivalMetrics
+    from duckopt.pushdown.training_data import TrainingData
+    from duckopt.sqlgen.dialects import Dialect
     from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
 
@@ -106,7 +106,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
 
         For an Ibis table, a curve is an array of the probabilities at `times_`.
         """
-        from duckopt.learners.outputs import side_by_side
+        from duckopt.predict.outputs import side_by_side
 
         self._head.require_curve()
         if t is None:
@@ -181,7 +181,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         """The mean Brier score over the times `t`, or at one time. Lower is better."""
         import numpy as np
 
-        from duckopt.explain.survival_metrics import SurvivalMetrics
+        from duckopt.metrics.survival import SurvivalMetrics
 
         grid = None if t is None else np.unique(np.array(_times("t", t), float))
         if grid is not None and not len(grid):
@@ -200,7 +200,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         """Some scores by leaf. Scoring them all would take memory for every point of the curves."""
         import numpy as np
 
-        from duckopt.learners.outputs import compute
+        from duckopt.predict.outputs import compute
 
         leaves, nodes = self.apply(data), self.model_.trees[0].nodes
         if not isinstance(leaves, np.ndarray):
@@ -243,18 +243,18 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         criteria = [self.criterion, self.ls_warmstart_criterion or self.criterion]
         return Survival(timeline, [*criteria, LOCAL] if self.monotonic_cst else criteria, least)
 
-    def _finish(self, model: Model, found: "Profile", task: "Task") -> Model:
+    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
         from duckopt.tasks.survival import Survival
-        from duckopt.training.lifetimes import with_curves
+        from duckopt.tasks.survival_curves import with_curves
 
         if self.skip_curve_fitting:
             return model
         assert isinstance(task, Survival)
         given = self.horizons
         horizons = None if given is None else list(dict.fromkeys(_times("horizons", given)))
-        return with_curves(model, found, task.timeline, self.max_curve_points, horizons)
+        return with_curves(model, training, task.timeline, self.max_curve_points, horizons)
 
     def _metrics(self, rows: "Rows", dialect: "Dialect") -> "SurvivalMetrics":
-        from duckopt.explain.survival_metrics import SurvivalMetrics
+        from duckopt.metrics.survival import SurvivalMetrics
 
         return SurvivalMetrics(self.model_, rows, dialect)

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.estimator import Estimator, learner
+from duckopt.learners.base.estimator import Estimator, learner
 from duckopt.learners.optimal_prescription import given_treatments
-from duckopt.learners.parameters import FLAG, JOBS, SHARE, Kind, one_of, parameter, whole
+from duckopt.learners.parameters.declaration import (
+    FLAG,
+    JOBS,
+    SHARE,
+    Kind,
+    one_of,
+    parameter,
+    whole,
+)
 from duckopt.model.heads import TreatmentHead, label_text
 
 if TYPE_CHECKING:
-    from duckopt.scoring.columns import TableRows
+    from duckopt.predict.sql.columns import TableRows
     from duckopt.tasks.rows import Expression, Rows, Target
 
 METHODS = one_of("doubly_robust", "direct_method", "inverse_propensity_weighting")
@@ -44,7 +52,7 @@ def observe(
     """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
     import pyarrow as pa
 
-    from duckopt.scoring.compiler import label_place
+    from duckopt.predict.sql.compiler import label_place
     from duckopt.tasks.rows import number
 
     [treatment] = rows.targets["treatments"]
@@ -104,16 +112,16 @@ class RewardEstimator(Estimator):
         """A pandas frame with a row per row of the data, and a column per treatment."""
         import pandas as pd
 
-        from duckopt.pushdown.inputs import open_inputs
-        from duckopt.pushdown.profile import WEIGHT_ROLE, profile
+        from duckopt.io.inputs import open_inputs
+        from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
 
         self.check_params()
         if treatments is None or outcomes is None:
             raise DuckoptError("RewardEstimator needs both the treatments and the outcomes.")
         roles = {"treatments": treatments, "outcomes": outcomes, WEIGHT_ROLE: sample_weight}
         with open_inputs(data, roles) as inputs:
-            found = profile(inputs, [features] if isinstance(features, str) else features)
-            rows = found.rows
+            training = profile(inputs, [features] if isinstance(features, str) else features)
+            rows = training.rows
             if rows.table is not inputs.source.table:
                 raise DuckoptError(
                     "Every row gets rewards, so every row needs a treatment, an outcome and a "
@@ -121,7 +129,7 @@ class RewardEstimator(Estimator):
                 )
             labels = given_treatments(rows)
             head = TreatmentHead(labels.type, labels.values, maximize=True)
-            observed, _ = observe(rows, rows.targets["outcomes"][0], found.columns, head)
+            observed, _ = observe(rows, rows.targets["outcomes"][0], training.columns, head)
         rewards = self.estimate(observed)
         index = data.index if isinstance(data, pd.DataFrame) else None
         frame = pd.DataFrame(rewards, index, [label_text(label) for label in head.labels])
@@ -134,8 +142,8 @@ class RewardEstimator(Estimator):
         """(row, treatment): the rewards of rows that are in memory already."""
         import numpy as np
 
-        from duckopt.learners.crossfit import CrossFit
-        from duckopt.scoring.arrays import label_array
+        from duckopt.fit.policy.crossfit import CrossFit
+        from duckopt.predict.arrays.rows import label_array
 
         crossing = CrossFit(observed, self.n_folds, self.random_state, self.encode_features)
         was_given = np.eye(len(observed.head.labels), dtype=bool)[observed.treatments]

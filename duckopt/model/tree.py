@@ -85,7 +85,7 @@ class Tree(Record, frozen=True):
             values[index] = values[index + 1] + values[self.nodes[index].upper]
         return values
 
-    def stand_ins(self, is_filled: Sequence[bool]) -> list[int]:
+    def nearest_nonempty(self, is_filled: Sequence[bool]) -> list[int]:
         """Per node, itself if it has rows, and else the nearest above it that has."""
         found = list(range(len(self.nodes)))
         for index, _ in self.splits():

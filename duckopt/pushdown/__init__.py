@@ -1,1 +1,1 @@
-"""The push-down: where rows come from, and the Ibis expressions that aggregate them."""
+"""The push-down: the Ibis expressions that aggregate the training rows."""

@@ -11,12 +11,12 @@ import ibis
 import numpy as np
 import pyarrow as pa
 
-from duckopt.literals import double, integer
+from duckopt.predict.formulas import Vector, total
+from duckopt.predict.sql.compiler import project
 from duckopt.pushdown.cells import CellTable, RawCells, arrange
-from duckopt.pushdown.census import Census, take_census
+from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import fraction
-from duckopt.pushdown.profile import Profile
-from duckopt.pushdown.stability import check_count
+from duckopt.pushdown.sampling_plan import SamplingPlan, plan_sample
 from duckopt.pushdown.sums import (
     floats,
     group,
@@ -27,10 +27,10 @@ from duckopt.pushdown.sums import (
     staged,
     sum_of,
 )
-from duckopt.scoring.compiler import project
-from duckopt.scoring.formulas import Vector, total
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import double, integer
 from duckopt.tasks.task import COUNT, Task
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common.layout import Floats
 
 _BUDGET_BYTES = 32 * 2**20
 _MIN_CELLS, _MAX_CELLS = 20_000, 250_000
@@ -41,51 +41,51 @@ _EARLY_RATE = 0.5
 _PRECISION = 2.0**24
 
 
-def cell_budget(found: Profile, task: Task) -> int:
+def cell_budget(training: TrainingData, task: Task) -> int:
     """How many cells fit the default budget."""
-    size = 8 * (len(found.features) + len(task.all_statistics))
+    size = 8 * (len(training.features) + len(task.all_statistics))
     return min(max(_BUDGET_BYTES // size, _MIN_CELLS), _MAX_CELLS)
 
 
-def aggregate(found: Profile, task: Task, max_cells: int | None = None) -> CellTable:
+def aggregate(training: TrainingData, task: Task, max_cells: int | None = None) -> CellTable:
     """All cells if there are at most `max_cells`, and otherwise a sample of about that many."""
-    budget = max_cells or cell_budget(found, task)
-    keys = {f"x{index}": found.columns.column(index) for index in range(len(found.features))}
-    keys |= level_keys(task) | ({} if found.fold is None else {"fold": found.fold})
-    if found.rows.n_rows <= budget:
-        return _distinct_rows(found, task, keys)
-    census = take_census(found, task, list(keys.values()), budget)
-    if census.is_distinct and census.rate < _EARLY_RATE:
-        return _draw_rows(census, task, keys, budget)
+    budget = max_cells or cell_budget(training, task)
+    keys = {f"x{index}": training.columns.column(index) for index in range(len(training.features))}
+    keys |= level_keys(task) | ({} if training.fold is None else {"fold": training.fold})
+    if training.rows.n_rows <= budget:
+        return _distinct_rows(training, task, keys)
+    plan = plan_sample(training, task, list(keys.values()), budget)
+    if plan.is_distinct and plan.rate < _EARLY_RATE:
+        return _draw_rows(plan, task, keys, budget)
     values = [one.value for one in task.statistics if one.is_searched and one.value is not None]
-    cells = _draw_cells(census, task, keys | ({"part": _part(values)} if values else {}), budget)
-    if values and cells.is_sampled and census.least_cells <= budget:
-        undivided = _draw_cells(census, task, keys, budget)
+    cells = _draw_cells(plan, task, keys | ({"part": _part(values)} if values else {}), budget)
+    if values and cells.is_sampled and plan.least_cells <= budget:
+        undivided = _draw_cells(plan, task, keys, budget)
         return cells if undivided.is_sampled else undivided
     return cells
 
 
-def _distinct_rows(found: Profile, task: Task, keys: dict[str, Vector]) -> CellTable:
+def _distinct_rows(training: TrainingData, task: Task, keys: dict[str, Vector]) -> CellTable:
     """A cell per distinct row, so that nothing is added up and no digit depends on threads."""
-    rows = found.rows
+    rows = training.rows
     result = rows.fetch(group(rows, keys | row_values(rows, task), {"n": rows.table.count()}))
     counts = floats(result["n"])
     check_count(counts.sum(), rows.n_rows)
-    return arrange(found.features, _read_rows(found, task, result, counts), task, None, True)
+    return arrange(training.features, _read_rows(training, task, result, counts), task, None, True)
 
 
-def _draw_rows(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
+def _draw_rows(plan: SamplingPlan, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
     """The rows of lowest priority. With none repeated, the engine need not group them."""
-    found, mass = census.found, census.importance.cast("float64")
-    priority = fraction(census.digest) / mass
-    columns = keys | row_values(found.rows, task) | {"mass": mass, "priority": priority}
-    drawn = project(found.rows.table, columns, priority < double(census.rate))
+    training, mass = plan.training, plan.importance.cast("float64")
+    priority = fraction(plan.digest) / mass
+    columns = keys | row_values(training.rows, task) | {"mass": mass, "priority": priority}
+    drawn = project(training.rows.table, columns, priority < double(plan.rate))
     if mass.op().relations:
         # The rate alone keeps to the budget only if all rows are equally likely.
         drawn = drawn.order_by("priority").limit(budget + 1)
-    result, chances = _lowest(found.rows.fetch(drawn), census.rate, budget)
-    raw = _read_rows(found, task, result, np.ones(len(result)))
-    return arrange(found.features, raw, task, chances, False)
+    result, chances = _lowest(training.rows.fetch(drawn), plan.rate, budget)
+    raw = _read_rows(training, task, result, np.ones(len(result)))
+    return arrange(training.features, raw, task, chances, False)
 
 
 def _lowest(result: pa.Table, threshold: float, budget: int) -> tuple[pa.Table, Floats | None]:
@@ -100,16 +100,16 @@ def _lowest(result: pa.Table, threshold: float, budget: int) -> tuple[pa.Table, 
     return result, np.minimum(floats(result["mass"]) * threshold, 1)
 
 
-def _read_rows(found: Profile, task: Task, result: pa.Table, counts: Floats) -> RawCells:
+def _read_rows(training: TrainingData, task: Task, result: pa.Table, counts: Floats) -> RawCells:
     """Cells from a result with `row_values`, each row of which stands for `counts` equal ones."""
-    weights = counts if found.rows.weight is None else counts * floats(result["weight"])
+    weights = counts if training.rows.weight is None else counts * floats(result["weight"])
     values = [
         (weights if statistic.is_weighted else counts)
         * (1.0 if statistic.value is None else floats(result[f"value{index}"]))
         for index, statistic in enumerate(task.all_statistics)
     ]
     variants = [name for name in result.column_names if name.startswith("value")]
-    return _read(found, task, result, np.array(values), variants)
+    return _read(training, task, result, np.array(values), variants)
 
 
 def _part(values: list[Vector]) -> Vector:
@@ -118,40 +118,42 @@ def _part(values: list[Vector]) -> Vector:
     return mixed.abs().floor().cast("int64") % _PARTS
 
 
-def _draw_cells(census: Census, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
+def _draw_cells(plan: SamplingPlan, task: Task, keys: dict[str, Vector], budget: int) -> CellTable:
     """The cells of lowest priority, each with its sums."""
-    found = census.found
-    threshold = census.rate if census.rate < _EARLY_RATE else math.inf
-    ranked = _by_priority(census, task, keys, threshold).limit(budget + 1)
-    result, chances = _lowest(found.rows.fetch(ranked), threshold, budget)
+    training = plan.training
+    threshold = plan.rate if plan.rate < _EARLY_RATE else math.inf
+    ranked = _by_priority(plan, task, keys, threshold).limit(budget + 1)
+    result, chances = _lowest(training.rows.fetch(ranked), threshold, budget)
     values = read_totals(task, result)
     if chances is None:
-        check_count(values[COUNT].sum(), found.rows.n_rows)
+        check_count(values[COUNT].sum(), training.rows.n_rows)
     is_count = [
-        one.value is None and not (one.is_weighted and found.rows.weight is not None)
+        one.value is None and not (one.is_weighted and training.rows.weight is not None)
         for one in task.all_statistics
     ]
     # Threads change the last digits of a sum of doubles, so those are dropped.
     mantissas, exponents = np.frexp(values)
     rounded = np.ldexp(np.round(mantissas * _PRECISION) / _PRECISION, exponents)
     values = np.where(np.c_[is_count], values, rounded)
-    raw = _read(found, task, result, values, ["part"] if "part" in keys else [])
+    raw = _read(training, task, result, values, ["part"] if "part" in keys else [])
     is_exact = chances is None and all(is_count)
-    return arrange(found.features, raw, task, chances, is_exact)
+    return arrange(training.features, raw, task, chances, is_exact)
 
 
-def _by_priority(census: Census, task: Task, keys: dict[str, Vector], threshold: float) -> Vector:
+def _by_priority(
+    plan: SamplingPlan, task: Task, keys: dict[str, Vector], threshold: float
+) -> Vector:
     """The cells in order of `priority`. Those at or above the threshold may be left out."""
-    rows, importance = census.found.rows, census.importance
+    rows, importance = plan.training.rows, plan.importance
     # A row that is drawn before grouping has its `own` mass, and not that of all its copies.
     own, is_drawn = integer(0), None
     if threshold < math.inf:
         own = importance
-        is_drawn = fraction(census.digest) < importance.cast("float64") * double(threshold)
-        if census.is_heavy is not None:
-            own = census.found.columns.cases([(census.is_heavy, integer(0))], importance)
-            is_drawn |= census.is_heavy
-    masses = {"digest": census.digest, "own": own, "importance": importance}
+        is_drawn = fraction(plan.digest) < importance.cast("float64") * double(threshold)
+        if plan.is_heavy is not None:
+            own = plan.training.columns.cases([(plan.is_heavy, integer(0))], importance)
+            is_drawn |= plan.is_heavy
+    masses = {"digest": plan.digest, "own": own, "importance": importance}
     drawn = staged(rows, task, keys | masses, is_drawn)
     table = drawn.table
     statistics = [
@@ -168,12 +170,12 @@ def _by_priority(census: Census, task: Task, keys: dict[str, Vector], threshold:
 
 
 def _read(
-    found: Profile, task: Task, result: pa.Table, values: Floats, variants: list[str]
+    training: TrainingData, task: Task, result: pa.Table, values: Floats, variants: list[str]
 ) -> RawCells:
     return RawCells(
-        features=[result[f"x{index}"] for index in range(len(found.features))],
+        features=[result[f"x{index}"] for index in range(len(training.features))],
         slots=read_slots(task, result),
         values=values,
         variants=[floats(result[name]) for name in variants],
-        folds=None if found.fold is None else result["fold"],
+        folds=None if training.fold is None else result["fold"],
     )

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from duckopt.model.limits import MAX_LEVELS
 from duckopt.model.schema import Feature
-from duckopt.pushdown.profile import too_many_levels
+from duckopt.predict.arrays.rows import Array, ArrayRows, to_array
 from duckopt.pushdown.sums import scatter
-from duckopt.scoring.arrays import Array, ArrayRows, to_array
+from duckopt.pushdown.training_data import too_many_levels
 from duckopt.tasks.task import COUNT, WEIGHT, Task
-from duckopt_udfs.layout import Floats, Indices, Ints
+from duckopt_udfs.common.layout import Floats, Indices, Ints
 
 
 class RawCells(NamedTuple):

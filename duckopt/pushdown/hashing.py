@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import ibis
 import ibis.expr.operations as ops
 
-from duckopt.literals import double
-from duckopt.scoring.dialects import Dialect, builtin
-from duckopt.scoring.formulas import Vector
+from duckopt.predict.formulas import Vector
+from duckopt.sqlgen.dialects import Dialect, builtin
+from duckopt.sqlgen.literals import double
 
 _RANGE = 2**46
 # Per engine: what makes one value of several, and the function that hashes it with a seed.

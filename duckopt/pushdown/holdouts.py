@@ -9,14 +9,14 @@ import ibis
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double, literal
+from duckopt.io.backends.duckdb import private_cursor
+from duckopt.io.inputs import Inputs, open_inputs
+from duckopt.io.sources import Source, is_lazy, open_source
 from duckopt.model.schema import Feature
-from duckopt.pushdown.engine import private_cursor
 from duckopt.pushdown.hashing import digest, fraction
-from duckopt.pushdown.inputs import Inputs, open_inputs
-from duckopt.pushdown.profile import Profile
-from duckopt.pushdown.sources import Source, is_lazy, open_source
-from duckopt.scoring.columns import Table, feature_type
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import double, literal
+from duckopt.sqlgen.types import Table, feature_type
 from duckopt.tasks.rows import Expression
 
 FLAG_COLUMN = "duckopt_validates"
@@ -28,24 +28,24 @@ _LARGE, _NEARLY_ALL = 100_000, 0.99
 
 
 def divide(
-    found: Profile, n_folds: int | None, holdout: float | None, by_class: bool, seed: int
-) -> list[tuple[Profile, Profile]]:
+    training: TrainingData, n_folds: int | None, holdout: float | None, by_class: bool, seed: int
+) -> list[tuple[TrainingData, TrainingData]]:
     """Per fold, the rows to fit on and to score on: by the validation column, or at random."""
-    if found.fold is not None:
-        tests = column_tests(found)
+    if training.fold is not None:
+        tests = column_tests(training)
     else:
-        tests = _random_tests(found, n_folds, holdout or HOLDOUT, by_class, seed)
-    return [(_narrow(found, ~test), _narrow(found, test)) for test in tests]
+        tests = _random_tests(training, n_folds, holdout or HOLDOUT, by_class, seed)
+    return [(_narrow(training, ~test), _narrow(training, test)) for test in tests]
 
 
 def _random_tests(
-    found: Profile, n_folds: int | None, share: float, by_class: bool, seed: int
+    training: TrainingData, n_folds: int | None, share: float, by_class: bool, seed: int
 ) -> list[Expression]:
     """Per fold, whether a row is held out. Each takes its share of every class and repeated row."""
-    rows, [target] = found.rows, found.rows.targets["y"]
-    values = [*map(found.columns.column, range(len(found.features))), target.column]
+    rows, [target] = training.rows, training.rows.targets["y"]
+    values = [*map(training.columns.column, range(len(training.features))), target.column]
     values += [] if rows.weight is None else [rows.weight]
-    key = digest(values, found.source.dialect, seed % 2**31)
+    key = digest(values, training.source.dialect, seed % 2**31)
     if rows.n_rows >= _LARGE and rows.aggregate(n=key.nunique())["n"] >= _NEARLY_ALL * rows.n_rows:
         if n_folds is None:
             return [fraction(key) < double(share)]
@@ -58,13 +58,13 @@ def _random_tests(
     return [place % n_folds == fold for fold in range(n_folds)]
 
 
-def column_tests(found: Profile) -> list[Expression]:
+def column_tests(training: TrainingData) -> list[Expression]:
     """What a validation column means.
 
     True or 1 marks the validation rows. Of dates or times, the latest validate. Any other column
     gives a fold per value.
     """
-    column, rows = found.fold, found.rows
+    column, rows = training.fold, training.rows
     assert column is not None
     is_time = column.type().is_temporal()
     key = column.epoch_seconds() if is_time else column
@@ -85,20 +85,22 @@ def column_tests(found: Profile) -> list[Expression]:
     return [column == literal(value) for value in (values[1:] if values == [0, 1] else values)]
 
 
-def with_numbered_folds(found: Profile) -> Profile:
+def with_numbered_folds(training: TrainingData) -> TrainingData:
     """The profile with its validation column, if any, as each row's fold, or -1 for none."""
-    if found.fold is None:
-        return found
-    folds = [(test, fold) for fold, test in enumerate(column_tests(found))]
-    return replace(found, fold=ibis.cases(*folds, else_=-1))
+    if training.fold is None:
+        return training
+    folds = [(test, fold) for fold, test in enumerate(column_tests(training))]
+    return replace(training, fold=ibis.cases(*folds, else_=-1))
 
 
-def _narrow(found: Profile, condition: Expression) -> Profile:
+def _narrow(training: TrainingData, condition: Expression) -> TrainingData:
     """The rows that meet a condition."""
-    rows = found.rows.where(condition)
+    rows = training.rows.where(condition)
     if not rows.n_rows:
-        raise DuckoptError(f"{found.rows.n_rows:,} rows are too few to hold some out in this way.")
-    return replace(found, rows=rows, fold=None)
+        raise DuckoptError(
+            f"{training.rows.n_rows:,} rows are too few to hold some out in this way."
+        )
+    return replace(training, rows=rows, fold=None)
 
 
 @contextmanager

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double
 from duckopt.model.schema import Input
-from duckopt.pushdown.profile import Profile
+from duckopt.predict.formulas import Vector, input_value
 from duckopt.pushdown.sums import floats, group, level_keys, read_slots, staged
-from duckopt.scoring.formulas import Vector, input_value
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.linear import MAX_FORMULA_LEVELS, MAX_LEAF_INPUTS, LinearLeaves, shortest_within
-from duckopt.tasks.rows import Rows, steady
+from duckopt.tasks.rows import Rows, round_off
 from duckopt.tasks.task import Task
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common.layout import Floats
 
 # Postgres allows 1,664 columns in a result.
 _METRICS_PER_QUERY = 1500
@@ -23,9 +23,11 @@ _METRICS_PER_QUERY = 1500
 _FILL_ERROR = 1e-6
 
 
-def describe_leaves(found: Profile, task: Task, features: Sequence[int]) -> LinearLeaves | None:
+def describe_leaves(
+    training: TrainingData, task: Task, features: Sequence[int]
+) -> LinearLeaves | None:
     """Leaves on the inputs of these features that vary, if there are any."""
-    terms = [term for index in features for term in _inputs_of(found, index)]
+    terms = [term for index in features for term in _inputs_of(training, index)]
     if len(terms) > MAX_LEAF_INPUTS:
         raise DuckoptError(
             f"A leaf's formula can have {MAX_LEAF_INPUTS} terms, and these features give "
@@ -34,10 +36,12 @@ def describe_leaves(found: Profile, task: Task, features: Sequence[int]) -> Line
     if not terms:
         return None
     targets = [one.value for one in task.statistics if one.is_searched and one.value is not None]
-    means, deviations = _spread(found, [*(_nullable(found, term) for term in terms), *targets])
+    means, deviations = _spread(
+        training, [*(_nullable(training, term) for term in terms), *targets]
+    )
     if bad := [term for term, size in zip(terms, deviations, strict=False) if not size < 1e150]:
         raise DuckoptError(
-            f"Column {found.features[bad[0].feature].name!r} contains infinity or numbers too "
+            f"Column {training.features[bad[0].feature].name!r} contains infinity or numbers too "
             "large to square, so a leaf's formula cannot use it."
         )
     kept = np.flatnonzero(deviations[: len(terms)])
@@ -46,18 +50,18 @@ def describe_leaves(found: Profile, task: Task, features: Sequence[int]) -> Line
     return LinearLeaves(inputs, deviations[kept], deviations[len(terms) :]) if inputs else None
 
 
-def _nullable(found: Profile, term: Input) -> Vector:
+def _nullable(training: TrainingData, term: Input) -> Vector:
     """An input with NULL for NaN too, which aggregates then skip."""
-    value, kind = input_value(found.columns, term), found.columns.column(term.feature).type()
-    has_nan = term.level is None and kind.is_floating() and found.source.dialect.has_nan
+    value, kind = input_value(training.columns, term), training.columns.column(term.feature).type()
+    has_nan = term.level is None and kind.is_floating() and training.source.dialect.has_nan
     return value.nullif(double(math.nan)) if has_nan else value
 
 
-def _inputs_of(found: Profile, index: int) -> list[Input]:
-    if found.features[index].scale == "numeric":
+def _inputs_of(training: TrainingData, index: int) -> list[Input]:
+    if training.features[index].scale == "numeric":
         return [Input(index)]
-    rows = found.rows
-    counts = group(rows, {"level": found.columns.column(index)}, {"n": rows.table.count()})
+    rows = training.rows
+    counts = group(rows, {"level": training.columns.column(index)}, {"n": rows.table.count()})
     common = counts.order_by([counts.n.desc(), counts.level]).limit(MAX_FORMULA_LEVELS + 1)
     seen = rows.fetch(common)["level"].to_pylist()
     levels = sorted([level for level in seen if level is not None][:MAX_FORMULA_LEVELS])
@@ -65,9 +69,9 @@ def _inputs_of(found: Profile, index: int) -> list[Input]:
     return [Input(index, level) for level in levels[len(seen) == len(levels) == 2 :]]
 
 
-def _spread(found: Profile, values: Sequence[Vector]) -> tuple[Floats, Floats]:
+def _spread(training: TrainingData, values: Sequence[Vector]) -> tuple[Floats, Floats]:
     """Weighted means, and standard deviations once missing values are filled with those."""
-    rows = found.rows
+    rows = training.rows
 
     def totals(columns: Sequence[Vector]) -> Floats:
         metrics = {f"m{index}": one for index, one in enumerate(columns)}
@@ -85,7 +89,7 @@ def _spread(found: Profile, values: Sequence[Vector]) -> tuple[Floats, Floats]:
     weight, *squares = totals([rows.total(), *(rows.total(one * one) for one in offsets)])
     deviations = np.where(is_finite, np.minimum(np.sqrt(np.array(squares) / weight), 1e150), 1e150)
     is_kept = deviations > 1e-13 * np.abs(means)
-    return means, np.where(deviations < 1e150, steady(deviations) * is_kept, np.inf)
+    return means, np.where(deviations < 1e150, round_off(deviations) * is_kept, np.inf)
 
 
 def _fetch(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Iterator[pa.Table]:
@@ -97,7 +101,7 @@ def _fetch(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> I
 def sum_moments(
     rows: Rows, task: Task, place: Vector, regressors: Sequence[Vector], moments: Floats
 ) -> None:
-    """Add each row to the moments of its place, laid out as `duckopt_udfs.leaf_models` says."""
+    """Add each row to the moments of its place, laid out as `duckopt_udfs.linear.leaf_models` says."""
     rows = staged(rows, task, {"place": place} | {f"x{i}": x for i, x in enumerate(regressors, 1)})
     table, n_sums, width = rows.table, len(task.searched), moments.shape[2]
     factors = [[], *([table[f"x{index}"]] for index in range(1, width))]

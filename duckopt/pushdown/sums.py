@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from ibis.expr.operations import Aggregate
 
-from duckopt.pushdown.stability import check_count, disagreement
-from duckopt.scoring.compiler import project
-from duckopt.scoring.formulas import Vector
+from duckopt.predict.formulas import Vector
+from duckopt.predict.sql.compiler import project
+from duckopt.pushdown.consistency import check_count, disagreement
 from duckopt.tasks.rows import Rows
 from duckopt.tasks.task import COUNT, Statistic, Task
-from duckopt_udfs.layout import Floats, Ints
+from duckopt_udfs.common.layout import Floats, Ints
 
 
 def level_keys(task: Task) -> dict[str, Vector]:

@@ -6,8 +6,8 @@ from duckopt.model.heads import ClassHead
 from duckopt.model.tree import Node
 from duckopt.tasks.rows import Labels, Target
 from duckopt.tasks.task import Statistic, Task, Term
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats, Ints
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats, Ints
 
 _KINDS = {
     "gini": losses.GINI,
@@ -43,10 +43,10 @@ class Classification(Task):
         regrets = self._costs - self._costs.min(axis=1, keepdims=True)
         return np.ascontiguousarray(regrets.T / max(regrets.max(), 1e-300))
 
-    def weight_tally(self) -> Floats:
+    def weight_coefficients(self) -> Floats:
         return np.ones(self.n_classes)
 
-    def ratio_tallies(self) -> Floats | None:
+    def ratio_coefficients(self) -> Floats | None:
         if self.n_classes > 2:
             return None
         return np.array([np.arange(self.n_classes), np.ones(self.n_classes)], float)
@@ -58,13 +58,13 @@ class Classification(Task):
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         shares, held = self._shares(fitted), held[:, : self.n_classes]
         if criterion == "gini":
-            prices = 1 - 2 * shares + (shares**2).sum(axis=1, keepdims=True)
+            gradients = 1 - 2 * shares + (shares**2).sum(axis=1, keepdims=True)
         elif criterion == "entropy":
-            prices = -np.log(np.maximum(shares, _LEAST_PROBABILITY))
+            gradients = -np.log(np.maximum(shares, _LEAST_PROBABILITY))
         else:
             table = 1 - np.eye(self.n_classes) if self._costs is None else self.matrix()
-            prices = table[self._choose(shares)]
-        return np.asarray((prices * held).sum(axis=1))
+            gradients = table[self._choose(shares)]
+        return np.asarray((gradients * held).sum(axis=1))
 
     def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
         if criterion != "auc":

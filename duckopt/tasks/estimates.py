@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt.literals import double
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common.layout import Floats
 
 
 class Estimates(NamedTuple):

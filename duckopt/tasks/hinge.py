@@ -9,13 +9,13 @@ import ibis
 import numpy as np
 import pyarrow as pa
 
-from duckopt.literals import double
 from duckopt.model.tree import Node
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import Expression, Rows, Target
 from duckopt.tasks.task import Statistic, Term
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats, Ints
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats, Ints
 
 _CANDIDATES = 24
 # The target's quantiles are read from this many steps per unit of its spread.
@@ -66,10 +66,10 @@ class Hinge(Regression):
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.zeros(len(sums))
 
-    def floors(self, searched: Floats) -> Floats:
+    def lower_bounds(self, searched: Floats) -> Floats:
         return np.zeros(len(searched))
 
-    def emphasis(self) -> Expression | None:
+    def sampling_weight(self) -> Expression | None:
         return None
 
     def predict(self, sums: Floats) -> Node:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from duckopt.model.heads import ClassHead, Head, ValueHead
 from duckopt.model.schema import Input
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common.layout import Floats
 
 # A formula has an input for each of this many of a feature's commonest levels.
 MAX_FORMULA_LEVELS = 50

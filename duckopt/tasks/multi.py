@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from duckopt.model.tree import Node, Tree
-from duckopt.tasks.rows import Expression, steady
+from duckopt.tasks.rows import Expression, round_off
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term, is_negligible
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats
 
 
 class MultiTask(Task):
@@ -37,7 +37,7 @@ class MultiTask(Task):
         baselines = np.array([part.baseline(own[0]) for part, own in self._split(total[None])])
         shares = np.where([is_negligible(one, total) for one in baselines], 0.0, self._weights)
         scales = np.divide(shares, baselines, out=np.zeros(len(shares)), where=shares > 0)
-        self.scales = steady(scales / scales.max()) if scales.any() else scales
+        self.scales = round_off(scales / scales.max()) if scales.any() else scales
 
     def _split(self, sums: Floats) -> Iterator[tuple[Task, Floats]]:
         """Each part with its own sums."""
@@ -68,32 +68,32 @@ class MultiTask(Task):
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(self.scales @ [part.omitted_loss(own) for part, own in self._split(sums)])
 
-    def floors(self, searched: Floats) -> Floats:
+    def lower_bounds(self, searched: Floats) -> Floats:
         pieces = zip(self.parts, np.split(searched, self._starts[1:-1], axis=1), strict=True)
-        return np.asarray(self.scales @ [part.floors(own) for part, own in pieces])
+        return np.asarray(self.scales @ [part.lower_bounds(own) for part, own in pieces])
 
-    def weight_tally(self) -> Floats | None:
-        tally = self.parts[0].weight_tally()
-        return None if tally is None else self._widen(tally, 0)
+    def weight_coefficients(self) -> Floats | None:
+        coefficients = self.parts[0].weight_coefficients()
+        return None if coefficients is None else self._widen(coefficients, 0)
 
-    def ratio_tallies(self) -> Floats | None:
-        return self.parts[0].ratio_tallies() if len(self.parts) == 1 else None
+    def ratio_coefficients(self) -> Floats | None:
+        return self.parts[0].ratio_coefficients() if len(self.parts) == 1 else None
 
     def minimums(self) -> list[Minimum]:
         return [
-            Minimum(self._widen(tally, start), least)
+            Minimum(self._widen(coefficients, start), least)
             for part, start in zip(self.parts, self._starts, strict=False)
-            for tally, least in part.minimums()
+            for coefficients, least in part.minimums()
         ]
 
-    def _widen(self, tally: Floats, start: int) -> Floats:
-        return np.pad(tally, (start, len(self.searched) - start - len(tally)))
+    def _widen(self, coefficients: Floats, start: int) -> Floats:
+        return np.pad(coefficients, (start, len(self.searched) - start - len(coefficients)))
 
     def target_scales(self) -> list[tuple[float, float]]:
         return [scale for part in self.parts for scale in part.target_scales()]
 
-    def emphasis(self) -> Expression | None:
-        found = [one for part in self.parts if (one := part.emphasis()) is not None]
+    def sampling_weight(self) -> Expression | None:
+        found = [one for part in self.parts if (one := part.sampling_weight()) is not None]
         if len(found) < 2:
             return found[0] if found else None
         return ibis.greatest(*found)

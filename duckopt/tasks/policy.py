@@ -7,13 +7,13 @@ import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double
 from duckopt.model.heads import TreatmentHead
 from duckopt.model.tree import Node
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows, number, power_of_two, require_numbers
 from duckopt.tasks.task import WEIGHT, Statistic, Task, Term
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats, Ints
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats, Ints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Policy(Task):
 
     def __init__(self, rows: PolicyRows, caps: Floats) -> None:
         head = rows.head
-        self.heads, self.caps, self.tolls = (head,), caps, np.zeros(len(caps))
+        self.heads, self.caps, self.multipliers = (head,), caps, np.zeros(len(caps))
         self.size, self.is_capped = len(caps), bool((caps < 1).any())
         rewards = rewards_of(rows)
         most, least = ibis.greatest(*rewards), ibis.least(*rewards)
@@ -77,10 +77,10 @@ class Policy(Task):
             Statistic(rewards[0], is_searched=False),
         )
 
-    def with_tolls(self, tolls: Floats) -> "Policy":
+    def with_multipliers(self, multipliers: Floats) -> "Policy":
         """The same task at other prices."""
         priced = copy(self)
-        priced.tolls = tolls
+        priced.multipliers = multipliers
         return priced
 
     def terms(self, criterion: str) -> list[Term]:
@@ -88,7 +88,7 @@ class Policy(Task):
         return [Term(kind, 0, len(self.searched))]
 
     def matrix(self) -> Floats:
-        return np.c_[np.eye(self.size), self.tolls] if self.is_capped else super().matrix()
+        return np.c_[np.eye(self.size), self.multipliers] if self.is_capped else super().matrix()
 
     def regrets(self, sums: Floats) -> Floats:
         """(leaf, treatment): the loss of that choice, without its toll."""
@@ -101,21 +101,25 @@ class Policy(Task):
         """The regret of the best treatment that all rows may have."""
         return float(self.regrets(sums[None])[0, self.caps >= 1].min())
 
-    def weight_tally(self) -> Floats | None:
+    def weight_coefficients(self) -> Floats | None:
         return np.eye(self.size + 1)[self.size] if self.is_capped else None
 
-    def emphasis(self) -> Expression:
+    def sampling_weight(self) -> Expression:
         return self._spread
 
-    def choose(self, sums: Floats, tolls: Floats | None = None) -> Ints:
+    def choose(self, sums: Floats, multipliers: Floats | None = None) -> Ints:
         """The first of the best treatments. Rounding keeps a sum's last digits from deciding."""
         means = sums[:, : self.size] / np.maximum(sums[:, [WEIGHT]], 1e-300)
-        return np.asarray(np.round(means + (self.tolls if tolls is None else tolls), 11).argmin(1))
+        return np.asarray(
+            np.round(means + (self.multipliers if multipliers is None else multipliers), 11).argmin(
+                1
+            )
+        )
 
     def predict(self, sums: Floats) -> Node:
         outcomes = (sums[self._first] + sums[: self.size] * self._unit) / sums[WEIGHT]
         return Node(scores=tuple(outcomes.tolist()), choices=(int(self.choose(sums[None])[0]),))
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
-        costs = self.regrets(held) + held[:, [WEIGHT]] * self.tolls
+        costs = self.regrets(held) + held[:, [WEIGHT]] * self.multipliers
         return np.asarray(costs[np.arange(len(held)), self.choose(fitted)])

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt.literals import double
 from duckopt.model.heads import TreatmentHead
 from duckopt.model.tree import Node
-from duckopt.tasks.rows import Expression, Labels, Rows, number, steady
+from duckopt.sqlgen.literals import double
+from duckopt.tasks.rows import Expression, Labels, Rows, number, round_off
 from duckopt.tasks.task import WEIGHT, Minimum, Statistic, Task, Term
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats, Ints
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats, Ints
 
 
 class Choices(NamedTuple):
@@ -48,7 +48,7 @@ class Prescription(Task):
         is_given, weight = labels.weights > 0, labels.weights.sum()
         shift = float(found["sum"].to_numpy().sum() / weight)
         deviation = math.sqrt(max(found["square"].to_numpy().sum() / weight - shift**2, 0))
-        self._unit = float(steady(deviation or 1.0)) * (-1 if maximize else 1)
+        self._unit = float(round_off(deviation or 1.0)) * (-1 if maximize else 1)
         # What the standardised outcomes and their squared errors count for.
         self._linear, self._square = factor / (1 if is_normalized else abs(self._unit)), 1 - factor
         self._shift = round(shift / self._unit, 10)
@@ -92,7 +92,7 @@ class Prescription(Task):
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(self._square * sums[:, 3 * self._size])
 
-    def floors(self, searched: Floats) -> Floats:
+    def lower_bounds(self, searched: Floats) -> Floats:
         """A perfect fit, and for every row the best outcome of any."""
         weights, outcomes, _ = self._parts(searched)
         ends = np.array([self._scale.low, self._scale.high]) - self._scale.centre
@@ -105,17 +105,17 @@ class Prescription(Task):
         whole = self._parts(sums[None])[1].sum()
         return float(sums[3 * self._size] - whole**2 / sums[WEIGHT])
 
-    def weight_tally(self) -> Floats:
+    def weight_coefficients(self) -> Floats:
         return np.repeat([1.0, 0.0, 0.0], self._size)
 
     def minimums(self) -> list[Minimum]:
-        tally = np.repeat([0.0, 0.0, 1.0], self._size)
-        return [Minimum(tally, self._least_leaf)] if self._least_leaf > 1 else []
+        coefficients = np.repeat([0.0, 0.0, 1.0], self._size)
+        return [Minimum(coefficients, self._least_leaf)] if self._least_leaf > 1 else []
 
     def target_scales(self) -> list[tuple[float, float]]:
         return [(self._scale.centre + self._shift * self._unit, self._unit)]
 
-    def emphasis(self) -> Expression:
+    def sampling_weight(self) -> Expression:
         return self._scaled.abs()
 
     def predict(self, sums: Floats) -> Node:

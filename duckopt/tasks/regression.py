@@ -4,13 +4,13 @@ import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double
 from duckopt.model.heads import ValueHead
 from duckopt.model.tree import Node
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows, Target, number
 from duckopt.tasks.task import Statistic, Task, Term
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats
 
 _WEIGHT, _SCALED, _SQUARE, _RAW, _SATURATED = range(5)
 # Keeps the deviance of a leaf that saw only zeros finite, as a share of the mean.
@@ -42,16 +42,16 @@ class Regression(Task):
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(sums[:, _SQUARE])
 
-    def weight_tally(self) -> Floats:
+    def weight_coefficients(self) -> Floats:
         return np.eye(1, len(self.searched), _WEIGHT).ravel()
 
-    def ratio_tallies(self) -> Floats | None:
+    def ratio_coefficients(self) -> Floats | None:
         return np.eye(2, len(self.searched))[[_SCALED, _WEIGHT]]
 
     def target_scales(self) -> list[tuple[float, float]]:
         return [(self.scale.centre, self.scale.unit)]
 
-    def emphasis(self) -> Expression:
+    def sampling_weight(self) -> Expression:
         return (self._scaled - double(self._scaled_mean)).abs()
 
     @property

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
-from duckopt.literals import double
 from duckopt.model.heads import label_text
 from duckopt.model.limits import MAX_CLASSES
 from duckopt.model.schema import Level
-from duckopt_udfs.layout import Floats
+from duckopt.sqlgen.literals import double
+from duckopt_udfs.common.layout import Floats
 
 # An Ibis expression.
 Expression = Any
@@ -168,7 +168,7 @@ def power_of_two(value: float) -> float:
     return float(2.0 ** round(math.log2(value)))
 
 
-def steady(values: Any) -> Any:
+def round_off(values: Any) -> Any:
     """Numbers without the last digits, in which threads make the sums of a database differ."""
     mantissas, exponents = np.frexp(values)
     return np.ldexp(np.round(mantissas * 2.0**36) / 2.0**36, exponents)

@@ -10,14 +10,14 @@ import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.literals import double
 from duckopt.model.heads import SurvivalHead
 from duckopt.model.tree import Node
+from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression
 from duckopt.tasks.task import Minimum, Statistic, Task, Term
 from duckopt.tasks.timeline import Timeline
-from duckopt_udfs import losses
-from duckopt_udfs.layout import Floats
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import Floats
 
 LOCAL, LIKELIHOOD, BRIER = "localfulllikelihood", "loglikelihood", "integratedbrier"
 # Each time of the grid costs the search as much as the whole default criterion does.
@@ -28,7 +28,7 @@ _PRIOR = 0.5
 
 
 class Survival(Task):
-    """Its leaves predict the hazard ratio. Curves come later, from `duckopt.training.lifetimes`."""
+    """Its leaves predict the hazard ratio. Curves come later, from `survival_curves`."""
 
     def __init__(self, timeline: Timeline, criteria: Sequence[str], least_deaths: int) -> None:
         """`criteria` are the tree's own, the warm start's, and any whose sums the search needs."""
@@ -97,13 +97,13 @@ class Survival(Task):
     def omitted_loss(self, sums: Floats) -> Floats:
         return sums[:, _SATURATED] if self.criterion == LOCAL else np.zeros(len(sums))
 
-    def ratio_tallies(self) -> Floats:
+    def ratio_coefficients(self) -> Floats:
         return np.array([self.searched == _DEATHS, self.searched == _EXPOSURE], float)
 
     def minimums(self) -> list[Minimum]:
         return [Minimum((self.searched == self._n_deaths) * 1.0, self._least_deaths)]
 
-    def emphasis(self) -> Expression | None:
+    def sampling_weight(self) -> Expression | None:
         """Deaths carry most of the information, so rare ones get about a quarter of a sample."""
         boost = self.timeline.rows.n_rows / self.timeline.n_deaths / 4
         return self.timeline.died * double(boost) if boost > 1 else None

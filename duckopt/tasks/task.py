@@ -11,8 +11,8 @@ from duckopt.model.heads import Head
 from duckopt.model.tree import Node
 from duckopt.tasks.linear import LinearLeaves
 from duckopt.tasks.rows import Expression
-from duckopt_udfs.layout import TERM, Floats, Ints, Loss, new_lanes
-from duckopt_udfs.losses import leaf_costs, leaf_prices
+from duckopt_udfs.common.layout import TERM, Floats, Ints, Loss, new_lanes
+from duckopt_udfs.common.losses import leaf_costs, leaf_gradients
 
 
 class Statistic(NamedTuple):
@@ -35,7 +35,7 @@ class Statistic(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A part of a loss: a kind from `duckopt_udfs.losses`, on a run of the searched sums."""
+    """A part of a loss: a kind from `duckopt_udfs.common.losses`, on a run of the searched sums."""
 
     kind: int
     start: int
@@ -48,7 +48,7 @@ class Term(NamedTuple):
 class Minimum(NamedTuple):
     """Every leaf needs `tally @ searched sums` to reach `least`."""
 
-    tally: Floats
+    coefficients: Floats
     least: float
 
 
@@ -110,15 +110,15 @@ class Task(ABC):
         """What the objective divides the loss by, given the sums of all rows."""
         return float(self.losses(sums[None])[0])
 
-    def weight_tally(self) -> Floats | None:
+    def weight_coefficients(self) -> Floats | None:
         """The factors that give a leaf's weight from its searched sums, if there are any."""
         return None
 
-    def ratio_tallies(self) -> Floats | None:
+    def ratio_coefficients(self) -> Floats | None:
         """(2, searched sum): tallies whose ratio rises with the prediction, if it is one number."""
         return None
 
-    def floors(self, searched: Floats) -> Floats:
+    def lower_bounds(self, searched: Floats) -> Floats:
         """Per cell's own searched sums, a cost that no tree can take it below."""
         return self.costs(searched)
 
@@ -130,7 +130,7 @@ class Task(ABC):
         """Per numeric target, the centre and unit that turn its searched value into the user's."""
         return []
 
-    def emphasis(self) -> Expression | None:
+    def sampling_weight(self) -> Expression | None:
         """How many times likelier than a typical row each row should be to enter a sample."""
         return None
 
@@ -168,11 +168,11 @@ class Task(ABC):
         """Each leaf's loss."""
         return self.costs(sums[:, self.searched]) + self.omitted_loss(sums)
 
-    def prices(self, sums: Floats) -> Floats:
+    def gradients(self, sums: Floats) -> Floats:
         """Per leaf, what a unit of each sum costs under the leaf's prediction."""
         searched = np.ascontiguousarray(sums[:, self.searched])
         slopes, size = np.zeros_like(searched), searched.shape[1]
-        leaf_prices(self.kernel_loss(), new_lanes(size, size + 1), searched, slopes)
-        prices = np.zeros_like(sums)
-        prices[:, self.searched] = slopes
-        return prices
+        leaf_gradients(self.kernel_loss(), new_lanes(size, size + 1), searched, slopes)
+        gradients = np.zeros_like(sums)
+        gradients[:, self.searched] = slopes
+        return gradients

@@ -6,9 +6,9 @@ import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
-from duckopt.literals import double
-from duckopt.tasks.rows import Expression, Rows, number, steady
-from duckopt_udfs.layout import Floats, Ints
+from duckopt.sqlgen.literals import double
+from duckopt.tasks.rows import Expression, Rows, number, round_off
+from duckopt_udfs.common.layout import Floats, Ints
 
 # Ticks are evenly spaced in the square root of time, which suits long tails. This many keep whole
 # numbers up to 8,192 apart.
@@ -57,7 +57,7 @@ class LifeTable(NamedTuple):
         times, deaths = self.times[self.deaths > 0], self.deaths[self.deaths > 0]
         if len(times) <= count:
             return times
-        upto = steady(np.cumsum(deaths))
+        upto = round_off(np.cumsum(deaths))
         return np.unique(times[np.searchsorted(upto, np.arange(1, count + 1) / count * upto[-1])])
 
 
@@ -128,7 +128,7 @@ class Timeline:
         np.maximum.at(times, places, found["time"])
         groups = found.get("part", np.zeros(len(places))).astype(np.int64)
         order = np.lexsort((places, groups))
-        deaths, exits = (steady(found[name][order]) for name in ("deaths", "exits"))
+        deaths, exits = (round_off(found[name][order]) for name in ("deaths", "exits"))
         return Counts(times, groups[order], places[order], deaths, exits), moments
 
     def baseline(self) -> "Baseline":

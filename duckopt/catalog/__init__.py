@@ -1,0 +1,1 @@
+"""What works across all learners: choosing, comparing, opening and resuming them."""

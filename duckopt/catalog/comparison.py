@@ -1,0 +1,141 @@
+"""What one readable tree costs against a forest and boosting, on the same held-out rows."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from duckopt.learners.base.learner import Learner
+from duckopt.learners.boosting import GradientBoostingClassifier, GradientBoostingRegressor
+from duckopt.learners.cart import DecisionTreeClassifier, DecisionTreeRegressor
+from duckopt.learners.forest import RandomForestClassifier, RandomForestRegressor
+from duckopt.learners.optimal_classifier import OptimalTreeClassifier
+from duckopt.learners.optimal_regressor import OptimalTreeRegressor
+from duckopt.learners.parameters.declaration import TEXT, check, declared
+from duckopt.model.model import Model
+
+if TYPE_CHECKING:
+    from duckopt.catalog.comparison_options import Comparison
+    from duckopt.pushdown.training_data import TrainingData
+
+LEARNERS: dict[str, dict[str, type[Learner]]] = {
+    "classification": {
+        "cart": DecisionTreeClassifier,
+        "optimal": OptimalTreeClassifier,
+        "forest": RandomForestClassifier,
+        "boosting": GradientBoostingClassifier,
+    },
+    "regression": {
+        "cart": DecisionTreeRegressor,
+        "optimal": OptimalTreeRegressor,
+        "forest": RandomForestRegressor,
+        "boosting": GradientBoostingRegressor,
+    },
+}
+HOLDOUT = 0.25
+# With fewer rows, too few would be held out to stop boosting by.
+_ROWS_TO_STOP_EARLY = 2_000
+# A forest's trees get about this many leaves at most.
+_FOREST_LEAVES = 4_000
+
+
+def compare(
+    data: Any,
+    target: Any,
+    *,
+    task: str | None = None,
+    features: Sequence[str] | None = None,
+    sample_weight: Any = None,
+    max_depth: int | None = None,
+    holdout: float = HOLDOUT,
+    time_limit: float | None = None,
+    random_state: int = 0,
+    n_jobs: int | None = None,
+) -> Any:
+    """Fit CART, an optimal tree, a forest and boosting on the same rows, and score on the rest.
+
+    Returns an Arrow table with a row for each: `learner`, `metric`, `score`, `auc`, `leaves` and
+    the `seconds` of the fit. `target` and `sample_weight` are column names or arrays.
+    """
+    from duckopt.catalog.comparison_options import Comparison
+    from duckopt.catalog.recipe import as_names, infer_task
+    from duckopt.io.inputs import open_inputs
+    from duckopt.pushdown.holdouts import divide
+    from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
+
+    options = Comparison(
+        task=task,
+        features=features,
+        max_depth=max_depth,
+        holdout=holdout,
+        time_limit=time_limit,
+        random_state=random_state,
+        n_jobs=n_jobs,
+    )
+    for one in declared(options):
+        if (value := getattr(options, one.name)) is not None or one.default is not None:
+            check(one.name, value, one.kind)
+    if target is None:
+        check("The target", target, TEXT)
+    with open_inputs(data, {"y": target, WEIGHT_ROLE: sample_weight}) as inputs:
+        [argument], source = inputs.roles["y"], inputs.source
+        named = replace(source, table=source.table.select(**{argument.name: argument.column}))
+        task = task or infer_task(named, argument.name)
+        training = profile(inputs, None if features is None else as_names(features))
+        by_class = task == "classification"
+        [(fitting, held)] = divide(training, None, float(holdout), by_class, int(random_state))
+        return _table(_fit_all(fitting, task, options), held)
+
+
+def _fit_all(
+    training: "TrainingData", task: str, options: "Comparison"
+) -> dict[str, tuple[Model, float]]:
+    """Each learner's model, and the seconds that it took."""
+    from duckopt.fit.runner import Runner
+
+    def fit(name: str, **parameters: Any) -> tuple[Model, float]:
+        start = time.perf_counter()
+        chosen = LEARNERS[task][name](
+            random_state=options.random_state, time_limit=options.time_limit, **parameters
+        )
+        with Runner(options.n_jobs, options.time_limit) as runner:
+            return chosen._stamp(chosen._train(training, runner)), time.perf_counter() - start
+
+    n_rows, optimal = training.rows.n_rows, fit("optimal", max_depth=options.max_depth)
+    n_leaves, least = len(optimal[0].trees[0].leaves()), optimal[0].summary.minbucket
+    size = {"max_leaf_nodes": n_leaves, "max_depth": options.max_depth}
+    rounds: dict[str, Any] = {"max_depth": 3}
+    if n_rows >= _ROWS_TO_STOP_EARLY:
+        rounds = {"max_depth": 6, "n_estimators": 500, "early_stopping_rounds": 20}
+    return {
+        "cart": fit("cart", min_samples_leaf=least, **size if n_leaves > 1 else {"max_depth": 0}),
+        "optimal": optimal,
+        "forest": fit(
+            "forest",
+            max_features="sqrt" if task == "classification" else 0.5,
+            min_samples_leaf=max(n_rows // (2 * _FOREST_LEAVES), 1),
+        ),
+        "boosting": fit("boosting", min_samples_leaf=least, **rounds),
+    }
+
+
+def _table(fits: dict[str, tuple[Model, float]], held: "TrainingData") -> Any:
+    import pyarrow as pa
+
+    from duckopt.metrics.multi import metrics_for
+
+    models = [model for model, _ in fits.values()]
+    measured = [metrics_for(model, held.rows, held.source.dialect).scores() for model in models]
+    metric = "accuracy" if "accuracy" in measured[0] else "r2"
+    scores = [one[metric]() for one in measured]
+    areas = [one["auc"]() if "auc" in one else None for one in measured]
+    return pa.table(
+        {
+            "learner": list(fits),
+            "metric": [metric] * len(fits),
+            "score": pa.array(scores, pa.float64()),
+            "auc": pa.array(areas, pa.float64(), from_pandas=True),
+            "leaves": [sum(len(tree.leaves()) for tree in model.trees) for model in models],
+            "seconds": [seconds for _, seconds in fits.values()],
+        }
+    )

@@ -1,0 +1,1 @@
+"""Fitting: from training data and settings to a model. Nothing here knows a learner."""

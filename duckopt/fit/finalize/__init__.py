@@ -1,0 +1,1 @@
+"""Finishing a tree on all rows: thresholds, node statistics, pruning and constraints."""

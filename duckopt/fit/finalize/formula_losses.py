@@ -1,0 +1,174 @@
+"""The loss of every node's formulas, row by row, for criteria that moments do not give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace as changed
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.fit.optimal.leaf_models import Part, parts_of
+from duckopt.model.heads import Head, LabelledHead
+from duckopt.model.model import Model, Summary
+from duckopt.model.schema import Input
+from duckopt.model.serial import FORMAT_VERSION
+from duckopt.model.tree import Tree
+from duckopt.predict import formulas
+from duckopt.predict.arrays.rows import ArrayScorer, find_leaves
+from duckopt.predict.formulas import Algebra, Vector, total
+from duckopt.predict.sql.cases import leaf_expression
+from duckopt.predict.sql.compiler import TableScorer, project
+from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.sums import floats, group, staged
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import integer, literal
+from duckopt.tasks.task import Task, is_negligible
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import TINY, Floats
+
+
+class Formulas(NamedTuple):
+    """A tree whose nodes have formulas, and what it takes to read them."""
+
+    tree: Tree
+    heads: tuple[Head, ...]
+    inputs: tuple[Input, ...]
+
+
+class _Outcome(NamedTuple):
+    """What a head predicts for each row, and what the row holds."""
+
+    scores: Sequence[Vector]
+    choice: Vector
+    # The position of its class or treatment, and its target on the scale of the search.
+    label: Vector
+    target: Vector
+
+
+def with_losses(tree: Tree, task: Task, sums: Floats, costs: Floats) -> Tree:
+    """The tree with each node's loss on the scale of the objective, given its kernel's cost."""
+    baseline = task.baseline(sums[0])
+    is_flat = is_negligible(baseline, sums[0])
+    scaled = 0 * costs if is_flat else (costs + task.omitted_loss(sums)) / baseline
+    pairs = zip(tree.nodes, np.where(np.abs(scaled) < 1e-13, 0.0, scaled).tolist(), strict=True)
+    return replace(tree, nodes=tuple(replace(node, loss=loss) for node, loss in pairs))
+
+
+def formula_losses(
+    training: TrainingData, task: Task, cells: CellTable | None, fitted: Formulas
+) -> Floats:
+    """Each node's cost as a leaf, from exact cells or else by a query per level."""
+    depths = np.array([len(path) for path in fitted.tree.paths()])
+    # The rows have passed these checks, which would only lengthen each query.
+    features = tuple(
+        replace(f, refuses_missing=False, refuses_unknown=False) for f in training.features
+    )
+    blank = Model(FORMAT_VERSION, "", {}, Summary("greedy", 0.0, 0, {}), features, fitted.heads, ())
+    costs = np.zeros(len(depths))
+    for depth in range(depths.max() + 1):
+        pairs = zip(fitted.tree.nodes, depths >= depth, strict=True)
+        cut = Tree(tuple(replace(node, split=None) if is_end else node for node, is_end in pairs))
+        model = replace(blank, trees=(cut,), inputs=fitted.inputs)
+        level = _query(training, task, model) if cells is None else _add_up(cells, task, model)
+        costs[depths == depth] = level[depths == depth]
+    return costs
+
+
+def statistic_of(task: Task, part: Part) -> int:
+    """The statistic that holds a part's classes or its target."""
+    return int(np.searchsorted(task.offsets, task.searched[part.slots[0]], "right")) - 1
+
+
+def _add_up(cells: CellTable, task: Task, model: Model) -> Floats:
+    scorer, costs = ArrayScorer(model, cells.rows), np.zeros(len(cells))
+    for index, (part, head) in enumerate(zip(parts_of(task), model.heads, strict=True)):
+        own = statistic_of(task, part)
+        outcome = _Outcome(
+            list(scorer.scores(index).T),
+            scorer.choices(index) if isinstance(head, LabelledHead) else None,
+            cells.slots[own] - task.offsets[own],
+            cells.values[own] / cells.weights,
+        )
+        costs += _cost(cells.rows, np.log, task, part, outcome)
+    [tree] = model.trees
+    totals = np.bincount(find_leaves(tree, cells.rows), costs * cells.weights, len(tree.nodes))
+    return totals.astype(np.float64)
+
+
+def _query(training: TrainingData, task: Task, model: Model) -> Floats:
+    """Scores, then probabilities, then losses, each in its own SELECT to keep the SQL short."""
+    algebra, [tree], starts = training.columns, model.trees, model.starts()
+    scorer = TableScorer(model, training.rows.table, training.source.dialect)
+    raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
+    place = {"place": leaf_expression(algebra, tree)}
+    rows = staged(training.rows, task, place | {f"raw{i}": score for i, score in enumerate(raw)})
+    columns = {name: rows.table[name] for name in rows.table.columns}
+    for index, head in enumerate(model.heads):
+        own = [rows.table[f"raw{score}"] for score in range(*starts[index : index + 2])]
+        linked = formulas.link(algebra, head, own)
+        columns |= {f"score{index}_{score}": one for score, one in enumerate(linked)}
+        if isinstance(head, LabelledHead):
+            options = list(map(integer, range(len(head.labels))))
+            columns[f"choice{index}"] = formulas.choose(algebra, head, own, options)
+    table, costs = project(rows.table, columns), []
+    rows, named = (
+        changed(rows, table=table, weight=None if rows.weight is None else table.weight),
+        {name: table[name] for name in columns},
+    )
+    for index, part in enumerate(parts_of(task)):
+        own_index = statistic_of(task, part)
+        levels = task.all_statistics[own_index].levels
+        keys = [] if levels is None else map(literal, levels.to_pylist())
+        labels = [(named[f"key{own_index}"] == key, integer(i)) for i, key in enumerate(keys)]
+        outcome = _Outcome(
+            [named[f"score{index}_{score}"] for score in range(len(part.slots))],
+            named.get(f"choice{index}"),
+            algebra.cases(labels[1:], integer(0)),
+            named.get(f"value{own_index}"),
+        )
+        costs.append(_cost(algebra, lambda value: value.ln(), task, part, outcome))
+    result = rows.fetch(group(rows, {"place": table.place}, {"cost": rows.total(total(costs))}))
+    totals = np.bincount(result["place"].to_numpy(), floats(result["cost"]), len(tree.nodes))
+    return totals.astype(np.float64)
+
+
+def _cost(
+    rows: Algebra, log: Callable[[Vector], Vector], task: Task, part: Part, outcome: _Outcome
+) -> Vector:
+    """A row's cost per unit of weight, as `duckopt_udfs.linear.leaf_models.price_by_model` has it."""
+    (scores, choice, label, target), number, term = outcome, rows.number, part.term
+
+    def pick(position: Vector, options: Sequence[Vector]) -> Vector:
+        return rows.cases([(position == i, one) for i, one in enumerate(options)][1:], options[0])
+
+    if part.is_numeric:
+        scores = [(score - number(part.centre)) * number(1 / part.unit) for score in scores]
+    own = pick(label, scores)
+    if term.kind == losses.GINI:
+        cost = number(1) - number(2) * own + total([score * score for score in scores])
+    elif term.kind == losses.ENTROPY:
+        cost = -log(own)
+    elif term.kind == losses.MISCLASSIFICATION:
+        cost = rows.cases([(choice == label, number(0))], number(1))
+    elif term.kind == losses.COST_MATRIX:
+        table = task.matrix()[int(term.parameter) :][: len(scores), : len(scores)].tolist()
+        cost = pick(choice, [pick(label, list(map(number, gradients))) for gradients in table])
+    elif term.kind == losses.TWEEDIE:
+        cost = _deviance(rows, log(rows.greatest([own, number(TINY)])), target, term.parameter)
+    else:
+        cost = own * (own - number(2) * target)
+    if term.kind == losses.PRESCRIPTION:
+        prescribed = rows.cases([(choice == label, target)], pick(choice, scores))
+        cost = number(term.parameter) * prescribed + number(1 - term.parameter) * cost
+    return number(term.scale) * cost
+
+
+def _deviance(rows: Algebra, log_mean: Vector, target: Vector, power: float) -> Vector:
+    """Half the Tweedie deviance, less the task's omitted loss."""
+    one = rows.number(1)
+    if power == 1:
+        return rows.exp(log_mean) - target * (log_mean + one)
+    if power == 2:
+        return log_mean - one + target * rows.exp(-log_mean)
+    rising = rows.exp(log_mean) / rows.number(2 - power) + target / rows.number(power - 1)
+    return rows.exp(rows.number(1 - power) * log_mean) * rising

@@ -1,0 +1,141 @@
+"""The last pass: exact sums for every leaf, and the repairs that they call for."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.fit.finalize.linear_leaves import fit_formulas
+from duckopt.fit.finalize.monotonic import enforce_monotonicity
+from duckopt.fit.finalize.pruning import prune
+from duckopt.fit.optimal.encoding import minimums
+from duckopt.fit.settings import Settings
+from duckopt.model.tree import Node, Tree
+from duckopt.predict.arrays.rows import find_leaves
+from duckopt.predict.sql.cases import leaf_parts
+from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.sums import sum_by
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import integer
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, is_negligible
+from duckopt_udfs.common.layout import Floats
+
+
+class SummedTree(NamedTuple):
+    """A tree with the sums of all training rows, by node."""
+
+    tree: Tree
+    sums: Floats
+
+    def edit(self, targets: dict[int, int | None]) -> "SummedTree":
+        """Make nodes leaves (None), or move descendants up into their places."""
+        kept: list[int] = []
+
+        def change(index: int) -> int | Node:
+            target = targets.get(index, index)
+            if target not in (None, index):
+                return target
+            kept.append(index)
+            node = self.tree.nodes[index]
+            return replace(node, split=None) if target is None else node
+
+        return SummedTree(self.tree.edit(change), self.sums[kept])
+
+
+class NodeStatistics:
+    """Sums trees over all rows: from the cells if they are exact, and else in the database."""
+
+    def __init__(self, training: TrainingData, task: Task, cells: CellTable | None = None) -> None:
+        self.training, self.task = training, task
+        self._cells = cells if cells is not None and cells.is_exact else None
+
+    def sum(self, trees: Sequence[Tree]) -> list[SummedTree]:
+        """The sums of several trees: in at most one query, unless one is too large for that."""
+        if self._cells is not None:
+            return [sum_cells(self._cells, tree) for tree in trees]
+        # The row after the last node takes the sums of other parts.
+        by_leaf = [np.zeros((len(tree.nodes) + 1, self.task.offsets[-1])) for tree in trees]
+        parts = [leaf_parts(self.training.columns, tree) for tree in trees]
+        for keys in zip_longest(*parts, fillvalue=integer(-1)):
+            groups, sums = sum_by(self.training.rows, self.task, keys)
+            for target, leaves in zip(by_leaf, groups.T, strict=True):
+                np.add.at(target, leaves, sums)
+        pairs = zip(trees, by_leaf, strict=True)
+        return [SummedTree(tree, tree.add_up(sums[:-1])) for tree, sums in pairs]
+
+    def repair(self, summed: SummedTree, limits: Sequence[Minimum]) -> SummedTree:
+        """Remove each split that has a child too small for a leaf. Its other child moves up."""
+        while True:
+            is_valid = summed.sums[:, COUNT] > 0
+            for coefficients, least in limits:
+                is_valid &= summed.sums @ coefficients >= least
+            targets: dict[int, int | None] = {}
+            for index, _ in summed.tree.splits():
+                children = summed.tree.children(index)
+                valid = [child for child in children if is_valid[child]]
+                if len(valid) < 2:
+                    has_more = valid and summed.tree.nodes[valid[0]].split is not None
+                    targets[index] = valid[0] if has_more else None
+            if not targets:
+                return summed
+            # Moving a child up changes no sum if its sibling was empty.
+            counts = summed.sums[:, COUNT]
+            moves_rows = any(to and counts[to] != counts[at] for at, to in targets.items())
+            summed = summed.edit(targets)
+            if moves_rows:
+                [summed] = self.sum([summed.tree])
+
+    def annotate(self, summed: SummedTree) -> Tree:
+        """The tree with each node's counts, loss and prediction. An empty node has its parent's."""
+        read = summed.sums[summed.tree.nearest_nonempty((summed.sums[:, COUNT] > 0).tolist())]
+        task, unit = self.task, self.training.rows.weight_unit
+        nodes = [
+            replace(
+                task.predict(predicting),
+                split=node.split,
+                upper=node.upper,
+                n_rows=round(sums[COUNT]),
+                weight=float(sums[WEIGHT] * unit),
+                loss=loss,
+            )
+            for node, sums, predicting, loss in zip(
+                summed.tree.nodes, summed.sums, read, self.losses(summed).tolist(), strict=True
+            )
+        ]
+        tree = Tree(tuple(nodes))
+        return (
+            fit_formulas(self.training, task, self._cells, tree, summed.sums)
+            if task.linear
+            else tree
+        )
+
+    def losses(self, summed: SummedTree) -> Floats:
+        """Each node's loss as a leaf, on the scale of the objective."""
+        baseline = self.task.baseline(summed.sums[0])
+        if is_negligible(baseline, summed.sums[0]):
+            return np.zeros(len(summed.sums))
+        losses = self.task.losses(summed.sums) / baseline
+        return np.where(np.abs(losses) < 1e-14, 0.0, losses)
+
+
+def sum_cells(cells: CellTable, tree: Tree) -> SummedTree:
+    """A tree's sums over some cells."""
+    by_leaf = cells.sum_by(find_leaves(tree, cells.rows), len(tree.nodes))
+    return SummedTree(tree, tree.add_up(by_leaf))
+
+
+def finish(node_statistics: NodeStatistics, summed: SummedTree, settings: Settings) -> Tree:
+    """Give a tree its predictions, and make it meet every constraint on these sums."""
+    tree = node_statistics.annotate(
+        node_statistics.repair(summed, minimums(node_statistics.task, settings))
+    )
+    if settings.cp is not None:
+        tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
+    directions = {
+        index: rule.direction for index, rule in enumerate(settings.rules) if rule.direction
+    }
+    return enforce_monotonicity(
+        tree, node_statistics.training.features, directions, node_statistics.task.ordered_score
+    )

@@ -1,0 +1,83 @@
+"""Cutting back a tree whose nodes carry their losses."""
+
+from collections.abc import Container, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.model.splits import complexity_of
+from duckopt.model.tree import Tree
+from duckopt_udfs.common.layout import Floats, Ints
+
+# Gains below this share of a single leaf's loss are rounding noise.
+TOLERANCE = 1e-11
+
+
+def objective(tree: Tree, cp: float) -> float:
+    """The scaled loss of an annotated tree, plus cp times its complexity."""
+    loss = sum(tree.nodes[leaf].loss for leaf in tree.leaves())
+    return loss + cp * sum(complexity_of(split) for _, split in tree.splits())
+
+
+def first_best(objectives: Sequence[float]) -> int:
+    """The position of the least objective. Among those equal but for rounding, the first."""
+    least = min(objectives)
+    return next(index for index, value in enumerate(objectives) if value <= least + TOLERANCE)
+
+
+def prune(tree: Tree, cp: float, keeps_root: bool = False) -> Tree:
+    """The best subtree of an annotated tree for this cp."""
+    costs, dropped = [node.loss for node in tree.nodes], set()
+    for index, split in reversed(list(tree.splits())):
+        cost = sum(costs[child] for child in tree.children(index)) + cp * complexity_of(split)
+        if cost < costs[index] - TOLERANCE or (keeps_root and not index):
+            costs[index] = cost
+        else:
+            dropped.add(index)
+    return collapse(tree, dropped)
+
+
+def collapse(tree: Tree, dropped: Container[int]) -> Tree:
+    """The tree with some splits made leaves."""
+    nodes = tree.nodes
+    return tree.edit(lambda i: replace(nodes[i], split=None) if i in dropped else nodes[i])
+
+
+def collapse_points(children: Ints, gains: Floats, sizes: Floats) -> Floats:
+    """Per node, the cp from which weakest-link pruning drops its split; 0 for a leaf.
+
+    Nodes come parents first, each with its two `children`. A leaf's size is 0, and a split's is its
+    complexity. `gains` is the fall in loss from each split alone.
+    """
+    points, pairs = np.zeros(len(children)), children.tolist()
+    # Per subtree, the groups of splits that go together, as (cp, gain, size) by rising cp.
+    groups: dict[int, list[tuple[float, float, float]]] = {}
+    splits = np.flatnonzero(sizes).tolist()
+    for node in reversed(splits):
+        below = sorted(groups.pop(pairs[node][0], []) + groups.pop(pairs[node][1], []))
+        gain, size = float(gains[node]), float(sizes[node])
+        while below and below[-1][0] >= gain / size:
+            _, more_gain, more_size = below.pop()
+            gain, size = gain + more_gain, size + more_size
+        points[node] = max(gain / size, 0.0)
+        groups[node] = [*below, (gain / size, gain, size)]
+    for node in splits:
+        for child in pairs[node]:
+            points[child] = min(points[child], points[node])
+    return points
+
+
+def pruning_path(tree: Tree) -> tuple[Floats, Floats]:
+    """0 and then each cp at which a subtree collapses, rising, and the tree's loss from each on."""
+    losses, sizes = np.array([node.loss for node in tree.nodes]), np.zeros(len(tree.nodes))
+    children, gains = np.zeros((len(sizes), 2), np.int64), np.zeros(len(sizes))
+    for index, split in tree.splits():
+        children[index], sizes[index] = tree.children(index), complexity_of(split)
+        gains[index] = tree.gain(index)
+    points, tops = collapse_points(children, gains, sizes), np.arange(len(sizes))
+    for index, _ in tree.splits():
+        tops[[one for one in children[index] if points[one] == points[index]]] = tops[index]
+    steps = np.unique(tops[sizes > 0])
+    steps = steps[np.argsort(points[steps], kind="stable")]
+    rises = np.bincount(tops, gains)[steps]
+    return np.r_[0.0, points[steps]], losses[tree.leaves()].sum() + np.r_[0.0, np.cumsum(rises)]

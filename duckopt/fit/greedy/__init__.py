@@ -1,0 +1,1 @@
+"""The greedy grower, and CART, forests and boosting on top of it."""

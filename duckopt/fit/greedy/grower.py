@@ -1,0 +1,180 @@
+"""Growing a tree with the greedy kernels, and turning it into a model's tree."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.fit.bin_mapper import Observed
+from duckopt.fit.greedy.bins import Bins
+from duckopt.model.splits import Split, Surrogate
+from duckopt.model.tree import Node, Tree
+from duckopt_udfs.common.layout import NO_FEATURE, Bytes, Floats, Indices, Ints, Records
+from duckopt_udfs.greedy.grower import grow
+from duckopt_udfs.greedy.layout import (
+    ABSENT,
+    NO_CODE_ABOVE,
+    NODES,
+    SIDES,
+    GrowerInputs,
+    GrowerWorkspace,
+    GrowingTree,
+    Table,
+    new_growing_tree,
+)
+from duckopt_udfs.greedy.nodes import add_up, preorder, route
+
+ALL_SPLITS = 2**62
+_FIRST_NODES = 2**11
+_NO_TURNS = np.zeros(0, np.uint8)
+_NEVER = np.zeros(1, np.int64)
+
+
+def sprout(inputs: GrowerInputs, workspace: GrowerWorkspace) -> GrowingTree:
+    """Room for a tree's first nodes."""
+    n_nodes = min(_FIRST_NODES, 2 << min(inputs.growth.max_depth, 30))
+    n_sides = n_nodes + 4 * workspace.scan.sides.shape[1]
+    return new_growing_tree(n_nodes, len(workspace.scan.total), n_sides)
+
+
+def plant(
+    inputs: GrowerInputs, workspace: GrowerWorkspace, rows: Indices, seed: int
+) -> GrowingTree:
+    """A tree that is ready to grow on some rows."""
+    workspace.rows[: len(rows)] = rows
+    tree = sprout(inputs, workspace)
+    tree.nodes["stop"][0], tree.nodes["seed"][0] = len(rows), seed
+    return tree
+
+
+def extend(
+    inputs: GrowerInputs,
+    workspace: GrowerWorkspace,
+    tree: GrowingTree,
+    halt: Ints = _NEVER,
+    n_splits: int = ALL_SPLITS,
+    turns: Bytes = _NO_TURNS,
+) -> GrowingTree:
+    """Grow a tree, moving it to larger arrays as it needs them. See `grow`."""
+    while grow(inputs, workspace, tree, n_splits, turns, halt):
+        is_full = tree.sizes[NODES] + 2 > len(tree.nodes)
+        larger = new_growing_tree(
+            len(tree.nodes) * (2 if is_full else 1), tree.sums.shape[1], 2 * len(tree.sides)
+        )
+        for name, old in tree._asdict().items():
+            getattr(larger, name)[: len(old)] = old
+        tree = larger
+    return tree
+
+
+def trimmed(tree: GrowingTree) -> GrowingTree:
+    """A finished tree without its unused room."""
+    count = tree.sizes[NODES]
+    return tree._replace(
+        nodes=tree.nodes[:count], sums=tree.sums[:count], sides=tree.sides[: tree.sizes[SIDES]]
+    )
+
+
+def find_leaves(
+    table: Table, tree: GrowingTree, rows: Indices, swap: tuple[int, Indices] | None = None
+) -> Indices:
+    """The leaves of some rows. `swap` is a feature to read from other rows, and those."""
+    leaves = np.empty(len(rows), np.uint32)
+    route(table, tree, rows, swap or (NO_FEATURE, rows), leaves)
+    return leaves
+
+
+def spanned_leaves(nodes: Records) -> Indices:
+    """The leaf of each of `Plot.rows`, for a tree that `grow` made."""
+    leaves = np.flatnonzero(nodes["lower"] == 0)
+    leaves = leaves[np.argsort(nodes["start"][leaves])]
+    return np.repeat(leaves.astype(np.uint32), (nodes["stop"] - nodes["start"])[leaves])
+
+
+def sum_nodes(nodes: Records, leaves: Indices, values: Floats) -> Floats:
+    """Per node, the sum of the values of its rows, given their leaves."""
+    sums = np.bincount(leaves, values, len(nodes)).astype(np.float64, copy=False)
+    add_up(nodes, sums)
+    return sums
+
+
+def weighted_median(values: Floats, weights: Floats) -> float:
+    """The middle of the values that minimise the weighted absolute error."""
+    if weights.min() == weights.max():
+        return float(np.median(values))
+    order = np.argsort(values)
+    running = np.cumsum(weights[order])
+    places = np.searchsorted(running, running[-1] / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
+    return float(values[order[places]].mean())
+
+
+class Figures(NamedTuple):
+    """What a model keeps of each node. See `Node`."""
+
+    scores: Floats  # (node, score)
+    weights: Floats
+    losses: Floats
+    choices: Ints | None = None
+
+
+class Writer:
+    """Puts grown trees in the user's terms. Equal splits share one object."""
+
+    def __init__(self, mappers: Sequence[Bins], *, cuts_at_codes: bool) -> None:
+        """With `cuts_at_codes`, thresholds divide all rows as the kernels do, and not only the
+        rows of their own node, in whose gap they otherwise lie halfway."""
+        self._books, self._cuts_at_codes = mappers, cuts_at_codes
+        self._n_free = np.array([mapper.n_free for mapper in mappers], np.int64)
+        self._split = lru_cache(maxsize=2**18)(self._translate)
+
+    def splits(self, tree: GrowingTree, forks: Records) -> list[tuple[Split, bool]]:
+        """Some nodes' splits, each with whether its children are the other way round."""
+        low, high, starts = forks["low"], forks["high"], forks["sides"]
+        if self._cuts_at_codes:
+            has_gap = (low >= 0) & (high < NO_CODE_ABOVE)
+            low = np.where(has_gap, forks["cut"], low)
+            high = np.where(has_gap, forks["cut"] + 1, high)
+        pool, stops = tree.sides.tobytes(), starts + self._n_free[forks["feature"]]
+        sides = map(pool.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+        columns = (forks["feature"], low, high, forks["upper_is_heavier"])
+        return list(map(self._split, sides, *(column.tolist() for column in columns)))
+
+    def tree(
+        self,
+        tree: GrowingTree,
+        figures: Figures,
+        offset: int = 0,
+        surrogates: Mapping[int, tuple[Surrogate, ...]] | None = None,
+    ) -> Tree:
+        """The nodes that the root reaches, in preorder."""
+        nodes, size = tree.nodes, len(tree.nodes)
+        forked = np.flatnonzero(nodes["lower"])
+        found = self.splits(tree, nodes[forked])
+        splits, is_swapped = np.full(size, None, object), np.zeros(size, np.uint8)
+        splits[forked] = np.fromiter((split for split, _ in found), object, len(found))
+        is_swapped[forked] = [swapped for _, swapped in found]
+        for node, nearest_nonempty in (surrogates or {}).items():
+            if splits[node] is not None:
+                splits[node] = replace(splits[node], surrogates=nearest_nonempty)
+        order, places = np.empty(size, np.int64), np.zeros(size, np.int64)
+        order = order[: preorder(nodes, is_swapped, np.empty(size + 1, np.int64), order)]
+        places[order] = np.arange(len(order))
+        uppers = np.zeros(size, np.int64)
+        uppers[forked] = places[nodes["lower"][forked] + 1 - is_swapped[forked]]
+        counts = tree.sums[:, -1].astype(np.int64)
+        fields = [one[order].tolist() for one in (splits, uppers, counts, *figures[1:3])]
+        fields.append(zip(*figures.scores[order].T.tolist(), strict=True))
+        if figures.choices is not None:
+            fields.append(zip(figures.choices[order].tolist()))
+        return Tree(tuple(map(Node, *fields)), offset)
+
+    def _translate(
+        self, marks: bytes, feature: int, low: int, high: int, upper_is_heavier: bool
+    ) -> tuple[Split, bool]:
+        sides = np.frombuffer(marks, np.uint8)
+        seen = (sides < ABSENT).astype(np.float64)
+        return self._books[feature].split(
+            Observed(sides & np.uint8(1), seen, low, high, upper_is_heavier)
+        )

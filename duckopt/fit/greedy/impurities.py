@@ -1,0 +1,175 @@
+"""The criteria of CART: what rows add to the sums, and what a grown node then predicts."""
+
+from abc import ABC, abstractmethod
+from math import log
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.fit.greedy.bins import quantile_places
+from duckopt.fit.greedy.dataset import CodedRows
+from duckopt.fit.greedy.grower import Figures, sum_nodes, weighted_median
+from duckopt.tasks.classification import Classification
+from duckopt.tasks.regression import Regression
+from duckopt.tasks.task import Task, Term
+from duckopt_udfs.common import losses
+from duckopt_udfs.common.layout import TERM, Floats, Indices, Loss
+from duckopt_udfs.greedy.layout import VALUE, WEIGHT, Entries, GrowingTree
+
+# The absolute error judges splits on this many bins of the target.
+TARGET_BINS = 64
+_NO_SLOTS, _NO_VALUES = np.zeros(0, np.uint16), np.zeros(0)
+
+
+def limited_loss(
+    term: Term, n_slots: int, min_rows: int, min_weight: float, matrix: Floats | None = None
+) -> Loss:
+    """A loss on the sums of `greedy_layout`, with the least rows and weight of a leaf."""
+    coefficients = np.zeros((2, max(n_slots, 2) + 1))
+    coefficients[0, -1] = coefficients[1, :n_slots] = 1
+    count = 2 if min_weight > 0 else 1
+    # Sums of weights that reach a minimum may fall short of it in their last digits.
+    minimums = np.array([min_rows, min_weight * (1 - 1e-9)])
+    table = np.zeros((0, 0)) if matrix is None else matrix
+    terms = np.array([tuple(term)], TERM)
+    return Loss(terms, table, coefficients[:count], minimums[:count], ratio=coefficients[:0])
+
+
+class Impurity(ABC):
+    """A criterion on some rows. Times `unit`, a kernel's cost is in scikit-learn's terms."""
+
+    term: Term
+    n_slots: int = 1
+    unit: float = 1.0
+    matrix: Floats | None = None
+
+    def __init__(self, rows: CodedRows) -> None:
+        self.targets = rows.targets
+
+    @abstractmethod
+    def entries(self, weights: Floats) -> Entries:
+        """What each row adds under these weights."""
+
+    @abstractmethod
+    def figures(
+        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
+    ) -> Figures:
+        """Each node's prediction, and its impurity times its weight. `rows` are `Plot.rows`."""
+
+    def loss(self, min_rows: int, min_weight: float) -> Loss:
+        """The loss for the kernels."""
+        return limited_loss(self.term, self.n_slots, min_rows, min_weight, self.matrix)
+
+
+class _Classes(Impurity):
+    def __init__(self, rows: CodedRows, task: Classification) -> None:
+        super().__init__(rows)
+        self._task, self._slots = task, rows.targets.astype(np.uint16)
+        [self.term] = task.terms(task.criterion)
+        self.n_slots = max(task.n_classes, 2)
+        self.unit = 1 / log(2) if task.criterion == "entropy" else 1.0
+
+    def entries(self, weights: Floats) -> Entries:
+        return Entries(self._slots, weights, _NO_VALUES, self.targets)
+
+    def figures(
+        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
+    ) -> Figures:
+        sums = tree.sums[:, : self._task.n_classes]
+        totals = sums.sum(axis=1)
+        shares = sums / totals[:, None]
+        costs = np.where(shares.max(axis=1) < 1, self._task.costs(sums) * self.unit, 0.0)
+        return Figures(shares, totals, costs, np.round(shares, 12).argmax(axis=1))
+
+
+class _Squared(Impurity):
+    def __init__(self, rows: CodedRows, task: Regression) -> None:
+        super().__init__(rows)
+        [self.term] = task.terms(task.criterion)
+        self._scaled = (rows.targets - task.scale.centre) / task.scale.unit
+        self._range, self.unit = (task.scale.low, task.scale.high), task.scale.unit**2
+
+    def entries(self, weights: Floats) -> Entries:
+        return Entries(_NO_SLOTS, weights, weights * self._scaled, self.targets)
+
+    def figures(
+        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
+    ) -> Figures:
+        totals, own = tree.sums[:, WEIGHT], weights[rows]
+        means = sum_nodes(tree.nodes, leaves, own * self.targets[rows]) / totals
+        lower_bounds = sum_nodes(tree.nodes, leaves, own * self._floors(self._scaled[rows]))
+        costs = lower_bounds - totals * self._floors(tree.sums[:, VALUE] / totals)
+        costs[costs < 1e-13 * np.abs(lower_bounds)] = 0.0
+        scores = np.clip(means, *self._range)[:, None]
+        return Figures(scores, totals, costs * self.unit, np.zeros(len(totals), np.int64))
+
+    def _floors(self, means: Floats) -> Floats:
+        """What a unit of weight saves in a leaf with this mean."""
+        return means * means
+
+
+class _Poisson(_Squared):
+    def __init__(self, rows: CodedRows, task: Regression) -> None:
+        super().__init__(rows, task)
+        check_poisson(task)
+        self.term, self.unit = Term(losses.TWEEDIE, 0, 2, parameter=1.0), task.scale.unit
+        self._scaled = rows.targets / self.unit
+        values = rows.weights_or_ones() * self._scaled
+        self._least_value = values[values > 0].min() / 2
+
+    def loss(self, min_rows: int, min_weight: float) -> Loss:
+        """A leaf of zeros would predict that nothing else can happen."""
+        loss = super().loss(min_rows, min_weight)
+        return loss._replace(
+            coefficients=np.vstack([loss.coefficients, np.eye(3)[VALUE]]),
+            minimums=np.r_[loss.minimums, self._least_value],
+        )
+
+    def _floors(self, means: Floats) -> Floats:
+        return np.asarray(means * np.log(np.maximum(means, 1e-300)))
+
+
+class _Absolute(Impurity):
+    def __init__(self, rows: CodedRows, task: Regression) -> None:
+        super().__init__(rows)
+        weights = rows.weights_or_ones()
+        ranks = np.unique(rows.targets, return_inverse=True)[1]
+        places = quantile_places(np.bincount(ranks, weights), TARGET_BINS)
+        self._slots = np.searchsorted(places, ranks).astype(np.uint16)
+        self.n_slots, self.unit = max(int(self._slots.max()) + 1, 2), task.scale.unit
+        scaled = weights * (rows.targets - task.scale.centre) / self.unit
+        masses = np.bincount(self._slots, weights, self.n_slots)
+        centres = np.bincount(self._slots, scaled, self.n_slots) / np.where(masses, masses, 1)
+        self.matrix = np.abs(centres[:, None] - centres)
+        self.term = Term(losses.COST_MATRIX, 0, self.n_slots)
+
+    def entries(self, weights: Floats) -> Entries:
+        return Entries(self._slots, weights, _NO_VALUES, self._slots.astype(np.float64))
+
+    def figures(
+        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
+    ) -> Figures:
+        targets, weights = self.targets[rows], weights[rows]
+        spans = list(map(slice, tree.nodes["start"].tolist(), tree.nodes["stop"].tolist()))
+        medians = np.array([weighted_median(targets[span], weights[span]) for span in spans])
+        pairs = zip(spans, medians, strict=True)
+        errors = np.array([(weights[s] * np.abs(targets[s] - middle)).sum() for s, middle in pairs])
+        totals = tree.sums[:, :-1].sum(axis=1)
+        return Figures(medians[:, None], totals, errors, np.zeros(len(totals), np.int64))
+
+
+def check_poisson(task: Regression) -> None:
+    """Refuse a target that a Poisson loss cannot fit."""
+    if task.scale.low < 0 or task.scale.high <= 0:
+        raise DuckoptError(
+            "The Poisson loss needs a target with no negative value and some positive, "
+            f"but it runs from {task.scale.low:g} to {task.scale.high:g}."
+        )
+
+
+def impurity_for(rows: CodedRows, task: Task, criterion: str) -> Impurity:
+    """The criterion with this name in scikit-learn."""
+    if isinstance(task, Classification):
+        return _Classes(rows, task)
+    assert isinstance(task, Regression)
+    return {"poisson": _Poisson, "absolute_error": _Absolute}.get(criterion, _Squared)(rows, task)

@@ -1,0 +1,1 @@
+"""The optimal search: its problem, multi-start schedule, checkpoints and warm start."""

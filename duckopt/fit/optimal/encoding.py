@@ -1,0 +1,292 @@
+"""A table's cells as a problem for the kernels, and their answer as a model's tree."""
+
+from copy import copy
+from functools import cached_property
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.fit.bin_mapper import BinMapper, Observed
+from duckopt.fit.finalize.pruning import TOLERANCE
+from duckopt.fit.optimal.candidate_tree import UNSEEN, CandidateTree, NodeCodes
+from duckopt.fit.optimal.hyperplanes import PlaneInputs
+from duckopt.fit.optimal.leaf_models import LeafModels, leaf_rules
+from duckopt.fit.settings import PlaneSettings, Settings
+from duckopt.model.splits import Split
+from duckopt.model.tree import Node, Tree, assemble
+from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.sums import scatter
+from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
+from duckopt_udfs.common.layout import (
+    NO_FEATURE,
+    PLANE,
+    Cells,
+    Flags,
+    Floats,
+    Formulas,
+    Indices,
+    Ints,
+    Loss,
+    Problem,
+    Rules,
+)
+from duckopt_udfs.common.sorting import sort_cells, thin_order
+
+# Sums of weights that reach a minimum may fall short of it in their last digits.
+_SLACK = 1 - 1e-9
+
+
+def minimums(task: Task, settings: Settings) -> list[Minimum]:
+    """What every leaf needs, as tallies of all the sums."""
+    found = []
+    for place, least in ((COUNT, settings.minbucket), (WEIGHT, settings.min_weight)):
+        if least > (place == COUNT):
+            coefficients = np.zeros(task.offsets[-1])
+            coefficients[place] = 1
+            found.append(Minimum(coefficients, least * _SLACK))
+    for own, least in task.minimums():
+        coefficients = np.zeros(task.offsets[-1])
+        coefficients[task.searched] = own
+        found.append(Minimum(coefficients, least * _SLACK))
+    if task.linear and task.linear.treatment_rows:
+        for coefficients in np.eye(task.offsets[-1])[task.offsets[2] : task.offsets[3]]:
+            found.append(Minimum(coefficients, task.linear.treatment_rows * _SLACK))
+    return found
+
+
+class Encoding:
+    """The view of a cell table under one set of feature rules and leaf minimums."""
+
+    def __init__(self, table: CellTable, task: Task, settings: Settings) -> None:
+        self.table, self.task = table, task
+        mappers = [
+            BinMapper(index, feature, rule, distinct, not ranks.all())
+            for index, (feature, rule, distinct, ranks) in enumerate(
+                zip(table.features, settings.rules, table.distinct, table.ranks, strict=True)
+            )
+        ]
+        self.features = tuple(mapper.rule.applied_to(mapper.feature) for mapper in mappers)
+        self.mappers = [
+            mapper for mapper in mappers if mapper.rule.can_split and mapper.n_codes > 1
+        ]
+        self.is_monotone = any(mapper.rule.direction for mapper in self.mappers)
+        if self.is_monotone and task.ratio_coefficients() is None:
+            raise DuckoptError(
+                "monotonic_cst needs leaves that predict one number: a mean, a hazard, or the "
+                "probability of one of two classes."
+            )
+        self.planes = PlaneInputs(table, self.mappers, settings.planes)
+        self.n_free = max((mapper.n_free for mapper in self.mappers), default=0)
+        self._minimums = [self._through_searched(one) for one in minimums(task, settings)]
+        # The kernels' sums: the searched ones, then any that only a minimum reads.
+        needed = {
+            int(place) for one in self._minimums for place in np.flatnonzero(one.coefficients)
+        }
+        self._sums: Ints = np.array([*task.searched, *sorted(needed - set(task.searched))])
+
+    @property
+    def has_formulas(self) -> bool:
+        """Whether the search has hyperplanes or linear leaves."""
+        return bool(self.planes.inputs or self.task.linear)
+
+    def without_planes(self) -> "Encoding":
+        """The same problem, with parallel splits only."""
+        plain, cells = copy(self), self.cells
+        plain.planes = PlaneInputs(self.table, self.mappers, PlaneSettings())
+        plain.cells = cells._replace(formulas=plain._formulas())
+        return plain
+
+    @cached_property
+    def leaf_models(self) -> LeafModels:
+        """Fits a task's linear leaves to the cells."""
+        return LeafModels(self.task, self.table)
+
+    def _formulas(self) -> Formulas | None:
+        if not self.has_formulas:
+            return None
+        regressors, rules = np.zeros((len(self.table), 0)), leaf_rules(self.task, 0.0)
+        if self.task.linear:
+            regressors = self.leaf_models.regressors
+        return Formulas(self.planes.matrix, regressors, self.planes.rules, rules)
+
+    def _through_searched(self, minimum: Minimum) -> Minimum:
+        """The same minimum, read from the searched sums where they hold it: that saves an entry."""
+        own, table = self.task.weight_coefficients(), self.table
+        is_weight = minimum.coefficients[WEIGHT] or (
+            minimum.coefficients[COUNT] and np.array_equal(table.weights, table.counts)
+        )
+        if own is None or not is_weight:
+            return minimum
+        coefficients = np.zeros_like(minimum.coefficients)
+        coefficients[self.task.searched] = own
+        return Minimum(coefficients, minimum.least)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """All the cells."""
+        table, n_searched = self.table, len(self.task.searched)
+        codes = np.empty((len(self.mappers), len(table)), np.uint32)
+        for mapper, own in zip(self.mappers, codes, strict=True):
+            own[:] = mapper.codes[table.ranks[mapper.index]]
+        n_codes = np.array([mapper.n_codes for mapper in self.mappers], np.int64)
+        places = np.full(table.n_sums, -1)
+        places[self._sums] = np.arange(len(self._sums))
+        slots = places[table.slots]
+        slots, values = slots[slots[:, 0] >= 0], table.values[slots[:, 0] >= 0]
+        lower_bounds = np.empty(len(table))
+        for start in range(0, len(table), step := max(2**20 // len(self._sums), 1)):
+            part = slice(start, start + step)
+            size = len(lower_bounds[part])
+            alone = scatter(np.arange(size), size, slots[:, part], values[:, part], len(self._sums))
+            lower_bounds[part] = self.task.lower_bounds(alone[:, :n_searched])
+        return Cells(
+            codes=codes,
+            order=_sorted_cells(codes, n_codes),
+            n_free=np.array([mapper.n_free for mapper in self.mappers], np.int64),
+            n_codes=n_codes,
+            slots=slots.astype(np.uint32),
+            values=values,
+            weights=table.weights.copy(),
+            lower_bounds=np.where(np.abs(lower_bounds) < 1e-13 * table.weights, 0.0, lower_bounds),
+            formulas=self._formulas(),
+        )
+
+    def problems(self, settings: Settings, shares: Floats | None = None) -> tuple[Problem, Problem]:
+        """The problem and its warm start, on all cells or on a share of each."""
+        assert settings.max_depth is not None
+        assert settings.cp is not None
+        table, cells = self.table, self.cells if shares is None else take(self.cells, shares)
+        total = (
+            table.total if shares is None else table.sum_by(np.zeros(len(table), int), 1, shares)[0]
+        )
+        if cells.formulas and self.task.linear:
+            leaves = leaf_rules(self.task, total[WEIGHT])
+            cells = cells._replace(formulas=cells.formulas._replace(leaves=leaves))
+        baseline, fraction = self.task.baseline(total), total[COUNT] / table.total[COUNT]
+        tolerance = max(TOLERANCE * baseline, 1e-14 * total[WEIGHT])
+        indices = [mapper.index for mapper in self.mappers]
+        if settings.root_feature is not None and settings.root_feature not in indices:
+            name = self.features[settings.root_feature].name
+            raise DuckoptError(
+                f"root_feature {name!r} cannot be split: it is constant or left out."
+            )
+        rules = Rules(
+            max_depth=settings.max_depth,
+            penalty=float(settings.cp * baseline + 2 * tolerance),
+            tolerance=float(tolerance),
+            grain=float(cells.weights.mean()),
+            root_feature=NO_FEATURE
+            if settings.root_feature is None
+            else indices.index(settings.root_feature),
+            categoric_restarts=settings.categoric_restarts,
+            scan_reversed=settings.scan_reversed,
+            directions=np.array([mapper.rule.direction for mapper in self.mappers], np.int64),
+        )
+        warm = self._loss(settings.warm_criterion or self.task.warm_criterion, total, fraction)
+        return (
+            Problem(cells, self._loss(self.task.criterion, total, fraction), rules),
+            Problem(cells, warm, rules._replace(penalty=2 * rules.tolerance)),
+        )
+
+    def _loss(self, criterion: str, total: Floats, fraction: float) -> Loss:
+        """Minimums shrink with the share of rows, and never bar the root from being a leaf."""
+        coefficients = np.array([one.coefficients[self._sums] for one in self._minimums])
+        least = [
+            min(one.least * fraction, one.coefficients @ total * _SLACK) for one in self._minimums
+        ]
+        ratio = np.zeros((2 * self.is_monotone, len(self._sums)))
+        if self.is_monotone:
+            ratio[:, : len(self.task.searched)] = self.task.ratio_coefficients()
+        return self.task.kernel_loss(criterion)._replace(
+            ratio=ratio,
+            coefficients=coefficients.reshape(len(least), len(self._sums)),
+            minimums=np.array(least, float),
+        )
+
+    def tree(self, candidate: CandidateTree) -> Tree:
+        """A draft's splits in the user's terms, as they divide all the cells."""
+        if len(candidate.ids) == 1:
+            return Tree((Node(),))
+        node_codes = (
+            self._survey_as_cut(candidate) if self.is_monotone else candidate.node_codes(self.cells)
+        )
+        gaps, seen, upper_is_heavier = node_codes
+        lowers, is_split = candidate.lower_children().tolist(), candidate.is_split
+        leaves = (
+            candidate.ids[candidate.leaves_of(self.cells)]
+            if candidate.is_plane.any()
+            else candidate.ids
+        )
+
+        def visit(place: int) -> tuple[Node, tuple[int, int]]:
+            if not is_split[place]:
+                return Node(), (0, 0)
+            feature, (low, high) = candidate.nodes["feature"][place], gaps[place].tolist()
+            split: Split
+            if feature == PLANE:
+                picks, is_upper = _cells_below(leaves, int(candidate.ids[place]))
+                split, is_swapped = self.planes.split(candidate.planes[place], picks, is_upper)
+            else:
+                is_heavier = bool(upper_is_heavier[place])
+                found = Observed(candidate.sides[place], seen[place], low, high, is_heavier)
+                split, is_swapped = self.mappers[feature].split(found)
+            return Node(split), (lowers[place] + is_swapped, lowers[place] + 1 - is_swapped)
+
+        return Tree(assemble(0, visit))
+
+    def _survey_as_cut(self, candidate: CandidateTree) -> NodeCodes:
+        """A survey that leaves each split exactly as the search had it.
+
+        Centring thresholds in each node's own gap would make leaves neighbours that the search
+        knew to be apart. For the same reason, a value that training never saw missing goes where
+        the feature's median does, and not to each node's heavier child.
+        """
+        features, cuts, cells = (
+            np.maximum(candidate.nodes["feature"], 0),
+            candidate.nodes["cut"],
+            self.cells,
+        )
+        cuts = np.clip(cuts, cells.n_free[features] - 1, cells.n_codes[features] - 1)
+        gaps = np.stack([cuts, cuts + 1], axis=1)
+        gaps[gaps[:, 0] < cells.n_free[features], 0] = -1
+        gaps[gaps[:, 1] >= cells.n_codes[features], 1] = UNSEEN
+        medians = cells.codes[features, cells.order[features, len(self.table) // 2]]
+        takes_median = medians > cuts
+        free = np.flatnonzero(medians < cells.n_free[features])
+        takes_median[free] = candidate.sides[free, medians[free]]
+        return NodeCodes(gaps, np.ones(candidate.sides.shape), takes_median)
+
+
+def _cells_below(leaves: Ints, node: int) -> tuple[Ints, Flags]:
+    """The cells below a node, and whether on its upper side, given heap numbers of leaves."""
+    steps = np.frexp(leaves)[1] - node.bit_length() - 1
+    children = leaves >> np.maximum(steps, 0)
+    picks = np.flatnonzero(children >> 1 == node)
+    return picks, children[picks] % 2 == 1
+
+
+def take(cells: Cells, shares: Floats) -> Cells:
+    """The cells with a positive share, each scaled by it."""
+    is_kept = shares > 0
+    kept = np.flatnonzero(is_kept)
+    order = np.empty(len(cells.order) * len(kept) + 1, np.uint32)
+    thin_order(cells.order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, order)
+    if formulas := cells.formulas:
+        formulas = formulas._replace(
+            inputs=formulas.inputs[kept], regressors=formulas.regressors[kept]
+        )
+    return cells._replace(
+        formulas=formulas,
+        codes=cells.codes.take(kept, axis=1),
+        order=order[:-1].reshape(len(cells.order), len(kept)),
+        slots=cells.slots.take(kept, axis=1),
+        values=cells.values.take(kept, axis=1) * shares[kept],
+        weights=cells.weights[kept] * shares[kept],
+        lower_bounds=cells.lower_bounds[kept] * shares[kept],
+    )
+
+
+def _sorted_cells(codes: Indices, n_codes: Ints) -> Indices:
+    order = np.empty_like(codes)
+    sort_cells(codes, n_codes, np.empty(n_codes.max(initial=0) + 1, np.uint32), order)
+    return order

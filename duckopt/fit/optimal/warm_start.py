@@ -1,0 +1,164 @@
+"""Starting from an earlier tree, and changing its splits only where that pays."""
+
+from collections.abc import Sequence
+from dataclasses import replace as changed
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.fit.finalize.node_statistics import NodeStatistics, finish, sum_cells
+from duckopt.fit.finalize.pruning import objective
+from duckopt.fit.optimal.candidate_tree import CandidateTree
+from duckopt.fit.optimal.encoding import Encoding
+from duckopt.fit.optimal.jobs import JobRunner, JobSpec
+from duckopt.fit.optimal.multi_start import FULL
+from duckopt.fit.settings import Settings
+from duckopt.model.model import Model
+from duckopt.model.schema import Level
+from duckopt.model.splits import Hyperplane, Split, Subset, Threshold
+from duckopt.model.tree import Node, Tree
+from duckopt.predict import formulas
+
+Path = tuple[bool, ...]
+
+
+class WarmStart(NamedTuple):
+    """An earlier model, and what each change to its splits must save of the objective."""
+
+    model: Model
+    penalty: float
+
+
+class PreviousTree:
+    """The earlier tree in terms of today's features, less any split that today's rules forbid."""
+
+    def __init__(
+        self,
+        start: WarmStart,
+        node_statistics: NodeStatistics,
+        encoding: Encoding,
+        settings: Settings,
+    ) -> None:
+        self._start, self._node_statistics, self._encoding = start, node_statistics, encoding
+        self._settings = settings
+        old, paths = start.model.trees[0], start.model.trees[0].paths()
+        self.tree = old.edit(lambda i: Node(self._translate(old.nodes[i].split, len(paths[i]))))
+        self._splits = _splits_by_path(self.tree)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings to finish a tree by. Dropping a split is a change too."""
+        return changed(self._settings, cp=max((self._settings.cp or 0) - self._start.penalty, 0))
+
+    def candidates(self, best: Tree, job_runner: JobRunner) -> list[Tree]:
+        """The earlier tree, its local improvements and the best new tree, each kept near it."""
+        trees = [best]
+        if self._encoding.mappers and self._settings.max_depth and self._settings.localsearch:
+            problem, warm = self._encoding.problems(self._settings)
+            bar = self._start.penalty * self._encoding.task.baseline(self._encoding.table.total)
+            sticky = problem._replace(
+                rules=problem.rules._replace(tolerance=max(bar, problem.rules.tolerance))
+            )
+            order = JobSpec(self._candidate(), FULL, self._settings.seed)
+            for problems in ((sticky, warm), (problem, warm)):
+                trees += map(self._encoding.tree, job_runner.run(problems, [order]))
+        has_root = self._splits or self._settings.root_feature is None
+        return [*([self.tree] if has_root else []), *map(self._revert, trees)]
+
+    def charge(self, tree: Tree) -> float:
+        """The penalty for the splits that a tree adds, drops or changes."""
+        splits = _splits_by_path(tree)
+        places = splits.keys() | self._splits.keys()
+        return self._start.penalty * sum(splits.get(at) != self._splits.get(at) for at in places)
+
+    def _revert(self, tree: Tree) -> Tree:
+        """Undo each change, from the root down, that does not pay its penalty."""
+        value = self._value(tree)
+        for path in sorted(_splits_by_path(tree), key=len):
+            places = {_sides(steps): index for index, steps in enumerate(tree.paths())}
+            if path in places and tree.nodes[places[path]].split not in (
+                None,
+                self._splits.get(path),
+            ):
+                nodes = list(tree.nodes)
+                nodes[places[path]] = replace(nodes[places[path]], split=self._splits.get(path))
+                trial = Tree(tuple(nodes)).edit(nodes.__getitem__)
+                is_forced = not path and self._settings.root_feature is not None
+                if (trial_value := self._value(trial)) <= value and not (
+                    is_forced and not self._splits
+                ):
+                    tree, value = trial, trial_value
+        return tree
+
+    def _value(self, tree: Tree) -> float:
+        """A tree's objective on the cells, with its penalty."""
+        cells = changed(self._encoding.table, is_exact=True)
+        node_statistics = NodeStatistics(
+            self._node_statistics.training, self._node_statistics.task, cells
+        )
+        finished = finish(node_statistics, sum_cells(cells, tree), self.settings)
+        return objective(finished, self._settings.cp or 0) + self.charge(finished)
+
+    def _translate(self, split: Split | None, depth: int) -> Split | None:
+        if split is None or depth >= (self._settings.max_depth or 0):
+            return None
+        old, features = self._start.model.features, self._encoding.features
+        if isinstance(split, Hyperplane):
+            is_same = [(f.name, f.type) for f in old] == [(f.name, f.type) for f in features]
+            return split if is_same else None
+        was = old[split.feature]
+        mapper = next((one for one in self._encoding.mappers if one.feature.name == was.name), None)
+        if mapper is None or (
+            not depth and self._settings.root_feature not in (None, mapper.index)
+        ):
+            return None
+        feature, rule = features[mapper.index], mapper.rule
+        kinds = {(one.type.replace("integer", "float")[:5], one.scale) for one in (was, feature)}
+        if len(kinds) > 1 or rule.forced_upper not in (None, split.missing_upper):
+            return None
+        if feature.scale == "numeric" and feature.levels != was.levels:
+            return None
+        if isinstance(split, Subset):
+            split = replace(split, levels=_among(split.levels, feature.levels))
+            return replace(split, feature=mapper.index) if split.levels else None
+        if isinstance(split, Threshold) and split.value not in (rule.cut_points or [split.value]):
+            return None
+        return replace(split, feature=mapper.index)
+
+    def _candidate(self) -> CandidateTree:
+        """The earlier tree for the kernels. A hyperplane ends its branch."""
+        encoding, cells = self._encoding, self._encoding.cells
+        columns = {mapper.index: column for column, mapper in enumerate(encoding.mappers)}
+        splits: dict[int, Split | None] = {1: None}
+        for path, split in sorted(self._splits.items(), key=lambda item: len(item[0])):
+            node = int("".join("01"[side] for side in (True, *path)), 2)
+            if node in splits and not isinstance(split, Hyperplane):
+                splits |= {node: split, 2 * node: None, 2 * node + 1: None}
+        blank = CandidateTree.leaf(encoding.n_free)
+        candidate = CandidateTree._make(np.repeat(array, len(splits), axis=0) for array in blank)
+        candidate.ids[:] = sorted(splits)
+        for place, found in enumerate(map(splits.get, candidate.ids.tolist())):
+            if found is not None and not isinstance(found, Hyperplane):
+                column = columns[found.feature]
+                codes, n_free = cells.codes[column], cells.n_free[column]
+                is_upper = formulas.departs(encoding.table.rows, found) != found.missing_upper
+                candidate.nodes["feature"][place] = column
+                candidate.nodes["cut"][place] = max(
+                    int(codes[~is_upper].max(initial=0)), n_free - 1
+                )
+                candidate.sides[place, codes[is_upper & (codes < n_free)]] = 1
+        return candidate
+
+
+def _among(levels: Sequence[Level], known: Sequence[Level]) -> tuple[Level, ...]:
+    return tuple(filter(set(known).__contains__, levels))
+
+
+def _sides(steps: Sequence[tuple[int, bool]]) -> Path:
+    return tuple(upper for _, upper in steps)
+
+
+def _splits_by_path(tree: Tree) -> dict[Path, Split]:
+    paths = tree.paths()
+    return {_sides(paths[index]): split for index, split in tree.splits()}

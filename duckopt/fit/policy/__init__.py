@@ -1,0 +1,1 @@
+"""What a policy tree adds: estimated rewards, and caps on treatments."""

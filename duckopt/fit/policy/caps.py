@@ -1,0 +1,194 @@
+"""Fitting a policy under caps on the share of rows that get a treatment.
+
+Caps tie the leaves together, and the search costs each leaf alone. So it runs with a toll on each
+capped treatment, which a linear program over the trees found so far sets (column generation).
+Tolls seldom use a cap exactly, so the best trees then have their thresholds moved up to it. Last,
+an integer program chooses the leaves and their treatments on the exact sums.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace as with_fields
+
+import numpy as np
+from msgspec.structs import replace
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
+
+from duckopt.fit.finalize.node_statistics import NodeStatistics, SummedTree, sum_cells
+from duckopt.fit.finalize.pruning import first_best, objective
+from duckopt.fit.optimal.candidate_tree import CandidateTree
+from duckopt.fit.optimal.encoding import Encoding, minimums
+from duckopt.fit.optimal.jobs import JobRunner
+from duckopt.fit.optimal.multi_start import MultiStartSearch
+from duckopt.fit.optimal.search import SearchResult, search_status
+from duckopt.fit.policy.threshold_shifts import ThresholdShifter
+from duckopt.fit.settings import Settings
+from duckopt.model.tree import Tree
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.tasks.policy import Policy
+from duckopt.tasks.rows import round_off
+from duckopt.tasks.task import WEIGHT, is_negligible
+from duckopt_udfs.common.layout import Floats, Ints
+
+_ROUNDS_PER_CAP = 10
+# Tolls are settled once a new tree improves the mixture by less than this share of the baseline.
+_SETTLED = 1e-4
+_PILOT_DEPTH, _PILOT_CP = 3, 1e-3
+# A share that equals its cap may exceed it in the last digits.
+_SLACK = 1 + 1e-12
+
+
+def _policy(encoding: Encoding) -> Policy:
+    assert isinstance(encoding.task, Policy)
+    return encoding.task
+
+
+def with_pilot_multipliers(
+    encoding: Encoding, settings: Settings, job_runner: JobRunner
+) -> Encoding:
+    """The encoding at the tolls that greedy trees call for. Tuning needs no better."""
+    pilot = with_fields(
+        settings,
+        max_depth=_PILOT_DEPTH if settings.max_depth is None else settings.max_depth,
+        cp=_PILOT_CP if settings.cp is None else settings.cp,
+        localsearch=False,
+    )
+    return _find_multipliers(encoding, pilot, job_runner, [])[0]
+
+
+def _find_multipliers(
+    encoding: Encoding, settings: Settings, job_runner: JobRunner, starts: Sequence[CandidateTree]
+) -> tuple[Encoding, list[CandidateTree]]:
+    """The encoding at the settled tolls, and the best tree of each round, the latest first."""
+    task, cells = _policy(encoding), encoding.table
+    weight, baseline = cells.total[WEIGHT], task.baseline(cells.total)
+    is_capped = task.caps < 1
+    # The policies to mix, by their cost and their use of each treatment, per unit of weight.
+    costs, uses = list(task.regrets(cells.total[None])[0] / weight), list(np.eye(task.size))
+    candidates: list[CandidateTree] = []
+    best = np.inf
+    for _ in range(_ROUNDS_PER_CAP * is_capped.sum()):
+        candidates.insert(
+            0, MultiStartSearch(encoding, settings, job_runner).run([*candidates[:2], *starts])[0]
+        )
+        tree, sums = sum_cells(cells, encoding.tree(candidates[0]))
+        sums, n_splits = sums[tree.leaves()], len(tree.nodes) // 2
+        chosen = task.choose(sums)
+        loss = task.regrets(sums)[np.arange(len(sums)), chosen].sum()
+        costs.append((loss + (settings.cp or 0) * baseline * n_splits) / weight)
+        uses.append(np.bincount(chosen, sums[:, WEIGHT], task.size) / weight)
+        is_settled = costs[-1] + task.multipliers @ uses[-1] >= best - _SETTLED * baseline / weight
+        if is_settled or job_runner.runner.is_out_of_time():
+            break
+        table, ones = np.array(uses).T[is_capped], np.ones((1, len(costs)))
+        mixture = linprog(round_off(costs), round_off(table), task.caps[is_capped], ones, [1.0])
+        multipliers = np.zeros(task.size)
+        multipliers[is_capped] = np.maximum(-mixture.ineqlin.marginals, 0)
+        task, best = task.with_multipliers(multipliers), mixture.eqlin.marginals[0]
+        encoding = Encoding(cells, task, settings)
+    return encoding, candidates
+
+
+def fit_capped(
+    training: TrainingData,
+    encoding: Encoding,
+    settings: Settings,
+    job_runner: JobRunner,
+    starts: Sequence[CandidateTree],
+) -> SearchResult:
+    """The best tree found whose treatments keep to their caps on all the rows."""
+    assert settings.cp is not None
+    job_runner.runner.stage("Searching")
+    light = with_fields(settings, restarts=-(-settings.restarts // 5))
+    with job_runner.runner.time_share(0.7):
+        encoding, candidates = _find_multipliers(encoding, light, job_runner, starts)
+        field = MultiStartSearch(encoding, settings, job_runner).run(candidates[:3])
+        # Where a treatment helps all rows alike, no split pays at its toll, and yet one is needed.
+        unpruned = MultiStartSearch(encoding, with_fields(light, cp=0.0), job_runner).run(field[:1])
+    trees = list(dict.fromkeys(map(encoding.tree, [field[0], *candidates[:3], unpruned[0]])))
+    task, cells = _policy(encoding), encoding.table
+    limits, keeps_root = minimums(task, settings), settings.root_feature is not None
+    slider = ThresholdShifter(cells, task, settings.rules, limits)
+    for tree in trees[:]:
+        if not job_runner.runner.is_out_of_time():
+            summed = sum_cells(cells, tree)
+            trees += slider.slide(tree, task.choose(summed.sums))
+            allowed, choices = _allocate(task, summed, settings.cp, keeps_root)
+            trees += slider.slide(allowed.tree, choices)
+    node_statistics = NodeStatistics(with_fields(training, features=encoding.features), task, cells)
+    finished = [
+        assign(node_statistics, node_statistics.repair(summed, limits), settings.cp, keeps_root)
+        for summed in node_statistics.sum(list(dict.fromkeys(trees)))
+    ]
+    values = [objective(tree, settings.cp) for tree in finished]
+    best = first_best(values)
+    return SearchResult(
+        finished[best], search_status(settings, job_runner), values[best], settings.cp, ()
+    )
+
+
+def assign(
+    node_statistics: NodeStatistics, summed: SummedTree, cp: float | None, keeps_root: bool = False
+) -> Tree:
+    """The annotated tree with the best treatments that the caps allow, pruned if cp is given."""
+    task = node_statistics.task
+    assert isinstance(task, Policy)
+    summed, choices = _allocate(task, summed, cp, keeps_root)
+    baseline = task.baseline(summed.sums[0])
+    scale = 0.0 if is_negligible(baseline, summed.sums[0]) else 1 / baseline
+    losses = np.maximum(task.regrets(summed.sums)[np.arange(len(choices)), choices] * scale, 0)
+    nodes = zip(
+        node_statistics.annotate(summed).nodes, choices.tolist(), losses.tolist(), strict=True
+    )
+    return Tree(tuple(replace(node, choices=(one,), loss=loss) for node, one, loss in nodes))
+
+
+def _allocate(
+    task: Policy, summed: SummedTree, cp: float | None, keeps_root: bool
+) -> tuple[SummedTree, Ints]:
+    """The best subtree and each node's treatment.
+
+    A split gets its best treatment without a cap, so that pruning it later breaks none.
+    """
+    tree, sums = summed
+    free = task.choose(sums, np.where(task.caps < 1, np.inf, 0))
+    options = np.c_[free, np.tile(np.flatnonzero(task.caps < 1), (len(free), 1))]
+    costs = np.take_along_axis(task.regrets(sums), options, axis=1)
+    costs = costs / max(task.baseline(sums[0]), 1e-14 * sums[0, WEIGHT]) + (cp or 0)
+    may_end = np.array([cp is not None or node.split is None for node in tree.nodes])
+    may_end[0] &= not keeps_root or len(may_end) == 1
+    room = task.caps[task.caps < 1] * sums[0, WEIGHT] * _SLACK
+    picks = _solve(tree, costs, may_end, sums[:, WEIGHT], room)
+    choices = np.where(picks >= 0, options[np.arange(len(free)), picks], -1)
+    for index, _ in reversed(list(tree.splits())):
+        lower, upper = choices[list(tree.children(index))]
+        if may_end[index] and lower == upper >= 0:
+            choices[index] = lower
+    ends = {index: None for index, _ in tree.splits() if choices[index] >= 0}
+    kept = SummedTree(tree, np.where(choices >= 0, choices, free)).edit(dict(ends)).sums
+    return summed.edit(dict(ends)), kept.astype(np.int64)
+
+
+def _solve(tree: Tree, costs: Floats, may_end: Ints, weights: Floats, room: Floats) -> Ints:
+    """Per node, its column of `costs` if it is to be a leaf, else -1. Column 0 takes no room."""
+    n_options, paths = costs.shape[1], tree.paths()
+    covers = np.zeros((len(tree.leaves()), len(costs)))
+    for row, leaf in enumerate(tree.leaves()):
+        covers[row, [leaf, *(node for node, _ in paths[leaf])]] = 1
+    one_per_path = LinearConstraint(np.repeat(covers, n_options, axis=1), 1, 1)
+    uses, limits = np.kron(weights, np.eye(n_options)[1:]), room.copy()
+    while True:
+        result = milp(
+            # The solver stops at an absolute gap of 1e-6.
+            round_off(costs.ravel()) * 1e4,
+            integrality=1,
+            bounds=Bounds(0, np.repeat(may_end, n_options) * 1.0),
+            constraints=[one_per_path, LinearConstraint(uses, ub=limits)],
+            options={"mip_rel_gap": 1e-9},
+        )
+        chosen = np.round(result.x)
+        excess = np.maximum(uses @ chosen - room, 0)
+        if not excess.any():
+            table = chosen.reshape(costs.shape)
+            return np.asarray(np.where(table.any(axis=1), table.argmax(axis=1), -1))
+        # The solver's own tolerance let that much through.
+        limits = np.maximum(limits - 2 * (excess + room - limits), 0)

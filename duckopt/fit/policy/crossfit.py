@@ -1,0 +1,120 @@
+"""Predicting each row's outcomes and propensities from models that were fitted without it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from duckopt.errors import DuckoptError
+from duckopt.learners.base.learner import Learner
+from duckopt.model.heads import label_text
+from duckopt.predict.arrays.rows import to_array
+from duckopt_udfs.common.layout import Floats, Ints
+
+if TYPE_CHECKING:
+    from duckopt.learners.rewards import Observed
+
+# Gives the estimator to copy, for a number of training rows.
+Maker = Callable[[int], Any]
+# Rarer levels share one column.
+_ENCODED_LEVELS = 100
+
+
+class CrossFit:
+    """Rows are sorted by value before they are dealt into folds, so their order changes nothing."""
+
+    def __init__(self, observed: "Observed", n_folds: int, seed: int, encodes: bool) -> None:
+        self._observed, self._encodes = observed, encodes
+        self._size = len(observed.head.labels)
+        counts = np.bincount(observed.treatments, minlength=self._size)
+        if counts.min() < 2:
+            name = label_text(observed.head.labels[counts.argmin()])
+            seen = "seen in only one row" if counts.min() else "never seen in these rows"
+            raise DuckoptError(
+                f"The treatment {name!r} was {seen}, so its rewards cannot be estimated."
+            )
+        weights = [] if observed.weights is None else [observed.weights]
+        columns = [observed.outcomes, *weights, *observed.features.columns]
+        table = pa.table(columns, [str(index) for index in range(len(columns))])
+        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+        order = np.random.default_rng(seed).permutation(order.to_numpy().astype(np.int64))
+        order = order[np.argsort(observed.treatments[order], kind="stable")]
+        places = np.arange(len(order)) % n_folds
+        # Each fold's rows to fit on, and its rows to predict.
+        self._folds = [(order[places != one], order[places == one]) for one in np.unique(places)]
+
+    def outcomes(self, maker: Maker) -> Floats:
+        """(row, treatment): the expected outcome, from a model of that treatment's rows."""
+        observed = self._observed
+        found = np.empty((len(observed.outcomes), self._size))
+        for fitted, held in self._folds:
+            for treatment in range(self._size):
+                own = fitted[observed.treatments[fitted] == treatment]
+                if np.ptp(observed.outcomes[own]) == 0:
+                    found[held, treatment] = observed.outcomes[own[0]]
+                    continue
+                model = self._fit(maker(len(own)), own, observed.outcomes)
+                rows = self._features(model, held)
+                found[held, treatment] = (
+                    model.predict_proba(rows) @ np.asarray(model.classes_, float)
+                    if hasattr(model, "predict_proba")
+                    else np.ravel(model.predict(rows))
+                )
+        return found
+
+    def propensities(self, maker: Maker) -> Floats:
+        """(row, treatment): the chance of being given it."""
+        found = np.empty((len(self._observed.outcomes), self._size))
+        for fitted, held in self._folds:
+            model = self._fit(maker(len(fitted)), fitted, self._observed.treatments)
+            found[held] = model.predict_proba(self._features(model, held))
+        return found
+
+    def _fit(self, estimator: Any, picks: Ints, target: Any) -> Any:
+        weights = self._observed.weights
+        options = {} if weights is None else {"sample_weight": weights[picks]}
+        rows = self._features(estimator, picks)
+        if isinstance(estimator, Learner):
+            options["features"] = rows.column_names
+            return estimator.with_params().fit(rows, target[picks], **options)
+
+        from sklearn.base import clone
+        from sklearn.pipeline import Pipeline
+        from sklearn.utils.validation import has_fit_parameter
+
+        model = last = clone(estimator)
+        prefix = ""
+        while isinstance(last, Pipeline):
+            name, last = last.steps[-1]
+            prefix += f"{name}__"
+        if options and not has_fit_parameter(last, "sample_weight") and not hasattr(last, "cv"):
+            raise DuckoptError(f"{type(last).__name__} takes no sample_weight.")
+        return model.fit(rows, target[picks], **{prefix + key: v for key, v in options.items()})
+
+    def _features(self, estimator: Any, picks: Ints) -> Any:
+        if self._encodes and not isinstance(estimator, Learner):
+            return self._matrix[picks]
+        rows = self._observed.features.take(picks)
+        return rows if isinstance(estimator, Learner) else rows.to_pandas()
+
+    @cached_property
+    def _matrix(self) -> Floats:
+        return np.column_stack([_encode(column) for column in self._observed.features.columns])
+
+
+def _encode(column: pa.ChunkedArray) -> Floats:
+    """A column per level; or a standardised number, with a second column that marks its gaps."""
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        counted = pa.Table.from_struct_array(pc.value_counts(column))
+        ranked = counted.sort_by([("counts", "descending"), ("values", "ascending")])
+        levels = ranked["values"].combine_chunks()[:_ENCODED_LEVELS]
+        places = pc.index_in(column, levels).fill_null(-1).to_numpy()
+        return np.asarray(places[:, None] == np.arange(len(levels)), np.float64)
+    values = np.ma.filled(to_array(column).astype(np.float64), np.nan)
+    is_present = np.isfinite(values)
+    present = np.sort(values[is_present]) if is_present.any() else np.zeros(1)
+    scaled = np.where(is_present, (values - present.mean()) / (present.std() or 1), 0)
+    return np.column_stack([scaled] if is_present.all() else [scaled, ~is_present])

@@ -1,0 +1,105 @@
+"""The rows of a policy: with the rewards that were given, or with estimates of them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.io.sources import open_source
+from duckopt.learners.rewards import RewardEstimator, observe
+from duckopt.model.heads import TreatmentHead, label_text
+from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.literals import double
+from duckopt.tasks.policy import PolicyRows, rewards_of
+from duckopt.tasks.rows import Rows, Target
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# Keeps the draw apart from the one that samples cells.
+_HOLDOUT_SALT = 6
+
+
+def _policy_rows(rows: Rows, head: TreatmentHead, names: tuple[str, ...]) -> PolicyRows:
+    own = {field.name: getattr(rows, field.name) for field in fields(Rows)}
+    return PolicyRows(**own, head=head, names=names)
+
+
+def with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
+    """Treatments are the columns' names, which count as numbers if all are, or their positions."""
+    targets = training.rows.targets["rewards"]
+    if len(targets) < 2:
+        raise DuckoptError(
+            f"A policy needs a column of rewards for each of two or more treatments. If "
+            f"{targets[0].name!r} is the observed outcome, also pass `treatments`."
+        )
+    names = tuple(target.name for target in targets)
+    head = TreatmentHead("string", names, maximize)
+    if not targets[0].is_named:
+        head = TreatmentHead("int64", tuple(range(len(names))), maximize)
+    elif all(map(_WHOLE.fullmatch, names)):
+        head = TreatmentHead("int64", tuple(map(int, names)), maximize)
+    return replace(training, rows=_policy_rows(training.rows, head, names))
+
+
+@contextmanager
+def with_estimated_rewards(
+    training: TrainingData, head: TreatmentHead, estimator: RewardEstimator
+) -> Iterator[TrainingData]:
+    """A copy in memory of rows with `treatments`, whose one reward becomes one per treatment."""
+    rows, more = training.rows, {} if training.fold is None else {"fold": training.fold}
+    [outcome] = rows.targets["rewards"]
+    observed, carried = observe(rows, outcome, training.columns, head, **more)
+    rewards, table = estimator.estimate(observed), observed.features
+    names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
+    added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
+    added |= {} if rows.weight is None else {"__duckopt_weight": observed.weights}
+    for name, values in added.items():
+        table = table.append_column(name, [values])
+    table = table.append_column("__duckopt_fold", carried["fold"]) if more else table
+    with open_source(table) as source:
+        pairs = zip(head.labels, names, strict=True)
+        copied = replace(
+            rows,
+            table=source.table,
+            fetch=source.fetch,
+            batches=source.batches,
+            targets={"rewards": tuple(Target(label_text(t), source.table[n]) for t, n in pairs)},
+            weight=None if rows.weight is None else source.table["__duckopt_weight"],
+        )
+        yield replace(
+            training,
+            source=source,
+            rows=_policy_rows(copied, head, (outcome.name,)),
+            fold=source.table["__duckopt_fold"] if more else None,
+        )
+
+
+def holding_out(training: TrainingData, share: float, seed: int) -> TrainingData:
+    """Set about a share of the rows aside. Equal rows go together, whatever their order."""
+    rows = training.rows
+    assert isinstance(rows, PolicyRows)
+    values = [*map(training.columns.column, range(len(training.features))), *rewards_of(rows)]
+    is_held = chance(values, training.source.dialect, _HOLDOUT_SALT + seed) < double(share)
+    kept, held = rows.where(~is_held), rows.where(is_held)
+    if not kept.n_rows or not held.n_rows:
+        raise DuckoptError(f"There are too few different rows for an estimation_share of {share}.")
+    return replace(
+        training, rows=replace(kept, held_out=held), fold=rows.move(training.fold, kept.table)
+    )
+
+
+def in_order_of(head: TreatmentHead, rows: Rows) -> Rows:
+    """The rows with their rewards matched to a fitted policy's treatments: by name, or in order."""
+    targets, labels = rows.targets["rewards"], [label_text(label) for label in head.labels]
+    by_name = {target.name: target for target in targets}
+    if by_name.keys() == set(labels):
+        return replace(rows, targets={"rewards": tuple(by_name[label] for label in labels)})
+    if len(targets) != len(labels) or by_name.keys() & set(labels):
+        raise DuckoptError(
+            f"The policy has the treatments {', '.join(labels)}, "
+            f"but the rewards are for {', '.join(by_name)}."
+        )
+    return rows

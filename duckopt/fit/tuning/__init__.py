@@ -1,0 +1,1 @@
+"""Choosing depth, cp and other settings on held-out rows."""

@@ -1,0 +1,1 @@
+"""Running queries on each engine."""

@@ -1,0 +1,217 @@
+"""Every kind of input as one thing: an Ibis table, and a way to run queries on it."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import duckdb
+import ibis
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError
+from duckopt.io import frames
+from duckopt.io.backends.duckdb import (
+    BATCH_ROWS,
+    check_names,
+    plain_errors,
+    private_cursor,
+    snapshot,
+    threads_of,
+    unbound_table,
+)
+from duckopt.io.frames import Categories
+from duckopt.io.tables import open_file, write_file
+from duckopt.model.model import Model
+from duckopt.model.schema import Feature
+from duckopt.sqlgen.compiler import compile_sql
+from duckopt.sqlgen.dialects import DIALECTS, DUCKDB, Dialect
+from duckopt.sqlgen.types import IBIS_TYPES, Table
+
+Types = Mapping[str, Feature]
+Relate = Callable[[str], duckdb.DuckDBPyRelation]
+
+# Rows times columns, from an engine in another process.
+MAX_PULLED_VALUES = 200_000_000
+# Ibis compiles this many nodes in a moment, and can then inspect them or move them to any backend.
+_PORTABLE_NODES = 200
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows in an engine. Queries are Ibis expressions over `table`."""
+
+    table: Table
+    run: Callable[[str], pa.Table]
+    stream: Callable[[str], Iterable[pa.RecordBatch]]
+    dialect: Dialect = DUCKDB
+    categories: Mapping[str, Categories] = field(default_factory=dict)
+    # Raises if a text column that is about to be used was probably misread.
+    check_text: Callable[[list[str]], None] = lambda columns: None
+    relate: Relate | None = None
+    # By column: labels to use whether or not these rows have them, as grouped models must.
+    shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
+    # Whether the rows come from a query of the user's, which may give other values each time.
+    may_vary: bool = False
+    # How far the running query has come, in percent. Negative if the engine does not say.
+    progress: Callable[[], float] = lambda: -1.0
+    # The threads that the user allows their own DuckDB connection.
+    threads: int | None = None
+
+    def fetch(self, expression: Table, edit: Callable[[Any], None] | None = None) -> pa.Table:
+        """The result of a query. `edit` may change its sqlglot tree first."""
+        with plain_errors():
+            return self.run(compile_sql(expression, self.dialect, edit=edit))
+
+    def batches(self, expression: Table, n_rows: int) -> Iterator[pa.RecordBatch]:
+        """A query's `n_rows` rows in pieces, in any order. Read them all before the next query."""
+        n_columns = len(expression.columns)
+        if self.relate is None and n_rows * n_columns > MAX_PULLED_VALUES:
+            raise DuckoptError(
+                f"Forests, boosting and estimated rewards need every row: here {n_rows:,} rows of "
+                f"{n_columns:,} columns, out of {self.dialect.name}. The limit is "
+                f"{MAX_PULLED_VALUES:,} values. Use fewer rows or features, or a single tree."
+            )
+        with plain_errors():
+            yield from self.stream(compile_sql(expression, self.dialect))
+
+    def copy(self, expression: Table, path: Path) -> None:
+        """Stream the result of a query in DuckDB to a file, in the format of its extension."""
+        assert self.relate is not None
+        with plain_errors():
+            write_file(self.relate(compile_sql(expression, self.dialect)), path)
+
+    @classmethod
+    def in_duckdb(cls, table: Table, relate: Relate, **more: Any) -> "Source":
+        """A source whose queries `relate` turns into DuckDB relations."""
+        return cls(
+            table,
+            run=lambda sql: relate(sql).to_arrow_table(),
+            stream=lambda sql: relate(sql).to_arrow_reader(BATCH_ROWS),
+            relate=relate,
+            **more,
+        )
+
+
+def is_lazy(data: object) -> bool:
+    """Whether the data is an Ibis table."""
+    return isinstance(data, ibis.Table)
+
+
+def is_path(data: object) -> bool:
+    """Whether the data is a file."""
+    return isinstance(data, str | os.PathLike)
+
+
+def is_in_memory(data: object) -> bool:
+    """Whether the data is an array or a frame."""
+    return not (
+        is_lazy(data) or is_path(data) or isinstance(data, duckdb.DuckDBPyRelation | Source)
+    )
+
+
+def dialect_of(table: Table, model: Model) -> Dialect:
+    """The dialect to score an Ibis table in: that of the backend that it would run on."""
+    backends, _ = table._find_backends()
+    name = backends[0].name if backends else "duckdb"
+    if name not in DIALECTS:
+        return Dialect(name, is_portable=True)
+    is_small = sum(len(tree.nodes) for tree in model.trees) <= _PORTABLE_NODES
+    return replace(DIALECTS[name], is_portable=is_small)
+
+
+@contextmanager
+def open_source(
+    data: Any, arrays: Mapping[str, pa.Array] | None = None, types: Types | None = None
+) -> Iterator[Source]:
+    """Open any input, with `arrays` as further columns. It leaves nothing in the user's database.
+
+    `types` are those of a model's features, for inputs that have none of their own.
+    """
+    if arrays and is_lazy(data):
+        raise DuckoptError("An Ibis table has no row order, so pass column names and not arrays.")
+    with plain_errors():
+        if isinstance(data, Source):
+            yield data
+        elif is_lazy(data):
+            yield from _lazy_source(data)
+        elif isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
+            yield from _relation_source(data)
+        else:
+            with private_cursor() as cursor:
+                yield source_on(cursor, data, arrays or {}, types or {})
+
+
+def _lazy_source(table: Table) -> Iterator[Source]:
+    if table._find_backends()[1]:
+        raise DuckoptError("This Ibis table is unbound: it has a schema, but no rows.")
+    backend = ibis.get_backend(table)
+    if backend.name not in ("duckdb", "postgres", "pyspark"):
+        raise DuckoptError(
+            f"duckopt runs queries on the duckdb, postgres and pyspark backends of Ibis, and not "
+            f"on {backend.name}. Pass `table.to_pyarrow()` instead."
+        )
+    # Registers the frames and functions in the expression, as executing it through Ibis would.
+    backend._run_pre_execute_hooks(table)
+    dialect = DIALECTS[backend.name]
+    if backend.name == "duckdb":
+        yield from _guest_source(table, backend.con.sql, progress=backend.con.query_progress)
+    elif backend.name == "postgres":
+        from duckopt.io.backends import postgres
+
+        with postgres.snapshot(backend.con) as server:
+            yield Source(table, server.run, server.stream, dialect, may_vary=True)
+    else:
+        from duckopt.io.backends import spark
+
+        with spark.snapshot(backend._session, compile_sql(table, dialect)) as cluster:
+            yield Source(cluster.table(table.schema()), cluster.run, cluster.stream, dialect)
+
+
+def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
+    name = f"duckopt_{uuid.uuid4().hex}"
+    table, relate = unbound_table(relation, name), cast(Relate, partial(relation.query, name))
+    try:
+        yield from _guest_source(table, relate)
+    finally:
+        # Some versions of DuckDB keep the temporary view that `query` makes.
+        with suppress(duckdb.Error):
+            relate(f"DROP VIEW IF EXISTS {name}")
+
+
+def _guest_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
+    """A table on the user's own DuckDB connection."""
+    with snapshot(relate):
+        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads_of(relate), **more)
+
+
+def source_on(
+    cursor: duckdb.DuckDBPyConnection, data: Any, arrays: Mapping[str, pa.Array], types: Types
+) -> Source:
+    """Data that is in no database, made known to a cursor."""
+    extras: dict[str, Any] = {"progress": cursor.query_progress}
+    if is_path(data):
+        data, _, extras["check_text"] = open_file(cursor, data, types)
+    if isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
+        cursor.register("source", data)
+    else:
+        is_relation = isinstance(data, duckdb.DuckDBPyRelation)
+        table = data.to_arrow_table() if is_relation else frames.to_arrow(data)
+        for name, column in arrays.items():
+            if len(column) != len(table):
+                raise DuckoptError(
+                    f"The data has {len(table):,} rows, but an array passed with it has "
+                    f"{len(column):,}: inconsistent numbers of samples."
+                )
+            table = table.append_column(name, column)
+        if not table.num_columns:
+            raise DuckoptError("The data has no columns.")
+        check_names(table.column_names)
+        empties = {name: ibis.dtype(IBIS_TYPES[f.type]).to_pyarrow() for name, f in types.items()}
+        table, extras["categories"] = frames.simplify(table, empties)
+        cursor.register("source", table)
+    return Source.in_duckdb(unbound_table(cursor.table("source"), "source"), cursor.sql, **extras)

@@ -1,0 +1,1 @@
+"""Declaring parameters, and resolving them against the features."""

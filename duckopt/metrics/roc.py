@@ -1,0 +1,66 @@
+"""The ROC curve of a class against the rest, from one query."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError
+from duckopt.metrics.base import Metrics
+from duckopt.metrics.classification import ClassMetrics
+from duckopt.model.heads import label_text
+from duckopt.model.model import Model
+from duckopt.predict.sql.compiler import label_place
+from duckopt.report.threshold import class_head, class_position
+from duckopt.sqlgen.literals import double
+from duckopt_udfs.common.layout import Floats
+
+# Where each row has its own probability, those in one such step are tied, which bounds the result.
+_STEPS = 10**6
+
+
+class Roc(NamedTuple):
+    """By falling threshold, the rates among the rows whose probability is at least that."""
+
+    label: str
+    threshold: Floats
+    false_positive_rate: Floats
+    true_positive_rate: Floats
+
+    @property
+    def auc(self) -> float:
+        """The area under the curve."""
+        return float(np.trapezoid(self.true_positive_rate, self.false_positive_rate))
+
+
+def roc_curves(model: Model, metrics: Metrics, label: object, target: str | None) -> list[Roc]:
+    """The curve of `label`. Without one: of the second of two classes, or of each that occurs."""
+    index, head = class_head(model, target, "A ROC curve")
+    scored = ClassMetrics(model, metrics.unscored, metrics.dialect, index)
+    rows, shares = scored.rows, scored.outputs[1:]
+    has_one = label is not None or len(shares) == 2
+    actual, curves = label_place(head, rows.targets["y"][index].column), []
+    for own in [class_position(head, label)] if has_one else range(len(shares)):
+        share = shares[own]
+        if not model.is_lookup:
+            share = (share * double(_STEPS)).floor().cast("float64") / double(_STEPS)
+        hit = (actual == own).ifelse(double(1), double(0))
+        sums = {"hits": rows.total(hit), "misses": rows.total(1 - hit)}
+        found = rows.fetch(rows.table.aggregate(by=[share.name("share")], **sums))
+        found = found.sort_by([("share", "descending")])
+        hits, misses = (np.r_[0.0, np.cumsum(found[name].to_numpy())] for name in sums)
+        if hits[-1] and misses[-1]:
+            thresholds = np.r_[np.inf, found["share"].to_numpy()]
+            name = label_text(head.labels[own])
+            curves.append(Roc(name, thresholds, misses / misses[-1], hits / hits[-1]))
+    if not curves:
+        raise DuckoptError("A ROC curve needs rows both of the class and of another.")
+    return curves
+
+
+def roc_table(curves: list[Roc]) -> pa.Table:
+    """The points of some curves."""
+    return pa.concat_tables(
+        pa.table(curve._asdict() | {"label": [curve.label] * len(curve.threshold)})
+        for curve in curves
+    )

@@ -1,0 +1,1 @@
+"""Each row's rule and ranked reasons."""

@@ -1,0 +1,1 @@
+"""A model as Ibis expressions and as SQL."""

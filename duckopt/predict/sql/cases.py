@@ -1,0 +1,148 @@
+"""A tree as a CASE expression."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeGuard, TypeVar
+
+from msgspec.structs import replace
+
+from duckopt.model.schema import NUMBERS
+from duckopt.model.splits import Split, Threshold, features_of
+from duckopt.model.tree import Node, Tree
+from duckopt.predict.formulas import Vector, departs
+from duckopt.predict.sql.columns import TableRows
+from duckopt.sqlgen.compiler import BLANK, Template, number_sql
+from duckopt.sqlgen.literals import double, integer
+
+Result = TypeVar("Result", bound=Hashable)
+
+# Past this nesting, the larger subtree always goes in the ELSE, which a CASE continues flat.
+_MAX_NESTING = 12
+
+
+def case_expression(
+    rows: TableRows,
+    tree: Tree,
+    result: Callable[[int], Result],
+    render: Callable[[Result], Vector],
+    top: int = 0,
+) -> Vector:
+    """A CASE that gives `render(result(leaf))`. A subtree with one result is written as a leaf."""
+    sizes = [1] * len(tree.nodes)
+    results: dict[int, Result] = {}
+    for index in range(len(tree.nodes) - 1, top - 1, -1):
+        lower, upper = tree.children(index)
+        if tree.nodes[index].split is None:
+            results[index] = result(index)
+        elif lower in results and upper in results and results[lower] == results[upper]:
+            results[index] = results[lower]
+        else:
+            sizes[index] = sizes[lower] + sizes[upper]
+    is_plain = rows.dialect.is_portable or top in results
+    writer = (_Writer if is_plain else _TemplateWriter)(rows, render)
+
+    def write(index: int, nesting: int) -> Any:
+        branches = []
+        while index not in results:
+            split = tree.nodes[index].split
+            assert split is not None
+            away, index = tree.children(index)[:: 1 if split.missing_upper else -1]
+            stays = nesting >= _MAX_NESTING and sizes[away] > sizes[index]
+            if stays:
+                away, index = index, away
+            branches.append((writer.test(split, stays), write(away, nesting + 1)))
+        leaf = writer.leaf(results[index])
+        return writer.cases(branches, leaf, nesting) if branches else leaf
+
+    return writer.finish(write(top, 0))
+
+
+def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
+    """The id of the leaf that a row reaches from node `top`."""
+    return case_expression(rows, tree, int, integer, top)
+
+
+def leaf_parts(rows: TableRows, tree: Tree) -> Iterator[Vector]:
+    """`leaf_expression` in parts that the engine can plan. Each gives -1 for the others' leaves."""
+    size, ends = rows.dialect.most_nodes or len(tree.nodes), tree.ends()
+
+    def part(own: range) -> Vector:
+        ids: list[int] = []
+
+        def visit(index: int) -> Node:
+            ids.append(index if index in own else -1)
+            is_apart = ends[index] <= own.start or index >= own.stop
+            return Node() if is_apart else tree.nodes[index]
+
+        return case_expression(rows, tree.edit(visit), ids.__getitem__, integer)
+
+    return (part(range(start, start + size)) for start in range(0, len(tree.nodes), size))
+
+
+class _Writer:
+    """Makes each part of a CASE an Ibis expression, which any backend can compile."""
+
+    def __init__(self, rows: TableRows, render: Callable[[Any], Vector]) -> None:
+        self._rows, self._render = rows, render
+
+    def test(self, split: Split, stays: bool) -> Any:
+        """Whether a row departs from the missing values' side, or if `stays`, does not."""
+        return _negated(self._rows.departs(split), stays)
+
+    def leaf(self, result: Any) -> Any:
+        return self._render(result)
+
+    def cases(self, branches: Sequence[tuple[Any, Any]], default: Any, nesting: int) -> Any:
+        return self._rows.cases(branches, default)
+
+    def finish(self, whole: Any) -> Vector:
+        return whole
+
+
+class _TemplateWriter(_Writer):
+    """Makes each part a piece of one `Template`.
+
+    Ibis takes a millisecond per node. Here it writes one condition per feature and side, and each
+    node fills in its number.
+    """
+
+    def __init__(self, rows: TableRows, render: Callable[[Any], Vector]) -> None:
+        super().__init__(rows, render)
+        self._parts: dict[Any, int] = {}
+        self._blanks: dict[tuple[int, bool, bool], int] = {}
+        self._example: Any = None
+
+    def _place(self, part: Vector) -> int:
+        return self._parts.setdefault(part.op(), len(self._parts))
+
+    def _is_bare(self, split: Split) -> TypeGuard[Threshold]:
+        """Whether a split only compares a number."""
+        is_bare = isinstance(split, Threshold) and not (split.exceptions or split.surrogates)
+        return is_bare and self._rows.features[features_of(split)[0]].type in NUMBERS
+
+    def test(self, split: Split, stays: bool) -> str:
+        if not self._is_bare(split):
+            return f"{{{self._place(super().test(split, stays))}[0]}}"
+        if (key := (split.feature, split.missing_upper, stays)) not in self._blanks:
+            condition = departs(self._rows, replace(split, value=BLANK))
+            self._blanks[key] = self._place(_negated(condition, stays))
+        place = self._blanks[key]
+        return f"{{{place}[0]}}{number_sql(split.value, self._rows.dialect)}{{{place}[1]}}"
+
+    def leaf(self, result: Any) -> str:
+        self._example = result
+        if self._render is double or self._render is integer:
+            number = float(result) if self._render is double else int(result)
+            return number_sql(number, self._rows.dialect)
+        return f"{{{self._place(super().leaf(result))}[0]}}"
+
+    def cases(self, branches: Sequence[tuple[str, str]], default: str, nesting: int) -> str:
+        line = "\n" + "  " * nesting
+        whens = "".join(f"{line}  WHEN {test} THEN {then}" for test, then in branches)
+        return f"CASE{whens}{line}  ELSE {default}{line}END"
+
+    def finish(self, whole: str) -> Vector:
+        return Template(whole, tuple(self._parts), self._render(self._example).type()).to_expr()
+
+
+def _negated(condition: Vector, is_negated: bool) -> Vector:
+    return ~condition.fill_null(False) if is_negated else condition

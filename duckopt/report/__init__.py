@@ -1,0 +1,1 @@
+"""A model for people to read: text, rules, plots and the HTML page."""

@@ -1,0 +1,100 @@
+"""What the page's scripts know about a tree."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from duckopt.model.heads import ClassHead, LabelledHead
+from duckopt.model.model import Model
+from duckopt.model.schema import Feature
+from duckopt.model.splits import surrogates_of
+from duckopt.predict.conditions import Wording, steps_to
+from duckopt.report.nodes import formulas_of, output_values
+from duckopt.report.phrases import figure, formula_text, level_text, percent, printable, split_text
+from duckopt.report.plot.diagram import GAP_ACROSS, GAP_DOWN, Diagram, depth_for
+
+# A larger tree opens with its deepest splits collapsed.
+_OPEN_LEAVES = 64
+_MOST_FACTS = 16
+
+
+def script_data(diagram: Diagram) -> str:
+    """JSON that can stand inside a script element."""
+    model, wording = diagram.model, Wording(diagram.model.features)
+    nodes = [
+        {
+            "split": _exact(msgspec.to_builtins(node.split)),
+            "upper": node.upper,
+            "depth": diagram.depths[index],
+            "test": diagram.test(index)[:2],
+            "result": diagram.result(index)[:2],
+            "ribbon": [diagram.ribbon_colour(index), round(diagram.thickness(index), 1)],
+            "branch": printable(str(diagram.branches[index])),
+            "conditions": list(map(printable, wording.conditions(steps))),
+            "facts": facts,
+        }
+        for index, (node, steps, facts) in enumerate(
+            zip(diagram.tree.nodes, steps_to(diagram.tree), _facts(model), strict=True)
+        )
+    ]
+    data = {
+        "nodes": nodes,
+        "features": {index: _feature(model.features[index]) for index in model.used_features()},
+        "lefts": [diagram.left(depth) for depth in range(len(diagram.widths) + 1)],
+        "gaps": [GAP_ACROSS, GAP_DOWN],
+        "isTall": diagram.is_tall(diagram.tree.depth()),
+        "openDepth": depth_for(diagram.tree, _OPEN_LEAVES),
+    }
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _exact(value: Any) -> Any:
+    """Whole numbers that a JavaScript number would round become text for a BigInt."""
+    if isinstance(value, dict):
+        return {key: _exact(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_exact, value))
+    return {"digits": str(value)} if isinstance(value, int) and abs(value) > 2**53 else value
+
+
+def _feature(feature: Feature) -> dict[str, Any]:
+    return {
+        "name": printable(feature.name),
+        "type": feature.type,
+        "isListed": feature.scale != "numeric",
+        "levels": _exact(feature.levels),
+        "labels": [printable(level_text(level)) for level in feature.levels],
+        "refusesMissing": feature.refuses_missing,
+        "refusesUnknown": feature.refuses_unknown,
+    }
+
+
+def _facts(model: Model) -> list[list[tuple[str, str]]]:
+    """Per node, its counts and outputs by name."""
+    nodes = list(model.trees[0].nodes)
+    values, root = output_values(model, nodes), nodes[0]
+    is_weighted = abs(root.weight - root.n_rows) > 1e-6 * root.n_rows
+    found = []
+    for index, node in enumerate(nodes):
+        facts = [("rows", f"{node.n_rows:,} ({percent(node.n_rows / max(root.n_rows, 1))})")]
+        facts += [("weight", figure(node.weight))] * is_weighted
+        for name, position, score in model.columns()[:_MOST_FACTS]:
+            head, value = model.heads[position], values[name][index]
+            if isinstance(head, LabelledHead) and score is None:
+                facts.append((name, level_text(head.labels[node.choices[position]])))
+            elif isinstance(head, ClassHead):
+                count = "" if is_weighted else f"{round(value * node.n_rows):,} · "
+                facts.append((name, count + percent(value)))
+            else:
+                facts.append((name, figure(value, 5)))
+        for name, numbers in (node.details or {}).items():
+            if len(numbers) <= _MOST_FACTS and name != "mean":
+                facts.append((name, ", ".join("none" if n is None else figure(n) for n in numbers)))
+        for one in surrogates_of(node.split) if node.split else ():
+            agreement = f"agrees on {percent(one.agreement)}"
+            facts.append(("surrogate", f"{split_text(model, one.split)}, {agreement}"))
+        for position in range(len(model.heads)):
+            facts += [(f"{f.name} =", formula_text(f)) for f in formulas_of(model, node, position)]
+        found.append([(printable(name), printable(text)) for name, text in facts])
+    return found

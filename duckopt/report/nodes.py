@@ -1,0 +1,203 @@
+"""What a node holds, in the user's terms."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.errors import DuckoptError
+from duckopt.model.heads import ClassHead, Head, LabelledHead, ValueHead, label_text
+from duckopt.model.model import Model
+from duckopt.model.schema import TIMES, Input
+from duckopt.model.splits import Hyperplane, Split, Threshold, surrogates_of
+from duckopt.model.tree import Node, Tree
+from duckopt.predict import formulas
+from duckopt.predict.arrays.rows import ArrayRows, label_array
+from duckopt.predict.conditions import Region, SqlWording, steps_to, tested_features
+from duckopt.predict.reasons.attribution import main_columns, quantity_of, typical_scores
+
+# An algebra for scores that are already known, which reads no feature.
+_NO_ROWS = ArrayRows.of_matrix(np.empty((1, 0)))
+
+
+class Formula(NamedTuple):
+    """A linear leaf's prediction of the quantity `name`."""
+
+    name: str
+    intercept: float
+    coefficients: dict[str, float]
+
+
+@dataclass(frozen=True)
+class SplitView:
+    """A split. A row takes the lower side if its value is at most `threshold`.
+
+    For a hyperplane that value is the sum of the `weights` times their features.
+    """
+
+    kind: str
+    features: tuple[str, ...]
+    missing_side: str
+    threshold: Any = None
+    weights: dict[str, float] | None = None
+    # The levels, or special codes, that go to each side.
+    lower_levels: tuple[Any, ...] = ()
+    upper_levels: tuple[Any, ...] = ()
+    # Tried in order where the feature is missing, each with whether its sides are swapped.
+    surrogates: tuple[tuple["SplitView", bool], ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """A node: its place, its split, its training rows and what it would predict as a leaf."""
+
+    id: int
+    depth: int
+    parent: int | None
+    lower: int | None
+    upper: int | None
+    split: SplitView | None
+    rule: str
+    n_rows: int
+    weight: float
+    loss: float
+    outputs: dict[str, Any]
+    formulas: tuple[Formula, ...]
+    details: dict[str, tuple[float | None, ...]]
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the node has no children."""
+        return self.split is None
+
+
+def check_index(name: str, value: object, count: int, least: int = 0) -> int:
+    """A whole number that a user passed, from `least` to below `count`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise DuckoptError(f"{name} must be a whole number, but is {value!r}.")
+    if not least <= value < count:
+        raise DuckoptError(f"{name} must be from {least} to {count - 1}, but is {value}.")
+    return int(value)
+
+
+def member(model: Model, index: int = 0) -> Model:
+    """One of a model's trees as a model. A boosted tree predicts what it adds to the scores."""
+    tree = model.trees[check_index("tree", index, len(model.trees))]
+    if not model.is_ensemble:
+        return model
+    heads, width = model.heads, len(tree.nodes[0].scores)
+    is_average = all(getattr(head, "link", "identity") == "identity" for head in heads)
+    if not is_average or model.divisor != len(model.trees) or any(model.base):
+        names = [name for head in heads for name in _score_names(head)]
+        heads = tuple(ValueHead(f"step_{name}") for name in names[tree.offset :][:width])
+    single = replace(model, heads=heads, is_ensemble=False, base=(), divisor=1.0)
+    nodes = tuple(replace(node, choices=_choices(single, node)) for node in tree.nodes)
+    return replace(single, trees=(Tree(nodes),))
+
+
+def _score_names(head: Head) -> list[str]:
+    if isinstance(head, ClassHead):
+        return [label_text(label) for label in head.labels[-head.width :]]
+    return [getattr(head, "target", str(score)) for score in range(head.width)]
+
+
+def _by_head(model: Model, scores: Any) -> list[list[float]]:
+    starts = model.starts()
+    return [list(scores[starts[i] : starts[i + 1]]) for i in range(len(model.heads))]
+
+
+def _choices(model: Model, node: Node) -> tuple[int, ...]:
+    return tuple(
+        int(formulas.choose(_NO_ROWS, head, scores, range(len(head.labels))))
+        if isinstance(head, LabelledHead)
+        else 0
+        for head, scores in zip(model.heads, _by_head(model, node.scores), strict=True)
+    )
+
+
+def readings(model: Model, node: Node) -> list[tuple[list[float], int]]:
+    """Per head, a node's scores on the scale of the outputs, and its class or treatment.
+
+    A node with a formula reads as its mean over the training rows.
+    """
+    means = (node.details or {}).get("mean")
+    if model.inputs and means and len(means) == len(node.scores) and None not in means:
+        scores = _by_head(model, means)
+    else:
+        pairs = zip(model.heads, _by_head(model, typical_scores(model, node)), strict=True)
+        scores = [list(map(float, formulas.link(_NO_ROWS, *pair))) for pair in pairs]
+    return list(zip(scores, node.choices, strict=True))
+
+
+def output_values(model: Model, nodes: list[Node]) -> dict[str, Any]:
+    """Each output column as an array, with a value per node."""
+    found, columns = [readings(model, node) for node in nodes], {}
+    for name, index, score in model.columns():
+        head = model.heads[index]
+        if score is None:
+            assert isinstance(head, LabelledHead)
+            columns[name] = label_array(head)[[one[index][1] for one in found]]
+        else:
+            columns[name] = np.array([one[index][0][score] for one in found])
+    return columns
+
+
+def input_name(model: Model, term: Input) -> str:
+    """What to call a formula's input."""
+    name = model.features[term.feature].name
+    return name if term.level is None else f"[{name} = {label_text(term.level)}]"
+
+
+def formulas_of(model: Model, node: Node, head: int) -> list[Formula]:
+    """A head's formulas in a node: none if it is constant there."""
+    found = []
+    for column in main_columns(model, head) if node.slopes else ():
+        quantity = quantity_of(model, column)
+        pairs = zip(model.inputs, quantity.slopes(node), strict=True)
+        coefficients = {input_name(model, term): slope for term, slope in pairs if slope}
+        found.append(Formula(quantity.name, quantity.of(node.scores), coefficients))
+    return found if any(formula.coefficients for formula in found) else []
+
+
+def split_view(model: Model, split: Split) -> SplitView:
+    """A split with names in place of positions."""
+    names = tuple(model.features[index].name for index in tested_features(split))
+    common = (str(split.__struct_config__.tag), names, "upper" if split.missing_upper else "lower")
+    if isinstance(split, Hyperplane):
+        terms = [input_name(model, term) for term in split.inputs]
+        return SplitView(*common, split.value, dict(zip(terms, split.weights, strict=True)))
+    feature = model.features[split.feature]
+    threshold: Any = split.value if isinstance(split, Threshold) else None
+    if feature.type in TIMES and threshold is not None:
+        threshold = feature.moment(threshold)
+    lower, upper = (Region(feature, feature.levels).narrow(split, side) for side in (False, True))
+    others = tuple((split_view(model, one.split), one.is_reversed) for one in surrogates_of(split))
+    return SplitView(*common, threshold, None, lower.levels, upper.levels, others)
+
+
+def node_views(model: Model) -> list[NodeView]:
+    """Every node of a single tree, by id."""
+    tree, wording = model.trees[0], SqlWording(model.features)
+    outputs = {name: one.tolist() for name, one in output_values(model, list(tree.nodes)).items()}
+    heads = range(len(model.heads))
+    return [
+        NodeView(
+            id=index,
+            depth=len(path),
+            parent=path[-1][0] if path else None,
+            lower=None if node.split is None else index + 1,
+            upper=None if node.split is None else node.upper,
+            split=None if node.split is None else split_view(model, node.split),
+            rule=wording.rule(steps),
+            n_rows=node.n_rows,
+            weight=node.weight,
+            loss=node.loss,
+            outputs={name: values[index] for name, values in outputs.items()},
+            formulas=tuple(one for head in heads for one in formulas_of(model, node, head)),
+            details=dict(node.details or {}),
+        )
+        for index, (node, path, steps) in enumerate(
+            zip(tree.nodes, tree.paths(), steps_to(tree), strict=True)
+        )
+    ]

@@ -1,0 +1,41 @@
+"""A model's leaves as a table of rules."""
+
+import pyarrow as pa
+
+from duckopt.model.model import LEAF_ID, Model
+from duckopt.predict.conditions import SqlWording, steps_to
+from duckopt.predict.sql.compiler import arrow_type
+from duckopt.report.nodes import formulas_of, member, output_values
+from duckopt.report.phrases import formula_text
+
+
+def rules_table(model: Model) -> pa.Table:
+    """A row per leaf. Its rule, as a WHERE clause in DuckDB, selects exactly the leaf's rows."""
+    if not model.is_ensemble:
+        return _tree_rules(model)
+    tables = [_tree_rules(member(model, index)) for index in range(len(model.trees))]
+    numbered = [
+        table.add_column(0, "tree_id", pa.array([index] * len(table), pa.int32()))
+        for index, table in enumerate(tables)
+    ]
+    return pa.concat_tables(numbered, promote_options="default")
+
+
+def _tree_rules(model: Model) -> pa.Table:
+    tree, wording = model.trees[0], SqlWording(model.features)
+    leaves, paths = tree.leaves(), steps_to(tree)
+    nodes = [tree.nodes[leaf] for leaf in leaves]
+    columns = {
+        LEAF_ID: pa.array(leaves, pa.int32()),
+        "rule": pa.array([wording.rule(paths[leaf]) for leaf in leaves]),
+        "n_rows": pa.array([node.n_rows for node in nodes], pa.int64()),
+    }
+    values = output_values(model, nodes)
+    for column in model.columns():
+        columns[column.name] = pa.array(values[column.name], arrow_type(model, column))
+    if model.inputs:
+        heads = range(len(model.heads))
+        found = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]
+        texts = ["; ".join(f"{f.name} = {formula_text(f, 15, '*')}" for f in own) for own in found]
+        columns["formula"] = pa.array([text or None for text in texts], pa.string())
+    return pa.table(columns)

@@ -1,0 +1,194 @@
+"""A model as text."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from duckopt.model.heads import ClassHead, LabelledHead, TreatmentHead, ValueHead
+from duckopt.model.model import Model
+from duckopt.report.importance import importances
+from duckopt.report.nodes import formulas_of, readings
+from duckopt.report.phrases import (
+    MISSING_MARK,
+    Branch,
+    branches,
+    counted,
+    figures,
+    flowed,
+    formula_terms,
+    level_text,
+    missing_notes,
+    percent,
+    printable,
+)
+
+_STATUS = {
+    "optimal": "proved optimal",
+    "local_optimum": "a local optimum",
+    "greedy": "grown greedily",
+    "time_limit": "stopped by the time limit",
+}
+# With more classes or treatments than this, only the chosen one's figure is shown.
+_MOST_COLUMNS = 4
+# A longer condition runs on below, so that it does not push every figure to the right.
+_WIDEST_CONDITION, _WIDEST_FORMULA = 60, 92
+_TOP_FEATURES = 10
+
+
+class TextColumn(NamedTuple):
+    """A column of a table for people."""
+
+    title: str
+    cells: Sequence[str]
+    is_number: bool = True
+
+
+def describe(model: Model) -> str:
+    """The summary of a fit, then the tree or, for an ensemble, the features that matter most."""
+    body = importance_lines(model) if model.is_ensemble else tree_lines(model)
+    return "\n".join(map(printable, [*summary_lines(model), "", *body])).rstrip()
+
+
+def target_text(model: Model) -> str:
+    """The columns that a model was fitted to."""
+    return ", ".join(name for names in model.summary.targets.values() for name in names)
+
+
+def summary_lines(model: Model) -> list[str]:
+    """What was fitted, how well, and what was left out."""
+    summary = model.summary
+    size = counted(sum(len(tree.leaves()) for tree in model.trees), "leaf", "leaves")
+    size = f"{counted(len(model.trees), 'tree')}, {size}" if model.is_ensemble else size
+    size += f", depth {max(tree.depth() for tree in model.trees)}"
+    at_cp = "" if model.is_ensemble else f" at cp {summary.cp:.3g}"
+    lines = [
+        f"{model.learner} for {target_text(model)}: {size}, {counted(summary.n_rows, 'row')}",
+        f"Objective {summary.objective:.4g}{at_cp}, {_STATUS[summary.status]}",
+    ]
+    if summary.n_rows_without_target:
+        lines.append(f"Left out: {counted(summary.n_rows_without_target, 'row')} with no target")
+    if summary.identifiers:
+        lines.append(f"Left out as identifiers: {', '.join(summary.identifiers)}")
+    return [*lines, *summary.notes]
+
+
+def ranked_importances(model: Model) -> list[tuple[str, float]]:
+    """The features that lower the loss, each with its share, largest first."""
+    pairs = zip(model.features, importances(model), strict=True)
+    return sorted(((one.name, share) for one, share in pairs if share), key=lambda pair: -pair[1])
+
+
+def importance_lines(model: Model) -> list[str]:
+    """The most important features, with a bar each."""
+    ranked = ranked_importances(model)
+    top = ranked[:_TOP_FEATURES]
+    lines = table_lines(
+        [
+            TextColumn("feature", [name for name, _ in top], is_number=False),
+            TextColumn("importance", [percent(share) for _, share in top]),
+            TextColumn("", ["█" * round(24 * share / top[0][1]) for _, share in top], False),
+        ]
+    )
+    return lines + [f"and {len(ranked) - len(top):,} more"] * (len(ranked) > len(top))
+
+
+def tree_lines(model: Model) -> list[str]:
+    """A line per node: the condition that leads to it, its rows and, at a leaf, the prediction."""
+    tree, tests = model.trees[0], branches(model)
+    leaves = tree.leaves()
+    shown = [*prediction_columns(model, leaves), TextColumn("leaf", list(map(str, leaves)))]
+    by_leaf = dict(zip(leaves, zip(*(column.cells for column in shown), strict=True), strict=True))
+    blank, rows = [""] * len(shown), []
+    for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
+        rails = ["   " if upper else "│  " for _, upper in path]
+        fork = "" if not path else "└─ " if path[-1][1] else "├─ "
+        first, *rest = _condition_lines(tests[index])
+        below = "".join(rails) + ("  " if node.split is None else "│ ")
+        *above, line = ["".join(rails[:-1]) + fork + first, *(below + one for one in rest)]
+        rows += [[one] for one in above]
+        rows.append([line, f"{node.n_rows:,}", *by_leaf.get(index, blank)])
+    heads = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
+    lines = _align(heads, rows) + _formula_lines(model)
+    return [*lines, "", *missing_notes(model, tests)]
+
+
+def _condition_lines(branch: Branch) -> list[str]:
+    """Broken only between a hyperplane's terms, or after a comma."""
+    parts = [*(branch.terms or [branch.subject]), *re.split("(?<=,) ", branch.test)]
+    parts[-1] += f" {MISSING_MARK}" * branch.takes_missing
+    return flowed(filter(None, parts), lambda line: _width(line) <= _WIDEST_CONDITION)
+
+
+def _formula_lines(model: Model) -> list[str]:
+    tree, lines = model.trees[0], []
+    for leaf, head in product(tree.leaves(), range(len(model.heads))):
+        for formula in formulas_of(model, tree.nodes[leaf], head):
+            parts = [f"leaf {leaf}: {formula.name} =", *formula_terms(formula)]
+            first, *rest = flowed(parts, lambda line: _width(line) <= _WIDEST_FORMULA)
+            lines += [first, *(f"    {line}" for line in rest)]
+    return ["", "The figures above are means. Each row follows a formula:", *lines] if lines else []
+
+
+def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
+    """What some nodes of a single tree predict."""
+    found = [readings(model, model.trees[0].nodes[index]) for index in nodes]
+    columns = []
+    for index, head in enumerate(model.heads):
+        own = [one[index] for one in found]
+        if isinstance(head, LabelledHead):
+            columns += _label_columns(head, own, is_alone=len(model.heads) == 1)
+            continue
+        for name, score in head.outputs():
+            title = head.target if isinstance(head, ValueHead) else name.replace("_", " ")
+            values = [scores[score or 0] for scores, _ in own]
+            is_share = name.startswith("survival_at_")
+            columns.append(
+                TextColumn(title, list(map(percent, values)) if is_share else figures(values))
+            )
+    return columns
+
+
+def _label_columns(
+    head: LabelledHead, found: list[tuple[list[float], int]], is_alone: bool
+) -> list[TextColumn]:
+    labels, is_class = [level_text(label) for label in head.labels], isinstance(head, ClassHead)
+    title = "treatment" if isinstance(head, TreatmentHead) else head.target
+    chosen = TextColumn(title, [labels[choice] for _, choice in found], is_number=False)
+    if len(labels) == 2 and is_class:
+        return [chosen, TextColumn(f"P({labels[1]})", [percent(one[1]) for one, _ in found])]
+    if len(labels) > _MOST_COLUMNS or not is_alone:
+        own = [scores[choice] for scores, choice in found]
+        cells = list(map(percent, own)) if is_class else figures(own)
+        return [chosen, TextColumn("share" if is_class else "outcome", cells)]
+    flat = [score for scores, _ in found for score in scores]
+    cells = list(map(percent, flat)) if is_class else figures(flat)
+    titles = labels if is_class else [f"if {label}" for label in labels]
+    return [chosen, *(TextColumn(one, cells[i :: len(labels)]) for i, one in enumerate(titles))]
+
+
+def table_lines(columns: Sequence[TextColumn]) -> list[str]:
+    """Columns side by side, under their titles."""
+    return _align(columns, list(zip(*(column.cells for column in columns), strict=True)))
+
+
+def _align(columns: Sequence[TextColumn], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A row with fewer cells than there are columns runs across them."""
+    table = [list(map(printable, row)) for row in [[one.title for one in columns], *rows]]
+    full = [row for row in table if len(row) == len(columns)]
+    widths = [max(map(_width, cells)) for cells in zip(*full, strict=True)]
+
+    def pad(cell: str, width: int, column: TextColumn) -> str:
+        padding = " " * (width - _width(cell))
+        return padding + cell if column.is_number else cell + padding
+
+    return ["  ".join(map(pad, row, widths, columns)).rstrip() for row in table]
+
+
+def _width(text: str) -> int:
+    """The cells that a text takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

@@ -1,0 +1,1 @@
+"""The SQL functions, and what carries their arguments and results through DuckDB."""

@@ -1,0 +1,54 @@
+"""Putting the SQL functions on a connection."""
+
+import os
+from functools import cache
+from typing import Any
+
+import duckdb
+
+from duckopt.errors import DuckoptError
+from duckopt.files import PathLike
+from duckopt.sql_functions.calls import key_for
+from duckopt.sql_functions.udfs import add_udfs, table_functions
+from duckopt.sqlgen.quoting import quoted, string
+
+_KEY = "$key"
+
+
+def connect(
+    database: PathLike = ":memory:", read_only: bool = False, config: dict[str, Any] | None = None
+) -> duckdb.DuckDBPyConnection:
+    """`duckdb.connect`, with the SQL functions in place."""
+    return register(duckdb.connect(os.fspath(database), read_only, config or {}))
+
+
+def register(con: Any) -> duckdb.DuckDBPyConnection:
+    """Add the SQL functions to a DuckDB connection, or an Ibis one. Nothing is stored.
+
+    They last as long as that connection, and each of its cursors needs a call of its own.
+    """
+    connection = getattr(con, "con", con)
+    if not isinstance(connection, duckdb.DuckDBPyConnection):
+        raise DuckoptError(f"register needs a connection to DuckDB, and not {type(con).__name__}.")
+    add_udfs(connection)
+    connection.execute(_macros().replace(_KEY, key_for(connection))).fetchall()
+    return connection
+
+
+@cache
+def _macros() -> str:
+    """A macro supplies the named arguments, and has `query` run the SQL that Python plans."""
+    statements = []
+    for one in table_functions().values():
+        named = [f"{quoted(name)} := NULL" for name in one.options]
+        fields = ", ".join(
+            # A model is kept as text even if its type is JSON.
+            f"{string(name)}: {quoted(name)}{'::VARCHAR' if name == 'model' else ''}"
+            for name in (*one.positional, *one.options)
+        )
+        statements.append(
+            f"""CREATE OR REPLACE TEMP MACRO {one.name}({", ".join([*one.positional, *named])})
+            AS TABLE FROM query(__duckopt_plan(
+                '{one.name}', '{_KEY}', current_setting('search_path'), to_json({{{fields}}})))"""
+        )
+    return ";\n".join(statements)

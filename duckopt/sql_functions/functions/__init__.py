@@ -1,0 +1,1 @@
+"""The table functions. Each module here adds those in its list `FUNCTIONS` to a connection."""

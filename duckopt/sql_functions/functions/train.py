@@ -1,0 +1,165 @@
+"""`duckopt_train`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from duckopt.catalog.recipe import COLUMNS, Recipe, all_parameters, as_names, choose
+from duckopt.errors import DuckoptError
+from duckopt.io.inputs import MultiColumn, column_named, open_inputs
+from duckopt.io.sources import Source
+from duckopt.learners.base.learner import Learner
+from duckopt.learners.parameters.declaration import FLAG, check
+from duckopt.pushdown.training_data import usable_rows
+from duckopt.sql_functions.calls import Call, forms_of
+from duckopt.sql_functions.external_options import take_outside_options, with_earlier_models
+from duckopt.sql_functions.groups import Group, for_each, split
+from duckopt.sql_functions.models import GROUP_BY, MODEL, Values
+from duckopt.sql_functions.results import encode_rows, rows_sql
+from duckopt.sql_functions.row_transfer import transfer_sql
+from duckopt.sql_functions.sources import SOURCE_OPTIONS, source_sql
+from duckopt.sql_functions.table_function import Options, TableFunction
+from duckopt.sqlgen.quoting import quoted
+
+Row = dict[str, Any]
+
+_OPTIONS = forms_of(all_parameters())
+_OWN_OPTIONS: Options = {GROUP_BY: "json", "metrics": "boolean"}
+_KEYS = "__duckopt_keys"
+_COLUMNS = {
+    _KEYS: "VARCHAR[]",
+    MODEL: "JSON",
+    "learner": "VARCHAR",
+    "status": "VARCHAR",
+    "n_rows": "BIGINT",
+    "n_leaves": "BIGINT",
+    "depth": "INTEGER",
+    "cp": "DOUBLE",
+    "objective": "DOUBLE",
+    "features_used": "VARCHAR[]",
+    "identifiers": "VARCHAR[]",
+    "n_rows_without_target": "BIGINT",
+    "metrics": "MAP(VARCHAR, DOUBLE)",
+    "summary": "VARCHAR",
+    GROUP_BY: "VARCHAR[]",
+}
+
+
+def _group_columns(call: Call) -> list[str]:
+    given = call.options(_OWN_OPTIONS).get(GROUP_BY)
+    if given is not None:
+        check(GROUP_BY, given, COLUMNS)
+    names = [name.lower() for name in as_names(given)]
+    if len(set(names)) < len(names):
+        raise DuckoptError(f"{GROUP_BY} names a column twice: {given}.")
+    if taken := next((name for name in names if name in (MODEL, GROUP_BY)), None):
+        raise DuckoptError(f"Rename the column {taken!r} to group by it: the result has its own.")
+    return as_names(given)
+
+
+def _plan(call: Call) -> str:
+    names = _group_columns(call)
+    source = source_sql(call) if names else ""
+    keys = [
+        f"cast_to_type({_KEYS}[{place}], (SELECT __duckopt_row.{name} "
+        f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
+        for place, name in enumerate(map(quoted, names), 1)
+    ]
+    call, guard = with_earlier_models(call, names)
+    models = rows_sql(f"({transfer_sql(call)})", _COLUMNS)
+    return guard(f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})")
+
+
+def _run(call: Call, source: Source) -> str:
+    options = call.options(_OPTIONS)
+    for_group = take_outside_options(call, options)
+    recipe = choose(source, call.arguments.get("target"), options)
+    names = [column_named(source, name) for name in _group_columns(call)]
+    is_measured = call.options(_OWN_OPTIONS).get("metrics") or False
+    check("metrics", is_measured, FLAG)
+
+    def fit(rows: Source, group: Values = (), **parameters: Any) -> Row:
+        fitted = recipe.fit(rows, **for_group(group), **parameters)
+        return _describe(fitted) | {
+            "metrics": _metrics(recipe, fitted, rows) if is_measured else None
+        }
+
+    return encode_rows(
+        _fit_groups(fit, recipe, source, names) if names else [fit(source)], _COLUMNS
+    )
+
+
+def _metrics(recipe: Recipe, fitted: Learner, rows: Source) -> dict[str, float | None]:
+    """Weights by label steer the fit, and say nothing of how much a row matters."""
+    weight = recipe.keywords["sample_weight"]
+    column = weight if isinstance(weight, str) and weight != "autobalance" else None
+    figures = fitted.evaluate(rows, sample_weight=column).to_pydict()
+    return dict(zip(figures["metric"], figures["value"], strict=True))
+
+
+def _fit_groups(
+    fit: Callable[..., Row], recipe: Recipe, source: Source, names: Sequence[str]
+) -> list[Row]:
+    """With several groups, each fit takes one thread and several fits run at once."""
+    labels, learner = _shared_labels(recipe, source), recipe.learner
+    features = recipe.keywords["features"] or source.table.columns
+    columns = [column_named(source, name) for name in features]
+    source.check_text([c for c in columns if source.table[c].type().is_string() and c not in names])
+    groups = split(source, names)
+    threads = learner.n_jobs or source.threads
+    n_jobs = threads if len(groups) == 1 else 1
+
+    def fit_group(group: Group, rows: Source) -> Row:
+        row = fit(
+            replace(rows, shared_labels=labels), group.values, n_jobs=n_jobs, show_progress=False
+        )
+        return row | {_KEYS: group.values, GROUP_BY: names}
+
+    def describe(group: Group) -> str:
+        pairs = zip(names, group.values, strict=True)
+        return ", ".join(f"{name} = {'NULL' if text is None else text}" for name, text in pairs)
+
+    return for_each(groups, fit_group, describe, threads, learner.show_progress)
+
+
+def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:
+    """The classes or treatments of the whole table, so that all groups give the same columns."""
+    given = {**recipe.targets, **recipe.keywords}
+    has_classes = recipe.learner.task == "classification"
+    names = as_names(next(iter(given.values())) if has_classes else given.get("treatments"))
+    if not names:
+        return {}
+    with open_inputs(source, {"labels": MultiColumn(names)}) as inputs:
+        rows = usable_rows(inputs)
+        return {target.name: rows.labels(target).keys for target in rows.targets["labels"]}
+
+
+def _describe(fitted: Learner) -> Row:
+    model = fitted.model_
+    return {
+        MODEL: fitted.to_json(),
+        "learner": model.learner,
+        "status": fitted.status_,
+        "n_rows": model.summary.n_rows,
+        "n_leaves": fitted.get_n_leaves(),
+        "depth": fitted.get_depth(),
+        "cp": fitted.cp_,
+        "objective": fitted.objective_,
+        "features_used": [model.features[index].name for index in model.used_features()],
+        "identifiers": model.summary.identifiers,
+        "n_rows_without_target": model.summary.n_rows_without_target,
+        "summary": str(fitted),
+    }
+
+
+FUNCTIONS = [
+    TableFunction(
+        "duckopt_train",
+        ("source", "target"),
+        {**_OPTIONS, **_OWN_OPTIONS, **SOURCE_OPTIONS},
+        _plan,
+        _run,
+    )
+]

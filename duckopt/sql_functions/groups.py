@@ -1,0 +1,66 @@
+"""Doing one piece of work per group of rows."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError
+from duckopt.fit.runner import Runner
+from duckopt.io.sources import Source, open_source
+from duckopt.io.spool import Spool
+from duckopt.sql_functions.models import Key, Values
+from duckopt.sqlgen.quoting import quoted
+
+Result = TypeVar("Result")
+
+_BATCH_ROWS = 100_000
+
+
+class Group(NamedTuple):
+    """The rows that share their keys."""
+
+    values: Values
+    rows: pa.Table
+
+
+def split(source: Source, names: Sequence[str]) -> list[Group]:
+    """The groups in the order of their keys, without those columns. One sort serves them all."""
+    assert source.relate is not None
+    table, schema = f"{quoted(source.table.get_name())} AS source", source.table.schema()
+    keys = [Key(name, schema[name].is_string()).of("source") for name in names]
+    order, texts = ", ".join(keys), ", ".join(f"CAST({key} AS VARCHAR)" for key in keys)
+    counted = f"SELECT count(*), {texts} FROM {table} GROUP BY {order} ORDER BY {order}"
+    counts = source.relate(counted).fetchall()
+    others = f"* EXCLUDE ({', '.join(map(quoted, names))})"
+    ordered = source.relate(f"SELECT {others} FROM {table} ORDER BY {order}")
+    batches = ordered.to_arrow_reader(_BATCH_ROWS)
+    spool = Spool(batches.schema)
+    for batch in batches:
+        spool.add(batch)
+    rows, starts = spool.table(), accumulate((size for size, *_ in counts), initial=0)
+    return [
+        Group(tuple(values), rows.slice(start, size))
+        for start, (size, *values) in zip(starts, counts, strict=False)
+    ]
+
+
+def for_each(
+    groups: Sequence[Group],
+    work: Callable[[Group, Source], Result],
+    describe: Callable[[Group], str],
+    n_jobs: int | None = None,
+    show_progress: bool | None = False,
+) -> list[Result]:
+    """The work's result for each group, several at a time. An error says which group it was."""
+
+    def run(group: Group) -> Result:
+        try:
+            with open_source(group.rows) as source:
+                return work(group, source)
+        except DuckoptError as error:
+            raise DuckoptError(f"In the group {describe(group)}: {error}") from None
+
+    with Runner(n_jobs, None, show_progress) as runner:
+        return runner.map(run, groups)

@@ -1,0 +1,101 @@
+"""The scalar UDFs behind the table functions.
+
+They belong to the whole database and outlive the connection that added them. So they are plain
+functions of this module, which are never freed, and they refer to no connection.
+"""
+
+import json
+import pkgutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any
+
+import duckdb
+import msgspec
+import pyarrow as pa
+
+from duckopt.errors import DuckoptError
+from duckopt.io.backends.duckdb import plain_errors
+from duckopt.io.sources import Source
+from duckopt.sql_functions import ensembles, functions, row_transfer, thread_affinity
+from duckopt.sql_functions.calls import Call
+from duckopt.sql_functions.table_function import TableFunction
+from duckopt.sqlgen.quoting import string
+
+
+@cache
+def table_functions() -> dict[str, TableFunction]:
+    """Every table function, by name."""
+    names = [module.name for module in pkgutil.iter_modules(functions.__path__)]
+    modules = [import_module(f"{functions.__name__}.{name}") for name in names]
+    return {one.name: one for module in modules for one in getattr(module, "FUNCTIONS", ())}
+
+
+def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
+    """Add the UDFs, unless the database has them."""
+    # On the connection itself, `create_function` would end the user's transaction.
+    with connection.cursor() as cursor:
+        create: Any = cursor.create_function
+        for name, function, result, has_effects in (
+            ("__duckopt_plan", _plan, "VARCHAR", False),
+            ("__duckopt_claim", _claim, "BOOLEAN", True),
+            ("__duckopt_read", _read, "VARCHAR", True),
+            ("__duckopt_send", row_transfer.send, "BOOLEAN", True),
+            ("__duckopt_walk", ensembles.walk, "DOUBLE[]", False),
+            ("__duckopt_finish", _finish, "VARCHAR", True),
+        ):
+            with suppress(duckdb.CatalogException):
+                options = {"type": "arrow", "null_handling": "special", "side_effects": has_effects}
+                create(name, function, None, result, **options)
+
+
+def _claim(tokens: pa.ChunkedArray, callers: pa.ChunkedArray) -> pa.Array:
+    return pa.array(map(thread_affinity.claim, tokens.to_pylist(), callers.to_pylist()), pa.bool_())
+
+
+def _scalar(refuse: Callable[[str], str]) -> Callable[[Callable[..., str | None]], Any]:
+    """Make a UDF of a function of one row. SQL raises its errors, with no Python trace in them."""
+
+    def decorate(function: Callable[..., str | None]) -> Any:
+        def reply(*values: Any) -> str | None:
+            try:
+                with plain_errors():
+                    return function(*values)
+            except DuckoptError as error:
+                return refuse(str(error).replace("\0", "\\0"))
+
+        @wraps(function)
+        def udf(*columns: pa.ChunkedArray) -> pa.Array:
+            return pa.array(map(reply, *(column.to_pylist() for column in columns)), pa.string())
+
+        return udf
+
+    return decorate
+
+
+@_scalar(lambda message: f"FROM query(error({string(message)}))")
+def _plan(name: str, connection: str, search_path: str, arguments: str) -> str:
+    given = {name: value for name, value in json.loads(arguments).items() if value is not None}
+    return table_functions()[name].plan(Call(name, connection, search_path, given))
+
+
+@_scalar("!{}".format)
+def _read(job: str, fingerprint: str) -> str | None:
+    call = msgspec.convert(json.loads(job), Call)
+    with row_transfer.matching_source(call, fingerprint) as source:
+        return None if source is None else _run(call, source)
+
+
+@_scalar("!{}".format)
+def _finish(job: str, spool: str, n_rows: int) -> str:
+    call = msgspec.convert(json.loads(job), Call)
+    with row_transfer.sent_source(call, spool, n_rows) as source:
+        return _run(call, source)
+
+
+def _run(call: Call, source: Source) -> str:
+    run = table_functions()[call.function].run
+    assert run is not None
+    return run(call, source)

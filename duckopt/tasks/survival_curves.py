@@ -1,0 +1,71 @@
+"""Giving each node of a survival tree its Kaplan-Meier curve, from one query."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.model.heads import SurvivalHead
+from duckopt.model.model import Model
+from duckopt.model.tree import Tree
+from duckopt.predict.sql.cases import leaf_expression
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.tasks.timeline import LifeTable, Timeline
+from duckopt_udfs.common.layout import Floats
+
+# Of the alternatives, whose curves would otherwise make up most of a model's file.
+_KEPT = 4
+
+
+def with_curves(
+    model: Model,
+    training: TrainingData,
+    timeline: Timeline,
+    n_points: int,
+    horizons: Sequence[float] | None,
+) -> Model:
+    """The model with curves at the times of death, or at about `n_points` of them."""
+    [tree] = model.trees
+    counts = timeline.count(leaf_expression(training.columns, tree))
+    whole = counts.table()
+    horizons = _round_quartiles(whole) if horizons is None else horizons
+    # The last death before each horizon stays, so that those outputs are exact.
+    died = whole.times[whole.deaths > 0]
+    before = np.searchsorted(died, horizons, "right")
+    times = np.union1d(whole.death_quantiles(n_points), died[before[before > 0] - 1])
+    nodes, ends = list(tree.nodes), tree.ends()
+    for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
+        table = counts.table(index, ends[index] - 1)
+        if not len(table.times):
+            # In a refit, a node that no row reaches predicts as its parent does.
+            nodes[index] = replace(node, scores=nodes[path[-1][0]].scores)
+            continue
+        survival = table.survival()
+        expected = np.diff(np.r_[0.0, table.times, timeline.last]) @ np.r_[1.0, survival]
+        curve = table.step(survival, times, 1.0).tolist()
+        nodes[index] = replace(node, scores=(node.scores[0], float(expected), 1.0, *curve))
+    head = SurvivalHead(tuple(times.tolist()), tuple(horizons))
+    hazard = whole.step(whole.hazard(), times, 0.0)
+    others = [
+        _proportional(one, times, hazard, timeline.last) for one in model.alternatives[:_KEPT]
+    ]
+    trees = (replace(tree, nodes=tuple(nodes)),)
+    return replace(model, heads=(head,), trees=trees, alternatives=tuple(others))
+
+
+def _proportional(tree: Tree, times: Floats, hazard: Floats, last: float) -> Tree:
+    """An alternative, which is only read, with the curves that its ratios imply: no query."""
+    nodes, spans = [], np.diff(np.r_[0.0, times, last])
+    for node in tree.nodes:
+        curve = np.r_[1.0, np.exp(-node.scores[0] * hazard)]
+        scores = (node.scores[0], float(spans @ curve), *curve.round(3).tolist())
+        nodes.append(replace(node, scores=scores))
+    return Tree(tuple(nodes))
+
+
+def _round_quartiles(table: LifeTable) -> list[float]:
+    """The quartiles of the follow-up, to two digits."""
+    upto = np.cumsum(table.exits)
+    quartiles = table.times[np.searchsorted(upto, np.array([0.25, 0.5, 0.75]) * upto[-1])]
+    rounded = sorted({float(f"{time:.2g}") for time in quartiles})
+    return [int(time) if time.is_integer() else time for time in rounded]

@@ -1,1 +1,0 @@
-"""Training: from cells to a finished tree."""

@@ -1,0 +1,112 @@
+"""`duckopt train`, `predict`, `evaluate` and `sql`."""
+
+import json
+import subprocess
+import sys
+
+import duckdb
+import pytest
+from click.testing import CliRunner
+
+import duckopt
+from duckopt.cli import main
+from paths import assert_same
+
+QUICK = ["--max-depth", "2", "--cp", "0.01", "--ls-num-tree-restarts", "4"]
+
+
+def run(*arguments, code=0, **named):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **named)
+    assert result.exit_code == code, result.output
+    return result.stderr if code else result.stdout
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, penguins_path):
+    path = tmp_path_factory.mktemp("model") / "tree.json"
+    assert "Gentoo" in run("train", penguins_path, "--target", "species", *QUICK, "-o", path)
+    return path
+
+
+def test_train_gives_pythons_model(model, penguins_path):
+    tree = duckopt.OptimalTreeClassifier(max_depth=2, cp=0.01, ls_num_tree_restarts=4)
+    assert duckopt.read_json(model).to_json() == tree.fit(penguins_path, "species").to_json()
+
+
+def test_csv_options_reach_every_command_and_other_columns_come_back_as_typed(tmp_path):
+    rows, tree = tmp_path / "rows.csv", tmp_path / "tree.json"
+    others = ["007;1e5;31/01/24", "+44;1.50;2024", "12345678901234567890;0x1F; a "]
+    cells = zip(others, ["1,5", "2,5", "?"], ["No", "Yes", "Yes"], strict=True)
+    rows.write_text("a;b;c;x;y\n" + "".join(";".join(row) + "\n" for row in cells))
+    options = ["--decimal-separator", ",", "--nullstr", "?"]
+    run("train", rows, "--target", "y", "--features", "x", *QUICK, *options, "-o", tree)
+    printed = [line.split(",") for line in run("predict", tree, rows, *options).splitlines()[1:]]
+    assert [";".join(line[:3]) for line in printed] == others
+    assert [line[5] for line in printed] == ["No", "Yes", "Yes"]
+    assert json.loads(run("evaluate", tree, rows, *options, "--format", "json"))["accuracy"] == 1
+    assert "nullstr" in run("predict", tree, rows, *options[:2], code=1)
+
+
+def test_evaluate_prints_pythons_figures(model, penguins_path, tmp_path):
+    table = duckopt.read_json(model).evaluate(penguins_path).to_pylist()
+    printed = run("evaluate", model, penguins_path, "--format", "csv").splitlines()
+    assert printed == ["metric,value", *(f"{row['metric']},{row['value']}" for row in table)]
+    with duckdb.connect(database := tmp_path / "shop.duckdb") as con:
+        con.read_csv(str(penguins_path)).create("birds")
+    assert "344" in run("evaluate", model, "birds", "--database", database).splitlines()[2]
+
+
+def test_scoring_a_file_compiles_nothing(model, penguins_path, tmp_path):
+    script = """if True:
+        import sys
+        from duckopt.cli import main
+        main(standalone_mode=False)
+        assert not {"numba", "sklearn"} & set(sys.modules)"""
+    output = tmp_path / "scored.parquet"
+    subprocess.check_call(
+        [sys.executable, "-c", script, "predict", model, penguins_path, "-o", output]
+    )
+    scored = duckdb.read_parquet(str(output))
+    assert scored.aggregate("count(leaf_id), max(year)").fetchall() == [(344, 2009)]
+
+
+def test_sql_comes_from_an_option_a_file_or_standard_input(penguins_path, tmp_path):
+    database, script = tmp_path / "shop.duckdb", tmp_path / "fit.sql"
+    script.write_text(f"""CREATE TABLE m AS FROM duckopt_train('{penguins_path}', 'species',
+        max_depth := 1, cp := 0); -- one split;""")
+    assert run("sql", database, "-f", script) == ""
+    shown = run("sql", database, "-c", "SELECT model, n_rows, NULL AS n FROM m")
+    assert shown.splitlines()[:3] == [
+        "model  n_rows  n",
+        "-----  ------  ----",
+        "{...}  344     NULL",
+    ]
+    query = "SELECT count(*) AS n, ';' AS n FROM duckopt_rules('m')"
+    assert run("sql", database, "--read-only", "--format", "csv", input=query) == "n,n\n2,;\n"
+    assert "first 2 rows" in run("sql", "-c", "FROM range(3)", "--max-rows", 2)
+    assert len(run("sql", "-c", "FROM range(25000)", "--format", "csv").splitlines()) == 25_001
+
+
+def test_sql_stops_at_a_mistake_and_names_it(tmp_path):
+    script = "CREATE TABLE a (x INT); FROM duckopt_train('a', 'x', maxdepth := 2); DROP TABLE a"
+    message = run("sql", database := tmp_path / "shop.duckdb", "-c", script, code=1)
+    assert "'maxdepth'. Did you mean 'max_depth'?" in message
+    assert run("sql", database, "--format", "csv", "-c", "SHOW TABLES") == "name\na\n"
+
+
+@pytest.mark.parametrize("command", ["predict", "explain"])
+@pytest.mark.parametrize("rows", ["true", "false"])
+@pytest.mark.parametrize("sql_nodes", [0, 10**6])
+def test_a_forest_streams_the_columns_of_its_sql(
+    penguins_path, tmp_path, con, monkeypatch, command, rows, sql_nodes
+):
+    monkeypatch.setattr("duckopt.predict.batches._SQL_NODES", sql_nodes)
+    options = ["--learner", "forest", "--n-estimators", 2, "--max-depth", 2]
+    run("train", penguins_path, "--target", "species", *options, "-o", model := tmp_path / "f.json")
+    source, scored = tmp_path / "rows.parquet", tmp_path / "scored.parquet"
+    con.sql(f"FROM '{penguins_path}' WHERE {rows}").write_parquet(str(source))
+    run(command, model, source, "-o", scored)
+    query = run("export", model, "--source", source, *["--reasons"] * (command == "explain"))
+    assert_same(
+        con.sql(f"FROM '{scored}'").to_arrow_table(), con.sql(query).to_arrow_table().to_pydict()
+    )

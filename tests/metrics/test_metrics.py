@@ -1,0 +1,99 @@
+"""`evaluate` and `score` against scikit-learn's metrics."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize_scalar
+from sklearn import metrics
+
+import duckopt
+
+
+def figures(learner, *arguments, **named):
+    return dict(zip(*learner.evaluate(*arguments, **named).to_pydict().values(), strict=True))
+
+
+@pytest.fixture(scope="module")
+def rows():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.random(400), "b": rng.random(400), "w": rng.random(400) + 0.1})
+    return frame.assign(amount=np.maximum(3 * frame.a + frame.b + rng.normal(size=400), 0))
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+@pytest.mark.parametrize("weight", [None, "w"])
+def test_classification_metrics_equal_scikit_learns(rows, n_classes, weight):
+    rows = rows.assign(y=pd.qcut(rows.amount, n_classes, labels=False).map("c{}".format))
+    tree = duckopt.OptimalTreeClassifier(max_depth=2, cp=0, minbucket=60)
+    tree.fit(rows, "y", features=["a", "b"])
+    w = {"sample_weight": rows[weight] if weight else None}
+    predicted, shares = tree.predict(rows), tree.predict_proba(rows)
+    average = {"pos_label": "c1"} if n_classes == 2 else {"average": "macro"}
+    precision, recall, f1, _ = metrics.precision_recall_fscore_support(
+        rows.y, predicted, **{"average": "binary"} | average, zero_division=0, **w
+    )
+    ranked = shares[:, 1] if n_classes == 2 else shares
+    expected = {
+        "n_rows": 400,
+        "accuracy": metrics.accuracy_score(rows.y, predicted, **w),
+        "balanced_accuracy": metrics.balanced_accuracy_score(rows.y, predicted, **w),
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
+        "auc": metrics.roc_auc_score(rows.y, ranked, multi_class="ovr", **w),
+        "log_loss": metrics.log_loss(rows.y, shares, **w),
+        "brier": metrics.brier_score_loss(rows.y, shares, **w),
+    }
+    if n_classes == 2:
+        false, true, _ = metrics.roc_curve(rows.y, ranked, pos_label="c1", **w)
+        expected["ks"] = np.abs(true - false).max()
+    assert figures(tree, rows, sample_weight=weight) == pytest.approx(expected)
+    assert tree.score(rows, "y", weight, criterion="auc") == pytest.approx(expected["auc"])
+
+
+def test_regression_metrics_equal_scikit_learns(rows):
+    tree = duckopt.OptimalTreeRegressor(max_depth=2, cp=0, minbucket=40)
+    tree.fit(rows, "amount", features=["a", "b"])
+    y, predicted, w = rows.amount, tree.predict(rows), {"sample_weight": rows.w}
+    assert figures(tree, rows, sample_weight="w") == pytest.approx(
+        {
+            "n_rows": 400,
+            "r2": metrics.r2_score(y, predicted, **w),
+            "rmse": metrics.root_mean_squared_error(y, predicted, **w),
+            "mae": metrics.mean_absolute_error(y, predicted, **w),
+            "mean_error": np.average(predicted - y, weights=rows.w),
+        }
+    )
+    tweedie = metrics.d2_tweedie_score(y, predicted, power=1.5, **w)
+    assert tree.score(rows, None, "w", criterion="tweedie") == pytest.approx(tweedie)
+
+    def hinge(value):
+        epsilon = tree.get_params().get("hinge_epsilon") or 0
+        return np.average(np.maximum(np.abs(y - value) - epsilon, 0), weights=rows.w)
+
+    saved = 1 - hinge(predicted) / minimize_scalar(hinge).fun
+    assert tree.score(rows, None, "w", criterion="hinge") == pytest.approx(saved, rel=1e-6)
+
+
+def test_an_unseen_class_is_an_error_and_one_class_leaves_the_auc_open():
+    tree = duckopt.OptimalTreeClassifier(max_depth=1, cp=0, costs={"a": {"b": 5}})
+    tree.fit({"x": [1, 2, 3, 4], "y": list("aabb")}, "y")
+    found = figures(tree, {"x": [1, 4, 4, 1, 1], "y": ["a", "a", "new", "a", None]})
+    assert (found["n_rows"], found["accuracy"], found["mean_cost"]) == (4, 0.5, 1.5)
+    assert found["auc"] is None
+
+
+def test_a_single_leaf_has_metrics():
+    rows = {"x": [1, 2, 3, 4], "y": [True, True, True, False]}
+    found = figures(duckopt.OptimalTreeClassifier(max_depth=0, cp=0).fit(rows, "y"), rows)
+    assert (found["accuracy"], found["auc"], found["ks"]) == (0.75, 0.5, 0)
+
+
+@pytest.mark.parametrize("name", ["RandomForestRegressor", "GradientBoostingClassifier"])
+def test_an_ensemble_has_the_same_metrics_from_arrays_as_from_sql(rows, name, monkeypatch):
+    matrix, y = rows[["a", "b"]].to_numpy(), rows.amount.to_numpy().round().clip(0, 2).astype(int)
+    fitted = getattr(duckopt, name)(n_estimators=4, max_depth=2).fit(matrix, y)
+    from_arrays = figures(fitted, matrix, y, rows.w)
+    # As on another engine, which scores a small ensemble itself.
+    monkeypatch.setattr("duckopt.metrics.base.DUCKDB", None)
+    assert figures(fitted, matrix, y, rows.w) == pytest.approx(from_arrays)

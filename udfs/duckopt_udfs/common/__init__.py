@@ -1,0 +1,1 @@
+"""The data layout, losses and arithmetic that all kernels share."""

@@ -1,0 +1,1 @@
+"""Growing greedy trees on binned rows."""

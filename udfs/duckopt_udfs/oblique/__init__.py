@@ -1,0 +1,1 @@
+"""Fitting hyperplane splits."""

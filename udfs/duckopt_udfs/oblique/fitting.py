@@ -1,0 +1,211 @@
+"""Moving a hyperplane on a sheet: by Newton steps on a smooth loss, and by exact scans.
+
+A cell with margin m on the side that it prefers costs its regret times sqrt(1 + m^2) - m, which is
+convex like the logistic loss, or times 1 - m / sqrt(1 + m^2), which is bounded like the true loss
+and becomes it as the weights grow. A ridge on the weights keeps it from following single cells.
+"""
+
+import math
+
+import numpy as np
+
+from duckopt_udfs._numba.jit import inline, kernel, reassociated
+from duckopt_udfs.common.algebra import add_scaled, assign, dot, factorise, fill, solve
+from duckopt_udfs.common.formula_workspace import SAMPLE, SCAN_BINS, DesignMatrix
+from duckopt_udfs.common.layout import Floats
+
+# In units of a typical cell's regret.
+_RIDGE, _LEAST_GAIN, NEGLIGIBLE = 0.05, 0.02, 1e-7
+_HALF = SCAN_BINS // 2
+
+
+@kernel
+def project(design: DesignMatrix, weights: Floats, margins: Floats) -> None:
+    """Write the margins of the first `len(margins)` cells."""
+    fill(margins, weights[0])
+    for slot in range(1, len(weights)):
+        if weights[slot] != 0.0:
+            add_scaled(margins, weights[slot], design.columns[slot])
+
+
+@reassociated
+def _loss_along(design: DesignMatrix, count: int, length: float, is_convex: bool) -> float:
+    pulls, margins, steps, total = design.pulls, design.margins, design.steps, 0.0
+    for position in range(count):
+        margin, pull = margins[position] + length * steps[position], pulls[position]
+        root = math.sqrt(1.0 + margin * margin)
+        total += abs(pull) * root - pull * margin if is_convex else -pull * margin / root
+    return total
+
+
+@reassociated
+def _differentiate(design: DesignMatrix, count: int, is_convex: bool) -> float:
+    """Write each cell's downhill slope in `steps`, and its curvature. Returns the sum of those."""
+    pulls, margins, slopes, curvatures = (
+        design.pulls,
+        design.margins,
+        design.steps,
+        design.curvatures,
+    )
+    total = 0.0
+    for position in range(count):
+        margin, pull = margins[position], pulls[position]
+        inverse = 1.0 / math.sqrt(1.0 + margin * margin)
+        bell = inverse * inverse * inverse
+        slopes[position] = pull - abs(pull) * margin * inverse if is_convex else pull * bell
+        curvatures[position] = abs(pull) * bell
+        total += abs(pull) * bell
+    return total
+
+
+@kernel
+def _factorise_hessian(design: DesignMatrix, count: int, curvature: float) -> None:
+    """Estimate the Hessian from cells drawn at even steps of their summed curvature."""
+    n_slots, places, roots = design.size[0], design.places, design.sample[0]
+    stride = curvature / (SAMPLE + 4 * n_slots) + 1e-300
+    running, size = 0.0, 0
+    for position in range(count):
+        running += design.curvatures[position]
+        if running >= stride:
+            places[size], roots[size] = position, math.sqrt(running)
+            running, size = 0.0, size + 1
+    for slot in range(n_slots):
+        own, column = design.sample[slot][:size], design.columns[slot]
+        if slot and design.is_on[slot]:
+            for index in range(size):
+                own[index] = roots[index] * column[places[index]]
+        for other in range(slot + 1):
+            are_on = design.is_on[slot] and design.is_on[other]
+            design.factor[slot, other] = dot(own, design.sample[other]) if are_on else 0.0
+        design.factor[slot, slot] += _RIDGE + 1e-5 * curvature / n_slots
+    factorise(design.factor, n_slots)
+
+
+@kernel
+def _value_along(
+    design: DesignMatrix, weights: Floats, count: int, length: float, is_convex: bool
+) -> float:
+    size = 0.0
+    for slot in range(1, len(weights)):
+        weight = weights[slot] + length * design.direction[slot]
+        size += weight * weight
+    return _loss_along(design, count, length, is_convex) + 0.5 * _RIDGE * size
+
+
+@kernel
+def smooth(
+    design: DesignMatrix, weights: Floats, count: int, n_steps: int, is_convex: bool
+) -> float:
+    """Improve the weights that are on, for the first `count` cells. Returns the smooth loss."""
+    direction, margins, steps = (
+        design.direction[: len(weights)],
+        design.margins[:count],
+        design.steps,
+    )
+    project(design, weights, margins)
+    fill(direction, 0.0)
+    fill(steps[:count], 0.0)
+    value = _value_along(design, weights, count, 0.0, is_convex)
+    for _ in range(n_steps):
+        _factorise_hessian(design, count, _differentiate(design, count, is_convex))
+        for slot in range(len(weights)):
+            slope = dot(steps[:count], design.columns[slot]) if design.is_on[slot] else 0.0
+            direction[slot] = slope - _RIDGE * weights[slot] * (slot > 0)
+        solve(design.factor, direction)
+        project(design, direction, steps[:count])
+        length, least, trial, factor = 0.0, value, 1.0 if is_convex else 2.0, 2.0
+        for attempt in range(6):
+            found = _value_along(design, weights, count, trial, is_convex)
+            if found < least:
+                length, least = trial, found
+            elif length:
+                break
+            elif attempt == 0:
+                factor = 0.35
+            trial *= factor
+        if not length:
+            break
+        add_scaled(weights, length, direction)
+        add_scaled(margins, length, steps)
+        gain, value = value - least, least
+        if gain < _LEAST_GAIN:
+            break
+    return value
+
+
+@reassociated
+def mean_margin(design: DesignMatrix) -> float:
+    """The mean size of the margins, with outliers counting little."""
+    total = 0.0
+    for position in range(design.size[1]):
+        total += math.sqrt(abs(design.margins[position]))
+    return float((total / design.size[1]) ** 2 + 1e-100)
+
+
+@reassociated
+def _place_crossings(design: DesignMatrix, column: Floats, reach: float) -> float:
+    """Bin the step at which each cell changes side. Returns the regret before all of them."""
+    pulls, margins, changes, places = design.pulls, design.margins, design.steps, design.places
+    regret = 0.0
+    for position in range(design.size[1]):
+        margin, rate, pull = margins[position], column[position], pulls[position]
+        ahead = -margin if rate > 0.0 else margin
+        share = ahead / (reach * abs(rate) + abs(margin) + 1e-300)
+        places[position] = np.int32(_HALF + (_HALF - 1e-9) * share)
+        changes[position] = -pull if rate > 0.0 else pull if rate < 0.0 else 0.0
+        regret += pull if rate > 0.0 or (rate == 0.0 and margin <= 0.0) else 0.0
+    return regret
+
+
+@kernel
+def scan(design: DesignMatrix, weights: Floats, slot: int) -> float:
+    """Move one weight to its best value, given the margins, and update them. Returns the regret.
+
+    Each cell changes side at one value of the weight, so a running sum scores all values. Bins
+    stand in for a sort. They span all numbers, and hold about a cell each near the present value.
+    """
+    count, bins = design.size[1], design.bins
+    reach = mean_margin(design) * min(0.5, 400.0 / count)
+    regret = _place_crossings(design, design.columns[slot], reach)
+    fill(bins, 0.0)
+    for position in range(count):
+        bins[design.places[position]] += design.steps[position]
+    first, last, least = 0, 0, np.inf
+    for edge in range(1, SCAN_BINS):
+        regret += bins[edge - 1]
+        if regret < least - NEGLIGIBLE:
+            first, last, least = edge, edge, regret
+        elif last == edge - 1 and regret < least + NEGLIGIBLE:
+            last = edge
+    share = (0.5 * (first + last) - _HALF) / _HALF
+    step = reach * share / (1.0 - abs(share))
+    weights[slot] += step
+    add_scaled(design.margins[:count], step, design.columns[slot])
+    return least
+
+
+@inline
+def shift(design: DesignMatrix, weights: Floats) -> float:
+    """Give a plane its best offset. Returns its regret."""
+    project(design, weights, design.margins[: design.size[1]])
+    return scan(design, weights, 0)
+
+
+@kernel
+def leave_out_missing(design: DesignMatrix, weights: Floats) -> float:
+    """Set the pulls, with none for cells that lack a plane's input. Returns their regret."""
+    pulls, regret = design.pulls[: design.size[1]], 0.0
+    assign(pulls, design.regrets)
+    for slot in range(1, len(weights)):
+        if weights[slot] != 0.0 and design.harms[slot] >= 0.0:
+            for position in range(len(pulls)):
+                if design.absences[slot, position]:
+                    regret += pulls[position]
+                    pulls[position] = 0.0
+    return regret
+
+
+@kernel
+def judge(design: DesignMatrix, weights: Floats) -> float:
+    """`shift`, with the cells that lack an input on their better side."""
+    return min(leave_out_missing(design, weights), 0.0) + shift(design, weights)

@@ -1,0 +1,1 @@
+"""The local search and its moves."""

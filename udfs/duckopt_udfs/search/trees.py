@@ -1,0 +1,348 @@
+"""Walking, copying, summing and pruning heap-ordered trees."""
+
+import numpy as np
+
+from duckopt_udfs._numba.jit import inline, kernel, reassociated, view
+from duckopt_udfs.common.formula_workspace import FormulaWorkspace
+from duckopt_udfs.common.layout import (
+    COMPLEXITY,
+    LANES,
+    LEAF,
+    MISSING_SIDE,
+    NO_FEATURE,
+    PLANE,
+    ROOT,
+    THRESHOLD,
+    Cells,
+    Floats,
+    Formulas,
+    Indices,
+    Ints,
+    Loss,
+    Problem,
+    Rules,
+    Scratch,
+    Span,
+    Tree,
+)
+from duckopt_udfs.common.losses import apply_limits, fill_costs
+from duckopt_udfs.common.random import scramble
+from duckopt_udfs.linear.leaf_models import fit_nodes
+
+# A cell's signature is uniform on 32 bits. Changing k cells moves a node's by k such variances.
+_SIGNATURE_VARIANCE = 2.0**64 / 12
+_SHARE_WORTH_A_NEW_SEARCH = 0.02
+
+
+@inline
+def depth_of(node: int) -> int:
+    """The number of splits above a node."""
+    depth = 0
+    while node > ROOT:
+        node >>= 1
+        depth += 1
+    return depth
+
+
+@view
+def members(span: Span) -> Indices:
+    """The cells of a span, in the order of the first feature."""
+    return span.lists[0][span.start : span.stop]  # type: ignore[no-any-return]
+
+
+@reassociated
+def _side_of_plane(inputs: Floats, plane: Floats) -> int:
+    value = 0.0
+    for index in range(len(inputs)):
+        value += plane[index] * inputs[index] if plane[index] != 0.0 else 0.0
+    if value != value:
+        return int(plane[MISSING_SIDE])
+    return 1 if value > plane[THRESHOLD] else 0
+
+
+@inline
+def side_of(cells: Cells, tree: Tree, node: int, cell: int) -> int:
+    """0 if the node's split sends the cell to the lower child, 1 if to the upper."""
+    return _side_of(cells, cells.formulas, tree, node, cell)
+
+
+@inline
+def _side_of(cells: Cells, formulas: Formulas | None, tree: Tree, node: int, cell: int) -> int:
+    if formulas is not None and tree.nodes[node]["feature"] == PLANE:
+        return _side_of_plane(formulas.inputs[cell], tree.planes[node])
+    feature = np.uint64(tree.nodes[np.uint64(node)]["feature"])
+    code = cells.codes[feature, cell]
+    if code < cells.n_free[feature]:
+        return int(np.int64(tree.sides[node, code]))
+    return 1 if code > tree.nodes[np.uint64(node)]["cut"] else 0
+
+
+@inline
+def find_leaf(cells: Cells, tree: Tree, node: int, cell: int) -> int:
+    """The leaf below `node` that the cell reaches."""
+    while tree.nodes[np.uint64(node)]["feature"] != LEAF:
+        node = 2 * node + side_of(cells, tree, node, cell)
+    return node
+
+
+@inline
+def add_cell(cells: Cells, cell: int, sums: Floats) -> None:
+    """Add a cell's entries to a vector of sums."""
+    for index in range(len(cells.slots)):
+        sums[cells.slots[index, cell]] += cells.values[index, cell]
+
+
+@inline
+def linearized_cost(cells: Cells, cell: int, gradients: Floats) -> float:
+    """A cell's cost at a leaf's prices."""
+    cost = 0.0
+    for index in range(len(cells.slots)):
+        cost += gradients[cells.slots[index, cell]] * cells.values[index, cell]
+    return cost
+
+
+@inline
+def complexity(tree: Tree, node: int) -> float:
+    """How many penalties a node's split pays."""
+    return float(tree.planes[node, COMPLEXITY]) if tree.nodes[node]["feature"] == PLANE else 1.0
+
+
+@inline
+def is_forced(rules: Rules, node: int) -> bool:
+    """Whether the user chose this node's feature."""
+    return node == ROOT and rules.root_feature != NO_FEATURE
+
+
+@kernel
+def list_nodes(tree: Tree, top: int, out: Ints) -> int:
+    """Write a subtree's nodes level by level, and return their number."""
+    out[0] = top
+    count, done = 1, 0
+    while done < count:
+        node = out[done]
+        done += 1
+        if tree.nodes[node]["feature"] != LEAF:
+            out[count], out[count + 1] = 2 * node, 2 * node + 1
+            count += 2
+    return count
+
+
+@kernel
+def copy_node(source: Tree, node: int, target: Tree, place: int) -> None:
+    """Copy one node with its split and sums."""
+    target.nodes[place] = source.nodes[node]
+    for index in range(source.sums.shape[1]):
+        target.sums[place, index] = source.sums[node, index]
+    for code in range(source.sides.shape[1]):
+        target.sides[place, code] = source.sides[node, code]
+    for index in range(source.planes.shape[1]):
+        target.planes[place, index] = source.planes[node, index]
+    for regressor in range(source.models.shape[2]):
+        for index in range(source.models.shape[1]):
+            target.models[place, index, regressor] = source.models[node, index, regressor]
+
+
+@kernel
+def copy_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) -> None:
+    """Copy a subtree to `place`. Within one tree it may only move up."""
+    top_depth = depth_of(top)
+    for index in range(list_nodes(source, top, nodes)):
+        node = nodes[index]
+        copy_node(source, node, target, node + ((place - top) << (depth_of(node) - top_depth)))
+
+
+@kernel
+def move_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) -> None:
+    """Copy a subtree to another depth, where the search must visit all of it again."""
+    copy_subtree(source, top, target, place, nodes)
+    for index in range(list_nodes(target, place, nodes)):
+        record = target.nodes[nodes[index]]
+        record["settled"] = record["searched"] = False
+
+
+@kernel
+def swap_children(tree: Tree, top: int, nodes: Ints) -> None:
+    """Let a split's two subtrees change places. Node 0, which no tree uses, is the go-between."""
+    nodes[0] = 2 * top
+    count, done = 1, 0
+    while done < count:
+        node = nodes[done]
+        done += 1
+        twin = node + (1 << (depth_of(node) - depth_of(2 * top)))
+        # Below a leaf lies garbage, which must not read as a split.
+        splits = (tree.nodes[node]["feature"] != LEAF, tree.nodes[twin]["feature"] != LEAF)
+        if splits[0] != splits[1]:
+            sprout(tree, twin if splits[0] else node)
+        if splits[0] or splits[1]:
+            nodes[count], nodes[count + 1] = 2 * node, 2 * node + 1
+            count += 2
+        copy_node(tree, node, tree, 0)
+        copy_node(tree, twin, tree, node)
+        copy_node(tree, 0, tree, twin)
+
+
+@kernel
+def make_leaf(tree: Tree, node: int) -> None:
+    """Turn a node into a leaf that the search has yet to visit."""
+    record = tree.nodes[node]
+    record["feature"] = LEAF
+    record["cost"] = record["leaf_cost"]
+    record["settled"] = record["searched"] = record["fresh"] = False
+    # A split sets only the sides of codes that it sees. The rest must not depend on earlier jobs.
+    for code in range(tree.sides.shape[1]):
+        tree.sides[node, code] = 0
+
+
+@inline
+def sprout(tree: Tree, node: int) -> None:
+    """Give a split two new leaves."""
+    make_leaf(tree, 2 * node)
+    make_leaf(tree, 2 * node + 1)
+
+
+@kernel
+def tally(cells: Cells, loss: Loss, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """Send the cells `rows` down from `top`, and give every node its sums and its leaf cost."""
+    nodes = scratch.nodes[: list_nodes(tree, top, scratch.nodes)]
+    for node in nodes:
+        record = tree.nodes[node]
+        # The old signature waits in `cost`, which `prune` is about to overwrite.
+        record["cost"] = record["signature"]
+        record["size"] = record["signature"] = 0
+        record["floor"] = 0.0
+        for index in range(tree.sums.shape[1]):
+            tree.sums[node, index] = 0.0
+    for cell in rows:
+        leaf = np.uint64(find_leaf(cells, tree, top, cell))
+        record = tree.nodes[leaf]
+        record["size"] += 1
+        record["signature"] += np.int64(scramble(np.uint64(cell + 1))) >> 32
+        record["floor"] += cells.lower_bounds[cell]
+        add_cell(cells, cell, tree.sums[leaf])
+    for position in range(len(nodes) - 1, -1, -1):
+        _finish_node(tree, nodes[position], top)
+    for start in range(0, len(nodes), LANES):
+        _cost_as_leaves(loss, scratch, tree, nodes[start : start + LANES])
+    _cost_as_models(cells, loss, scratch.formula_workspace, tree, nodes, rows)
+
+
+@inline
+def _cost_as_models(
+    cells: Cells,
+    loss: Loss,
+    formula_workspace: FormulaWorkspace | None,
+    tree: Tree,
+    nodes: Ints,
+    rows: Indices,
+) -> None:
+    if formula_workspace is not None and tree.models.shape[2]:
+        for cell in rows:
+            formula_workspace.leaf_workspace.leaves[cell] = find_leaf(cells, tree, nodes[0], cell)
+        fit_nodes(cells, loss, formula_workspace.leaf_workspace, tree, nodes, rows)
+
+
+@inline
+def _finish_node(tree: Tree, node: int, top: int) -> None:
+    """Note whether a node's cells have changed, and add it to its parent."""
+    record = tree.nodes[node]
+    if record["signature"] != record["cost"]:
+        record["settled"] = False
+        drift = np.float64(record["signature"] - record["searched_signature"])
+        if drift * drift > _SHARE_WORTH_A_NEW_SEARCH * record["size"] * _SIGNATURE_VARIANCE:
+            record["searched"] = False
+    if node != top:
+        parent = tree.nodes[node >> 1]
+        parent["size"] += record["size"]
+        parent["signature"] += record["signature"]
+        parent["floor"] += record["floor"]
+        parent["settled"] &= record["settled"]
+        for index in range(tree.sums.shape[1]):
+            tree.sums[node >> 1, index] += tree.sums[node, index]
+
+
+@inline
+def _cost_as_leaves(loss: Loss, scratch: Scratch, tree: Tree, nodes: Ints) -> None:
+    lanes = scratch.lanes
+    for lane in range(len(nodes)):
+        for index in range(tree.sums.shape[1]):
+            lanes.sums[index, lane] = tree.sums[nodes[lane], index]
+    fill_costs(loss, lanes, len(nodes))
+    apply_limits(loss, lanes, len(nodes))
+    for lane in range(len(nodes)):
+        record = tree.nodes[nodes[lane]]
+        record["leaf_cost"] = lanes.costs[lane] if record["size"] else np.inf
+        record["cost"] = record["leaf_cost"]
+
+
+@kernel
+def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
+    """Cost a tallied subtree from the bottom up, dropping splits that do not pay or lie too deep.
+
+    A split with a child too small for a leaf gives way to its other child. Cells then take new
+    paths, so the return value says whether the subtree needs another tally.
+    """
+    nodes = scratch.nodes
+    count = list_nodes(tree, top, nodes)
+    for position in range(count):
+        node = nodes[position]
+        if tree.nodes[node]["feature"] == LEAF or is_forced(rules, node):
+            continue
+        for child in range(2 * node, 2 * node + 2):
+            stunted = tree.nodes[child ^ 1]["leaf_cost"] == np.inf
+            if stunted and tree.nodes[child]["feature"] != LEAF:
+                move_subtree(tree, child, tree, node, nodes)
+                return True
+    for position in range(count - 1, -1, -1):
+        node = nodes[position]
+        record = tree.nodes[node]
+        record["cost"] = record["leaf_cost"]
+        if node >> rules.max_depth:
+            record["feature"] = LEAF
+        elif record["feature"] != LEAF:
+            cost = tree.nodes[2 * node]["cost"] + tree.nodes[2 * node + 1]["cost"]
+            cost += rules.penalty * complexity(tree, node)
+            if cost < record["leaf_cost"] or (is_forced(rules, node) and cost < np.inf):
+                record["cost"] = cost
+            else:
+                record["feature"] = LEAF
+    return False
+
+
+@kernel
+def recost(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """Make a tallied subtree valid on its cells `rows`, and cost it."""
+    while prune(problem.rules, scratch, tree, top):
+        tally(problem.cells, problem.loss, scratch, tree, top, rows)
+
+
+@inline
+def evaluate(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """`tally`, then `recost`."""
+    tally(problem.cells, problem.loss, scratch, tree, top, rows)
+    recost(problem, scratch, tree, top, rows)
+
+
+@kernel
+def partition(
+    cells: Cells, tree: Tree, node: int, span: Span, target: Indices, spare: Indices
+) -> int:
+    """Divide a span by a node's split, keeping each list sorted. `target` may be the span's lists.
+
+    `spare` has shape (2, cell). Returns where the upper child starts.
+    """
+    sides, uppers = spare[0], spare[1]
+    for cell in members(span):
+        sides[cell] = side_of(cells, tree, node, cell)
+    n_lower = np.uint64(0)
+    for feature in range(len(target)):
+        lowers = target[feature][span.start : span.stop]
+        n_lower, n_upper = np.uint64(0), np.uint64(0)
+        for cell in span.lists[feature][span.start : span.stop]:
+            side = np.uint64(sides[cell])
+            lowers[n_lower] = uppers[n_upper] = cell
+            n_lower += np.uint64(1) - side
+            n_upper += side
+        rest = lowers[np.int64(n_lower) :]
+        for position in range(len(rest)):
+            rest[position] = uppers[position]
+    return span.start + int(np.int64(n_lower))
