@@ -5,6 +5,7 @@ import numpy as np
 from duckopt.model.heads import ClassHead
 from duckopt.model.tree import Node
 from duckopt.tasks.rows import Labels, Target
+from duckopt.tasks.statistics import auc
 from duckopt.tasks.task import Statistic, Task, Term
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import Floats, Ints
@@ -69,7 +70,10 @@ class Classification(Task):
     def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
         if criterion != "auc":
             return None
-        return 1 - mean_auc(self._shares(fitted), held[:, : self.n_classes])
+        held = held[:, : self.n_classes]
+        by_class = zip(self._shares(fitted).T, held.T, strict=True)
+        areas = np.array([auc(shares, own, held.sum(axis=1) - own) for shares, own in by_class])
+        return 0.5 if np.isnan(areas).all() else 1 - float(areas[~np.isnan(areas)].mean())
 
     def _shares(self, sums: Floats) -> Floats:
         weights = sums[:, : self.n_classes]
@@ -79,17 +83,3 @@ class Classification(Task):
         """The first of the best classes. Rounding keeps the last digits of a sum from deciding."""
         costs = -shares if self._costs is None else shares @ self.matrix().T
         return np.asarray(np.round(costs, 12).argmin(axis=1))
-
-
-def mean_auc(shares: Floats, weights: Floats) -> float:
-    """The area under the ROC curve of each class against the rest, averaged over those present.
-
-    Both arrays have a row per group of equal predictions, and a column per class.
-    """
-    areas = []
-    for scores, own in zip(shares.T, weights.T, strict=True):
-        ranks = np.unique(scores, return_inverse=True)[1]
-        hits, misses = np.bincount(ranks, own), np.bincount(ranks, weights.sum(axis=1) - own)
-        if hits.sum() > 0 and misses.sum() > 0:
-            areas.append(hits @ (np.cumsum(misses) - misses / 2) / (hits.sum() * misses.sum()))
-    return float(np.mean(areas)) if areas else 0.5

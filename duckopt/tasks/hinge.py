@@ -13,6 +13,7 @@ from duckopt.model.tree import Node
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import Expression, Rows, Target
+from duckopt.tasks.statistics import weighted_median
 from duckopt.tasks.task import Statistic, Term
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import Floats, Ints
@@ -93,9 +94,5 @@ class Hinge(Regression):
 
 def best_constant(values: Floats, weights: Floats, epsilon: float) -> tuple[float, float]:
     """The middle of the best f for some targets, and its loss: a median of them moved both ways."""
-    ends = np.r_[values - epsilon, values + epsilon]
-    order = np.argsort(ends)
-    passed = np.cumsum(np.r_[weights, weights][order]) / (2 * weights.sum())
-    first, last = np.searchsorted(passed, [0.5 - 1e-12, 0.5 + 1e-12])
-    best = float(ends[order[first]] + ends[order[last]]) / 2
+    best = weighted_median(np.r_[values - epsilon, values + epsilon], np.r_[weights, weights])
     return best, float(weights @ np.maximum(np.abs(values - best) - epsilon, 0))

@@ -1,6 +1,5 @@
 """Regression: a leaf sums the weight and the target, and predicts the mean."""
 
-import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError
@@ -8,6 +7,7 @@ from duckopt.model.heads import ValueHead
 from duckopt.model.tree import Node
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows, Target, number
+from duckopt.tasks.statistics import tweedie_loss, tweedie_saturated
 from duckopt.tasks.task import Statistic, Task, Term
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import Floats
@@ -91,13 +91,8 @@ class Tweedie(Regression):
                 f"The Tweedie deviance needs {'positive' if power == 2 else 'no negative'} "
                 f"targets, but column {target.name!r} holds {self.scale.low:g}."
             )
-        self._power, value = power, self._scaled
-        log = ibis.greatest(value, double(1e-300)).ln()
-        if power in (1, 2):
-            saturated = value * log if power == 1 else -log
-        else:
-            saturated = value ** double(2 - power) / double((1 - power) * (2 - power))
-        self.statistics += (Statistic(saturated, is_searched=False),)
+        self._power = power
+        self.statistics += (Statistic(tweedie_saturated(self._scaled, power), is_searched=False),)
 
     def terms(self, criterion: str) -> list[Term]:
         if criterion != "tweedie":
@@ -111,12 +106,6 @@ class Tweedie(Regression):
         if criterion != "tweedie":
             return super().held_out_loss(fitted, held, criterion)
         least = max(_LEAST_MEAN * self.scale.mean / self.scale.unit, 1e-300)
-        mean, power = np.maximum(self._values(fitted), least), self._power
-        weight, target = held[:, _WEIGHT], held[:, _SCALED]
-        if power == 1:
-            own = weight * mean - target * (np.log(mean) + 1)
-        elif power == 2:
-            own = weight * (np.log(mean) - 1) + target / mean
-        else:
-            own = mean ** (1 - power) * (weight * mean / (2 - power) + target / (power - 1))
-        return np.asarray(own + held[:, _SATURATED])
+        mean = np.maximum(self._values(fitted), least)
+        loss = tweedie_loss(held[:, _SCALED], mean, self._power, held[:, _WEIGHT])
+        return np.asarray(loss + held[:, _SATURATED])

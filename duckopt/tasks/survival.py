@@ -14,6 +14,7 @@ from duckopt.model.heads import SurvivalHead
 from duckopt.model.tree import Node
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression
+from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Minimum, Statistic, Task, Term
 from duckopt.tasks.timeline import Timeline
 from duckopt_udfs.common import losses
@@ -121,8 +122,8 @@ class Survival(Task):
             )
         if criterion == LOCAL:
             ratio = (fitted[:, _DEATHS] + _PRIOR) / (fitted[:, _EXPOSURE] + _PRIOR)
-            surprise = ratio * held[:, _EXPOSURE] - held[:, _DEATHS] * (1 + np.log(ratio))
-            return np.asarray(surprise + held[:, _SATURATED])
+            loss = tweedie_loss(held[:, _DEATHS], ratio, 1, held[:, _EXPOSURE])
+            return np.asarray(loss + held[:, _SATURATED])
         start = self._starts[criterion]
         dead, alive = (start + side + 2 * np.arange(len(self._grid)) for side in range(2))
         chance = (fitted[:, dead] + _PRIOR) / (fitted[:, dead] + fitted[:, alive] + 2 * _PRIOR)
