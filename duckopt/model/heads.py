@@ -1,9 +1,17 @@
-"""Heads: what a run of a model's scores means, and the output columns that it gives."""
+"""Heads: what a run of a model's scores means, and the output columns that it gives.
+
+Every head has `target`, `labels`, `label_type`, `link`, `costs`, `maximize` and `infix`, so no
+caller needs to know its class. Those that are constant for a kind of head are not saved.
+"""
 
 from bisect import bisect_right
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import Level, Record
@@ -30,7 +38,38 @@ def label_text(label: Level) -> str:
     return str(label).lower() if isinstance(label, bool) else str(label)
 
 
-class ValueHead(Record, frozen=True, tag_field="kind", tag="value"):
+class _Head(Record, frozen=True, tag_field="kind"):
+    """The defaults of all heads."""
+
+    # Whether the score outputs are the probabilities of classes.
+    is_classification: ClassVar[bool] = False
+    # The score that a monotonic constraint orders.
+    monotonic_score: ClassVar[int] = 0
+
+    def main_scores(self) -> range:
+        """The score outputs that say what is predicted: one, or one per class or treatment."""
+        return range(1)
+
+    def with_formulas(self, is_logarithmic: bool = False) -> Self:
+        """The head of linear leaves, whose scores are log-odds or may be a value's logarithm."""
+        return self
+
+    def faults(self) -> Iterator[str]:
+        """What is wrong with a head that was read from a file."""
+        yield from ()
+
+
+class _NumericHead(_Head, frozen=True):
+    """A head that chooses no class or treatment."""
+
+    labels: ClassVar[tuple[Level, ...]] = ()
+    label_type: ClassVar[str] = "float64"
+    costs: ClassVar[tuple[tuple[float, ...], ...]] = ()
+    maximize: ClassVar[bool] = True
+    infix: ClassVar[str] = ""
+
+
+class ValueHead(_NumericHead, frozen=True, tag="value"):
     """One score: the predicted number, or its logarithm."""
 
     target: str
@@ -43,8 +82,11 @@ class ValueHead(Record, frozen=True, tag_field="kind", tag="value"):
     def outputs(self) -> list[Output]:
         return [Output(f"predicted_{self.target}", 0)]
 
+    def with_formulas(self, is_logarithmic: bool = False) -> Self:
+        return replace(self, link="exp") if is_logarithmic else self
 
-class ClassHead(Record, frozen=True, tag_field="kind", tag="class"):
+
+class ClassHead(_Head, frozen=True, tag="class"):
     """A score per class: its probability, or an input to softmax. `logistic` has one score.
 
     The choice is the likeliest class, or the cheapest by `costs[true][predicted]`. Ties go to the
@@ -59,6 +101,10 @@ class ClassHead(Record, frozen=True, tag_field="kind", tag="class"):
     # Tells one task's probabilities from another's.
     infix: str = ""
 
+    maximize: ClassVar[bool] = True
+    is_classification: ClassVar[bool] = True
+    monotonic_score: ClassVar[int] = -1
+
     @property
     def width(self) -> int:
         return 1 if self.link == "logistic" else len(self.labels)
@@ -68,8 +114,22 @@ class ClassHead(Record, frozen=True, tag_field="kind", tag="class"):
         shares = [Output(name, index) for index, name in enumerate(names)]
         return [Output(f"predicted_{self.target}", None), *shares]
 
+    def main_scores(self) -> range:
+        return range(1, 2) if len(self.labels) == 2 else range(len(self.labels))
 
-class TreatmentHead(Record, frozen=True, tag_field="kind", tag="treatment"):
+    def with_formulas(self, is_logarithmic: bool = False) -> Self:
+        return replace(self, link="softmax")
+
+    def faults(self) -> Iterator[str]:
+        yield from _label_faults(self.labels, self.label_type)
+        size = len(self.labels)
+        if self.costs and [len(row) for row in self.costs] != [size] * size:
+            yield "its costs are not one per pair of classes"
+        if self.link == "logistic" and size != 2:
+            yield "a logistic head needs two classes"
+
+
+class TreatmentHead(_Head, frozen=True, tag="treatment"):
     """A score per treatment: its outcome. The choice is the treatment to prescribe."""
 
     label_type: LabelType
@@ -77,6 +137,11 @@ class TreatmentHead(Record, frozen=True, tag_field="kind", tag="treatment"):
     maximize: bool
     # For a policy that estimated its own rewards, the column of the treatments that were given.
     observed_in: str | None = None
+
+    target: ClassVar[str] = "treatment"
+    link: ClassVar[str] = "identity"
+    costs: ClassVar[tuple[tuple[float, ...], ...]] = ()
+    infix: ClassVar[str] = ""
 
     @property
     def width(self) -> int:
@@ -87,13 +152,22 @@ class TreatmentHead(Record, frozen=True, tag_field="kind", tag="treatment"):
         outcomes = [Output(name, index) for index, name in enumerate(names)]
         return [Output("prescribed_treatment", None), *outcomes]
 
+    def main_scores(self) -> range:
+        return range(len(self.labels))
 
-class SurvivalHead(Record, frozen=True, tag_field="kind", tag="survival"):
+    def faults(self) -> Iterator[str]:
+        return _label_faults(self.labels, self.label_type)
+
+
+class SurvivalHead(_NumericHead, frozen=True, tag="survival"):
     """The hazard ratio, and with a curve: the expected time, 1, and survival after each time."""
 
     times: tuple[float, ...] = ()
     horizons: tuple[int | float, ...] = ()
     has_curve: bool = True
+
+    target: ClassVar[str] = "hazard"
+    link: ClassVar[str] = "identity"
 
     @property
     def width(self) -> int:
@@ -115,6 +189,24 @@ class SurvivalHead(Record, frozen=True, tag_field="kind", tag="survival"):
     def at(self, time: float) -> Output:
         """The probability of surviving beyond a time."""
         return Output(f"survival_at_{time}", 2 + bisect_right(self.times, time))
+
+
+def _label_faults(labels: tuple[Level, ...], label_type: str) -> Iterator[str]:
+    if not labels or len(set(labels)) < len(labels):
+        yield "its labels are missing or repeated"
+    if not all(_is_label(label, label_type) for label in labels):
+        yield f"a label is not of type {label_type}"
+
+
+def _is_label(label: Level, label_type: str) -> bool:
+    if label_type == "date":
+        return isinstance(label, str) and bool(date.fromisoformat(label))
+    if label_type.startswith("decimal"):
+        return isinstance(label, str) and Decimal(label).is_finite()
+    if "int" in label_type:
+        bits, signed = int(label_type.partition("int")[2]), label_type.startswith("int")
+        return type(label) is int and -signed * 2 ** (bits - 1) <= label < 2 ** (bits - signed)
+    return type(label) is {"string": str, "boolean": bool}.get(label_type, float)
 
 
 Head = ValueHead | ClassHead | TreatmentHead | SurvivalHead
