@@ -1,15 +1,12 @@
 """Turning an Ibis expression into text: Ibis's compiler, and what duckopt adds to it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import ibis
-import ibis.expr.datashape as ds
-import ibis.expr.datatypes as dt
 import ibis.expr.operations as ops
-import sqlglot
 import sqlglot.expressions as sge
 from ibis.backends.sql import compilers
 from ibis.backends.sql.compilers.base import SQLGlotCompiler
@@ -20,37 +17,10 @@ from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.literals import double
 from duckopt.sqlgen.quoting import exponent_text
 from duckopt.sqlgen.select_except import hide_by_joins, hide_by_subqueries
+from duckopt.sqlgen.templates import Template
+from duckopt.sqlgen.types import Table
 
-# No name or level can hold this character.
-_GAP = "\0"
 _FINITE = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
-_LINE_BREAK = re.compile(r"\n *")
-
-
-class Template(ops.Value):  # type: ignore[misc]
-    """SQL as a format string. `{i[0]}` is a part's SQL, and `{i[1]}` what follows its `BLANK`."""
-
-    text: str
-    parts: tuple[ops.Value, ...]
-    dtype: dt.DataType
-
-    shape = ds.columnar
-
-
-class Blank(ops.Value):  # type: ignore[misc]
-    """The place of a number in a template's part."""
-
-    dtype = dt.float64
-    shape = ds.scalar
-
-
-BLANK = Blank().to_expr()
-
-
-class _SparkOptions(ibis.config.Config):  # type: ignore[misc]
-    """Ibis's compiler reads these, but only its backend sets them, and that needs pyspark."""
-
-    treat_nan_as_null: bool = False
 
 
 def compile_sql(
@@ -71,15 +41,41 @@ def compile_sql(
     elif dialect.hides_by == "subquery":
         hide_by_subqueries(query)
     for node in reversed(list(query.find_all(sge.Var))):
-        if "parts" in node.args:
-            text = node.this if pretty else _LINE_BREAK.sub(" ", node.this)
-            line_break = Generator.SENTINEL_LINE_BREAK if pretty else "\n"
-            node.set("this", _fill(text, node.args.pop("parts"), compiler.dialect, line_break))
+        if "template" in node.args:
+            line_break = Generator.SENTINEL_LINE_BREAK if pretty else None
+            node.set("this", node.args.pop("template").fill(node.args.pop("parts"), line_break))
     sql = str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
     # `literal` takes this apart in strings, but nothing can in a name.
-    if dialect.name == "pyspark" and (found := re.search(r"\$\{\S+?\}", sql)):
-        raise DuckoptError(f"Spark would replace {found[0]} in a column's name. Rename it.")
+    if dialect.name == "pyspark" and (variable := re.search(r"\$\{\S+?\}", sql)):
+        raise DuckoptError(f"Spark would replace {variable[0]} in a column's name. Rename it.")
     return sql
+
+
+def compile_over(table: Table, result: Table, source: str, dialect: Dialect, pretty: bool) -> str:
+    """The SQL of a stack of projections of the placeholder `table`, over the FROM item `source`.
+
+    Ibis lists the columns that it knows. The real table may have more, so each level selects `*`.
+    """
+
+    def select_all(query: sge.Select) -> None:
+        selects, known = list(query.find_all(sge.Select)), dict.fromkeys(table.columns)
+        for select in reversed(selects):
+            added = [one for one in select.expressions if one.output_name not in known]
+            staged = [name for name in known if name not in result.columns and select is query]
+            known |= dict.fromkeys(one.output_name for one in added)
+            hidden = [sge.column(name, quoted=True) for name in staged]
+            select.set("expressions", [sge.Star(except_=hidden or None), *added])
+        text = source.replace("\n", Generator.SENTINEL_LINE_BREAK) if pretty else source
+        selects[-1].args["from_"].this.set("this", sge.Var(this=text))
+
+    return compile_sql(result, dialect, edit=select_all, pretty=pretty)
+
+
+def group_by_each(query: Any) -> None:
+    """An `edit` that makes each key a grouping set. A row has NULL in all keys but its own."""
+    keys = query.expressions[: len(query.args["group"].expressions)]
+    sets = [sge.Tuple(expressions=[key.unalias().copy()]) for key in keys]
+    query.set("group", sge.Group(grouping_sets=[sge.GroupingSets(expressions=sets)]))
 
 
 def number_sql(value: int | float, dialect: Dialect) -> str:
@@ -99,35 +95,29 @@ def _double_sql(dialect: Dialect) -> str:
     return str(cast.sql(compiler.dialect)).replace("1.5", "{}")
 
 
-def _fill(text: str, parts: Sequence[Any], dialect: Any, line_break: str = "\n") -> str:
-    """A template's SQL. `line_break` stands for those in its parts' names and strings."""
-    written = (part.sql(dialect).replace("\n", line_break) for part in parts)
-    return text.format(*(part.split(_GAP) for part in written))
-
-
-def _visit_template(compiler: Any, op: Any, *, text: str, parts: Any, dtype: Any) -> Any:
-    """How the user's own backend compiles a template."""
-    sql = _fill(_LINE_BREAK.sub(" ", text), parts, compiler.dialect)
-    # sqlglot may indent what follows a line break, unless it knows that to be in a string.
-    return sqlglot.parse_one(sql, compiler.dialect) if "\n" in sql else sge.Var(this=sql)
-
-
-# Ibis's compilers find the rule for an operation by its name.
-SQLGlotCompiler.visit_Template = _visit_template
-SQLGlotCompiler.visit_Blank = lambda compiler, op: sge.Var(this=_GAP)
-
-
 @cache
 def _compiler(dialect: Dialect) -> Any:
-    if dialect.name == "pyspark" and ibis.options.pyspark is None:
-        ibis.options.pyspark = _SparkOptions()
+    """A subclass of Ibis's compiler for a dialect."""
+    base = type(getattr(compilers, dialect.name).compiler)
 
-    class Compiler(type(getattr(compilers, dialect.name).compiler)):  # type: ignore[misc]
-        def visit_Template(self, op: Any, *, text: str, parts: Any, dtype: Any) -> Any:
-            # A Var prints only `this`, and edits still find the columns in its parts.
-            node = sge.Var(this=text)
-            node.set("parts", list(parts))
-            return node
+    class Compiler(base):  # type: ignore[misc, valid-type]
+        def visit_InValues(self, op: Any, *, value: Any, options: Any) -> Any:
+            if not isinstance(op, Template):
+                return super().visit_InValues(op, value=value, options=options)
+            if not options:
+                return sge.Var(this=value.fill(()))
+            # Filled in last, so that rewrites still find the columns in its parts.
+            return sge.Var(template=value, parts=list(options))
+
+        def visit_Field(self, op: Any, **arguments: Any) -> Any:
+            # Spark's rule reads an option that only its backend defines, which needs pyspark.
+            is_spark = dialect.name == "pyspark" and ibis.options.pyspark is None
+            return (SQLGlotCompiler if is_spark else base).visit_Field(self, op, **arguments)
+
+        def visit_NonNullLiteral(self, op: Any, *, value: Any, dtype: Any) -> Any:
+            if dialect.name == "pyspark" and ibis.options.pyspark is None and dtype.is_floating():
+                return None
+            return super().visit_NonNullLiteral(op, value=value, dtype=dtype)
 
         def visit_Cast(self, op: Any, *, arg: Any, to: Any) -> Any:
             text = op.arg.value if isinstance(op.arg, ops.Literal) and to.is_float64() else None

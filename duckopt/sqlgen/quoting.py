@@ -3,6 +3,12 @@
 import re
 from functools import cache
 
+from duckopt.files import has_table_ending
+
+_SQLGLOT_NAMES = {"pyspark": "spark"}
+_PART = r'("(?:[^"]|"")+"|[^".]+)'
+_PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")
+
 
 def is_plain(name: str) -> bool:
     """Whether a name can stand in SQL without quotes."""
@@ -14,11 +20,32 @@ def identifier(name: str) -> str:
     return name if is_plain(name) else quoted(name)
 
 
-def quoted(name: str) -> str:
+def quoted(name: str, dialect: str = "duckdb") -> str:
     """A name in quotes."""
     from sqlglot import exp
 
-    return exp.to_identifier(name, quoted=True).sql("duckdb")
+    return exp.to_identifier(name, quoted=True).sql(_SQLGLOT_NAMES.get(dialect, dialect))
+
+
+def table_sql(name: str, dialect: str = "duckdb") -> str:
+    """A table's name, with dots between catalog, schema and table, as SQL. It never becomes code.
+
+    Plain words stay unquoted, so that each engine folds their case in its own way.
+    """
+    match = _PARTS.fullmatch(name)
+    if not match or has_table_ending(name) or name.lower().endswith(".json"):
+        return quoted(name, dialect)
+    from sqlglot import exp
+
+    names = [
+        exp.to_identifier(_unquoted(part), quoted=not is_plain(part))
+        for part in filter(None, match.groups())
+    ]
+    return ".".join(one.sql(_SQLGLOT_NAMES.get(dialect, dialect)) for one in names)
+
+
+def _unquoted(part: str) -> str:
+    return part[1:-1].replace('""', '"') if part.startswith('"') else part
 
 
 def string(text: str) -> str:

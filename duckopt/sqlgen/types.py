@@ -7,6 +7,7 @@ from duckopt.sqlgen.dialects import Dialect
 
 # Ibis has no annotations that mypy can use.
 Table = Any
+Value = Any
 
 IBIS_TYPES: dict[FeatureType, str] = {
     "integer": "int64",

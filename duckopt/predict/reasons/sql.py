@@ -6,7 +6,6 @@ from typing import Any
 
 import ibis
 import ibis.expr.operations as ops
-from sqlglot import exp
 
 from duckopt.model.heads import LabelledHead
 from duckopt.model.model import LEAF_ID, Model
@@ -96,7 +95,7 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
 
 
 def explaining_sql(
-    model: Model, source: exp.Expression, dialect: Dialect, request: Request, **more: str
+    model: Model, source: Any, dialect: Dialect, request: Request, **more: str
 ) -> str:
     """The SELECT that gives `explain_table` of a table that is not at hand, with `more` columns."""
     table = placeholder_table(model, **more)

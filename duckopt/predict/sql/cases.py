@@ -10,8 +10,10 @@ from duckopt.model.splits import Split, Threshold, features_of
 from duckopt.model.tree import Node, Tree
 from duckopt.predict.formulas import Vector, departs
 from duckopt.predict.sql.columns import TableRows
-from duckopt.sqlgen.compiler import BLANK, Template, number_sql
+from duckopt.sqlgen.compiler import number_sql
+from duckopt.sqlgen.expressions import expression_key
 from duckopt.sqlgen.literals import double, integer
+from duckopt.sqlgen.templates import SLOT, template
 
 Result = TypeVar("Result", bound=Hashable)
 
@@ -107,12 +109,12 @@ class _TemplateWriter(_Writer):
 
     def __init__(self, rows: TableRows, render: Callable[[Any], Vector]) -> None:
         super().__init__(rows, render)
-        self._parts: dict[Any, int] = {}
+        self._parts: dict[Hashable, tuple[int, Vector]] = {}
         self._blanks: dict[tuple[int, bool, bool], int] = {}
         self._example: Any = None
 
     def _place(self, part: Vector) -> int:
-        return self._parts.setdefault(part.op(), len(self._parts))
+        return self._parts.setdefault(expression_key(part), (len(self._parts), part))[0]
 
     def _is_bare(self, split: Split) -> TypeGuard[Threshold]:
         """Whether a split only compares a number."""
@@ -123,7 +125,7 @@ class _TemplateWriter(_Writer):
         if not self._is_bare(split):
             return f"{{{self._place(super().test(split, stays))}[0]}}"
         if (key := (split.feature, split.missing_upper, stays)) not in self._blanks:
-            condition = departs(self._rows, replace(split, value=BLANK))
+            condition = departs(self._rows, replace(split, value=SLOT))
             self._blanks[key] = self._place(_negated(condition, stays))
         place = self._blanks[key]
         return f"{{{place}[0]}}{number_sql(split.value, self._rows.dialect)}{{{place}[1]}}"
@@ -141,7 +143,8 @@ class _TemplateWriter(_Writer):
         return f"CASE{whens}{line}  ELSE {default}{line}END"
 
     def finish(self, whole: str) -> Vector:
-        return Template(whole, tuple(self._parts), self._render(self._example).type()).to_expr()
+        parts = [part for _, part in self._parts.values()]
+        return template(whole, parts, self._render(self._example).type(), self._rows.dialect)
 
 
 def _negated(condition: Vector, is_negated: bool) -> Vector:

@@ -16,6 +16,8 @@ from duckopt.predict.formulas import Vector
 from duckopt.predict.sql.cases import case_expression, leaf_expression
 from duckopt.predict.sql.columns import TableRows
 from duckopt.sqlgen.dialects import Dialect, builtin
+from duckopt.sqlgen.expressions import extend as extend
+from duckopt.sqlgen.expressions import project as project
 from duckopt.sqlgen.literals import double, is_among, literal
 from duckopt.sqlgen.types import Table
 
@@ -168,17 +170,3 @@ def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") 
     ]
     values += scores[starts[-1] :]
     return extend(staged, table.columns, dict(zip(names, values, strict=True)))
-
-
-def extend(table: Table, kept: Sequence[str], added: dict[str, Vector]) -> Table:
-    """Some of a table's columns, and new ones."""
-    return project(table, {name: ops.Field(table.op(), name).to_expr() for name in kept} | added)
-
-
-def project(table: Table, columns: dict[str, Vector], where: Vector | None = None) -> Table:
-    """`Table.select` and `filter`, without their walk over every node of each column."""
-    values = {name: one.op() for name, one in columns.items()}
-    if where is None:
-        return ops.Project(table.op(), values).to_expr()
-    selected = ops.Project(table.op(), values | {"where": where.op()}).to_expr()
-    return ops.Filter(selected.op(), (selected["where"].op(),)).to_expr()

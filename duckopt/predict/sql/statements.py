@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import ibis
 from sqlglot import exp
@@ -11,7 +12,7 @@ from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Feature
 from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.predict.sql.compiler import CLASH, output_names, score_table
-from duckopt.sqlgen.compiler import compile_sql
+from duckopt.sqlgen.compiler import compile_over
 from duckopt.sqlgen.dialects import DUCKDB, Dialect, dialect_named
 from duckopt.sqlgen.quoting import is_plain, string
 from duckopt.sqlgen.types import IBIS_TYPES, Table
@@ -70,9 +71,7 @@ def features_read(*models: Model) -> list[Feature]:
     return list({feature.name: feature for feature in used}.values())
 
 
-def scoring_sql(
-    model: Model, source: exp.Expression, dialect: Dialect, prefix: str = "", **more: str
-) -> str:
+def scoring_sql(model: Model, source: Any, dialect: Dialect, prefix: str = "", **more: str) -> str:
     """The SELECT that adds the model's outputs to the columns of `source`, which has `more`."""
     table = placeholder_table(model, **more)
     scored = score_table(model, table, dialect, prefix)
@@ -80,24 +79,12 @@ def scoring_sql(
 
 
 def widened_sql(
-    table: Table, scored: Table, source: exp.Expression, dialect: Dialect, *, pretty: bool = False
+    table: Table, scored: Table, source: Any, dialect: Dialect, *, pretty: bool = False
 ) -> str:
     """A stack of projections over the placeholder `table`, as SQL over `source`."""
-
-    def widen(query: exp.Select) -> None:
-        """Ibis lists the columns that it knows. The real table may have more."""
-        selects, known = list(query.find_all(exp.Select)), dict.fromkeys(table.columns)
-        for select in reversed(selects):
-            added = [one for one in select.expressions if one.output_name not in known]
-            staged = [name for name in known if name not in scored.columns and select is query]
-            known |= dict.fromkeys(one.output_name for one in added)
-            hidden = [exp.column(name, quoted=True) for name in staged]
-            select.set("expressions", [exp.Star(except_=hidden or None), *added])
-        placeholder, real = selects[-1].args["from_"].this, source.copy()
-        real.set("alias", placeholder.args["alias"])
-        placeholder.replace(real)
-
-    return compile_sql(scored, dialect, edit=widen, pretty=pretty)
+    if not isinstance(source, str):
+        source = source.sql("spark" if dialect.name == "pyspark" else dialect.name)
+    return compile_over(table, scored, source, dialect, pretty)
 
 
 def verbatim(query: str) -> exp.Expression:
