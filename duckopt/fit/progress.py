@@ -13,7 +13,7 @@ from duckopt.io.sources import Source
 _POLL_SECONDS = 0.2
 
 
-def shown(source: Source, note: Callable[[str], None]) -> Source:
+def with_progress(source: Source, note: Callable[[str], None]) -> Source:
     """The same source, which calls `note` with each query's number and progress while it runs."""
     numbers = itertools.count(1)
 

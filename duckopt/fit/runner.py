@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from duckopt.fit.progress import shown
+from duckopt.fit.progress import with_progress
 from duckopt.io.sources import Source
 
 Item = TypeVar("Item")
@@ -46,9 +45,7 @@ class Runner:
     def __enter__(self) -> "Runner":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self.halt[0] = self.abort[0] = 1
         self._pool.shutdown(cancel_futures=True)
         if self._bar is not None:
@@ -58,7 +55,7 @@ class Runner:
         """Keep within the threads of the user's connection, and show the source's passes."""
         if self._takes_all_cores and source.threads:
             self.n_threads = min(self.n_threads, source.threads)
-        return source if self._bar is None else shown(source, self._note)
+        return source if self._bar is None else with_progress(source, self._note)
 
     def _note(self, text: str) -> None:
         self._bar.set_postfix_str(text, refresh=False)
@@ -88,7 +85,7 @@ class Runner:
             self._bar.update(0)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Apply a function to every item. The calling thread only waits, so it hears Ctrl-C."""
+        """Apply a function to every item. The calling thread only waits, so Ctrl-C reaches it."""
         results: dict[int, Result] = {}
         queue = iter(range(len(items)))
 

@@ -1,14 +1,14 @@
 """The loss of every node's formulas, row by row, for criteria that moments do not give."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import replace as changed
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from duckopt.fit.optimal.leaf_models import Part, parts_of
-from duckopt.model.heads import Head, LabelledHead
+from duckopt.model.heads import Head
 from duckopt.model.model import Model, Summary
 from duckopt.model.schema import Input
 from duckopt.model.serial import FORMAT_VERSION
@@ -22,12 +22,13 @@ from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import floats, group, staged
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import integer, literal
+from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Task, is_negligible
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import TINY, Floats
 
 
-class Formulas(NamedTuple):
+class FormulaTree(NamedTuple):
     """A tree whose nodes have formulas, and what it takes to read them."""
 
     tree: Tree
@@ -55,7 +56,7 @@ def with_losses(tree: Tree, task: Task, sums: Floats, costs: Floats) -> Tree:
 
 
 def formula_losses(
-    training: TrainingData, task: Task, cells: CellTable | None, fitted: Formulas
+    training: TrainingData, task: Task, cells: CellTable | None, fitted: FormulaTree
 ) -> Floats:
     """Each node's cost as a leaf, from exact cells or else by a query per level."""
     depths = np.array([len(path) for path in fitted.tree.paths()])
@@ -69,7 +70,9 @@ def formula_losses(
         pairs = zip(fitted.tree.nodes, depths >= depth, strict=True)
         cut = Tree(tuple(replace(node, split=None) if is_end else node for node, is_end in pairs))
         model = replace(blank, trees=(cut,), inputs=fitted.inputs)
-        level = _query(training, task, model) if cells is None else _add_up(cells, task, model)
+        level = (
+            _from_query(training, task, model) if cells is None else _from_cells(cells, task, model)
+        )
         costs[depths == depth] = level[depths == depth]
     return costs
 
@@ -79,13 +82,13 @@ def statistic_of(task: Task, part: Part) -> int:
     return int(np.searchsorted(task.offsets, task.searched[part.slots[0]], "right")) - 1
 
 
-def _add_up(cells: CellTable, task: Task, model: Model) -> Floats:
+def _from_cells(cells: CellTable, task: Task, model: Model) -> Floats:
     scorer, costs = ArrayScorer(model, cells.rows), np.zeros(len(cells))
     for index, (part, head) in enumerate(zip(parts_of(task), model.heads, strict=True)):
         own = statistic_of(task, part)
         outcome = _Outcome(
             list(scorer.scores(index).T),
-            scorer.choices(index) if isinstance(head, LabelledHead) else None,
+            scorer.choices(index) if head.labels else None,
             cells.slots[own] - task.offsets[own],
             cells.values[own] / cells.weights,
         )
@@ -95,7 +98,7 @@ def _add_up(cells: CellTable, task: Task, model: Model) -> Floats:
     return totals.astype(np.float64)
 
 
-def _query(training: TrainingData, task: Task, model: Model) -> Floats:
+def _from_query(training: TrainingData, task: Task, model: Model) -> Floats:
     """Scores, then probabilities, then losses, each in its own SELECT to keep the SQL short."""
     algebra, [tree], starts = training.columns, model.trees, model.starts()
     scorer = TableScorer(model, training.rows.table, training.source.dialect)
@@ -107,14 +110,14 @@ def _query(training: TrainingData, task: Task, model: Model) -> Floats:
         own = [rows.table[f"raw{score}"] for score in range(*starts[index : index + 2])]
         linked = formulas.link(algebra, head, own)
         columns |= {f"score{index}_{score}": one for score, one in enumerate(linked)}
-        if isinstance(head, LabelledHead):
+        if head.labels:
             options = list(map(integer, range(len(head.labels))))
             columns[f"choice{index}"] = formulas.choose(algebra, head, own, options)
     table, costs = project(rows.table, columns), []
-    rows, named = (
-        changed(rows, table=table, weight=None if rows.weight is None else table.weight),
-        {name: table[name] for name in columns},
+    rows = dataclasses.replace(
+        rows, table=table, weight=None if rows.weight is None else table.weight
     )
+    named = {name: table[name] for name in columns}
     for index, part in enumerate(parts_of(task)):
         own_index = statistic_of(task, part)
         levels = task.all_statistics[own_index].levels
@@ -135,7 +138,7 @@ def _query(training: TrainingData, task: Task, model: Model) -> Floats:
 def _cost(
     rows: Algebra, log: Callable[[Vector], Vector], task: Task, part: Part, outcome: _Outcome
 ) -> Vector:
-    """A row's cost per unit of weight, as `duckopt_udfs.linear.leaf_models.price_by_model` has it."""
+    """A row's loss per unit of weight. The kernels' `loss_by_model` is its twin for cells."""
     (scores, choice, label, target), number, term = outcome, rows.number, part.term
 
     def pick(position: Vector, options: Sequence[Vector]) -> Vector:
@@ -152,23 +155,12 @@ def _cost(
         cost = rows.cases([(choice == label, number(0))], number(1))
     elif term.kind == losses.COST_MATRIX:
         table = task.matrix()[int(term.parameter) :][: len(scores), : len(scores)].tolist()
-        cost = pick(choice, [pick(label, list(map(number, gradients))) for gradients in table])
+        cost = pick(choice, [pick(label, list(map(number, costs))) for costs in table])
     elif term.kind == losses.TWEEDIE:
-        cost = _deviance(rows, log(rows.greatest([own, number(TINY)])), target, term.parameter)
+        cost = tweedie_loss(target, rows.greatest([own, number(TINY)]), term.parameter)
     else:
         cost = own * (own - number(2) * target)
     if term.kind == losses.PRESCRIPTION:
         prescribed = rows.cases([(choice == label, target)], pick(choice, scores))
         cost = number(term.parameter) * prescribed + number(1 - term.parameter) * cost
     return number(term.scale) * cost
-
-
-def _deviance(rows: Algebra, log_mean: Vector, target: Vector, power: float) -> Vector:
-    """Half the Tweedie deviance, less the task's omitted loss."""
-    one = rows.number(1)
-    if power == 1:
-        return rows.exp(log_mean) - target * (log_mean + one)
-    if power == 2:
-        return log_mean - one + target * rows.exp(-log_mean)
-    rising = rows.exp(log_mean) / rows.number(2 - power) + target / rows.number(power - 1)
-    return rows.exp(rows.number(1 - power) * log_mean) * rising

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.fit.finalize.formula_losses import Formulas, formula_losses, with_losses
+from duckopt.fit.finalize.formula_losses import FormulaTree, formula_losses, with_losses
 from duckopt.fit.optimal.leaf_models import (
     LeafModels,
     Part,
@@ -43,12 +43,12 @@ def fit_formulas(
     is_filled = sums[:, COUNT] > 0
     read = tree.nearest_nonempty(is_filled.tolist())
     models = _Models(task, tree.add_up(moments)[read])
-    rows = models.shorten(task.omitted_loss(sums[read]))
+    rows = models.rounded(task.omitted_loss(sums[read]))
     tree = replace(tree, nodes=tuple(map(with_formulas, tree.nodes, rows)))
     errors, penalties = models.errors() * is_filled, models.penalties() * is_filled
     if any(part.term.kind != losses.SQUARED for part in parts_of(task)):
         errors = formula_losses(
-            training, task, cells, Formulas(tree, task.heads, task.linear.inputs)
+            training, task, cells, FormulaTree(tree, task.heads, task.linear.inputs)
         )
     return with_losses(tree, task, sums, errors + penalties)
 
@@ -79,9 +79,8 @@ class _Models:
         for part in (one for one in self._parts if one.is_numeric):
             own = self._models[:, part.slots]
             fitted = np.einsum("ngij,ngj->ngi", self._grams, own)
-            errors += part.error_scale * (own * (fitted - 2 * self._moments[:, part.slots])).sum(
-                (1, 2)
-            )
+            squares = own * (fitted - 2 * self._moments[:, part.slots])
+            errors += part.error_scale * squares.sum(axis=(1, 2))
         return errors
 
     def penalties(self) -> Floats:
@@ -90,40 +89,36 @@ class _Models:
         total = sum(part.error_scale * sizes[:, part.slots].sum(axis=1) for part in self._parts)
         return np.asarray(total * (self._rules.total_weight or self._weights))
 
-    def shorten(self, omitted: Floats) -> Floats:
+    def rounded(self, omitted: Floats) -> Floats:
         """Round the models, and give them in the user's units: (node, score, 1 + input)."""
         spare = _ERROR_SHARE * np.maximum(omitted + self.errors(), 0) / self._weights
-        found = []
+        formulas = []
         for part in self._parts:
             share = spare / max(part.error_scale, TINY) / len(self._parts)
-            reach = np.sqrt(share + _LEAST_ERROR**2) if part.is_numeric else 0 * spare + _LOG_ODDS
-            found += [self._round(part, slot, reach * abs(part.unit)) for slot in part.slots]
-        return np.stack(found, axis=1)
+            tolerance = (
+                np.sqrt(share + _LEAST_ERROR**2) if part.is_numeric else 0 * spare + _LOG_ODDS
+            )
+            formulas += [self._round(part, slot, tolerance * abs(part.unit)) for slot in part.slots]
+        return np.stack(formulas, axis=1)
 
-    def _round(self, part: Part, slot: int, reach: Floats) -> Floats:
-        """One formula, whose scores move by at most `reach` in root mean square.
+    def _round(self, part: Part, slot: int, tolerance: Floats) -> Floats:
+        """One formula, whose scores move by at most `tolerance` in root mean square.
 
         Slopes turn about the node's mean row, so the intercept makes up for their rounding there.
         """
-        own, units, has_intercept = (
-            self._models[:, slot],
-            self._linear.units,
-            self._linear.has_intercept,
-        )
-        fills, weights = (
-            np.array([term.fill for term in self._linear.inputs]),
-            self._weights[:, None],
-        )
+        own, weights = self._models[:, slot], self._weights[:, None]
+        units, has_intercept = self._linear.units, self._linear.has_intercept
+        fills = np.array([term.fill for term in self._linear.inputs])
         # A term's sums start with its weights: one, or one per class or treatment.
         means = self._moments[:, part.term.start :][:, : len(part.slots), 1:].sum(axis=1) / weights
         pivot = means if has_intercept else -fills / units
         variances = np.maximum(self._squares[:, 1:] / weights - means**2, 0)
         spreads = np.maximum(np.sqrt(variances + (means - pivot) ** 2) * units, 1e-150)
-        reach = reach / (1 + np.count_nonzero(own[:, 1:], axis=1))
-        slopes = shortest_within(own[:, 1:] * part.unit / units, reach[:, None] / spreads)
+        tolerance = tolerance / (1 + np.count_nonzero(own[:, 1:], axis=1))
+        slopes = shortest_within(own[:, 1:] * part.unit / units, tolerance[:, None] / spreads)
         level = part.centre + part.unit * (own[:, 0] + (own[:, 1:] * pivot).sum(axis=1))
         exact = level - (slopes * (fills + pivot * units)).sum(axis=1)
-        intercepts = shortest_within(exact * has_intercept, reach)
+        intercepts = shortest_within(exact * has_intercept, tolerance)
         own[:, 0] = (intercepts + slopes @ fills - part.centre) / part.unit
         own[:, 1:] = slopes * units / part.unit
         return np.column_stack([intercepts, slopes])

@@ -1,6 +1,6 @@
-"""Holding a finished tree to its monotonic constraints, on its exact leaves.
+"""Enforcing monotonic constraints on a finished tree's exact leaves.
 
-The search holds them already. Leaves can still fall out of order when they are summed over more
+The search meets them already. Leaves can still fall out of order when they are summed over more
 rows than it saw, over new rows, or after pruning.
 """
 
@@ -19,14 +19,14 @@ def enforce_monotonicity(
     tree: Tree, features: Sequence[Feature], directions: Mapping[int, int], score: int
 ) -> Tree:
     """Merge leaves, cheapest first, until none has its `score` out of order with another's."""
-    while directions and (parents := _disordered_parents(tree, features, directions, score)):
+    while directions and (parents := _parents_of_violations(tree, features, directions, score)):
         below = tree.add_up([node.loss for node in tree.nodes])
         gains = {parent: tree.nodes[parent].loss - below[parent] for parent in parents}
         tree = collapse(tree, {min(gains, key=gains.__getitem__)})
     return tree
 
 
-def _disordered_parents(
+def _parents_of_violations(
     tree: Tree, features: Sequence[Feature], directions: Mapping[int, int], score: int
 ) -> list[int]:
     paths, steps, leaves = tree.paths(), steps_to(tree), tree.leaves()

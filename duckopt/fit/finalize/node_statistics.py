@@ -1,5 +1,6 @@
-"""The last pass: exact sums for every leaf, and the repairs that they call for."""
+"""Exact sums for every node of a tree, and from them its predictions and losses."""
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -7,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.finalize.constraints import leaf_minimums
 from duckopt.fit.finalize.linear_leaves import fit_formulas
 from duckopt.fit.finalize.monotonic import enforce_monotonicity
 from duckopt.fit.finalize.pruning import prune
-from duckopt.fit.optimal.encoding import minimums
 from duckopt.fit.settings import Settings
 from duckopt.model.tree import Node, Tree
 from duckopt.predict.arrays.rows import find_leaves
@@ -50,6 +51,11 @@ class NodeStatistics:
     def __init__(self, training: TrainingData, task: Task, cells: CellTable | None = None) -> None:
         self.training, self.task = training, task
         self._cells = cells if cells is not None and cells.is_exact else None
+
+    @classmethod
+    def estimated(cls, training: TrainingData, task: Task, cells: CellTable) -> "NodeStatistics":
+        """Sums from the cells even if they are a sample, and so without a query."""
+        return cls(training, task, dataclasses.replace(cells, is_exact=True))
 
     def sum(self, trees: Sequence[Tree]) -> list[SummedTree]:
         """The sums of several trees: in at most one query, unless one is too large for that."""
@@ -105,11 +111,9 @@ class NodeStatistics:
             )
         ]
         tree = Tree(tuple(nodes))
-        return (
-            fit_formulas(self.training, task, self._cells, tree, summed.sums)
-            if task.linear
-            else tree
-        )
+        if task.linear:
+            return fit_formulas(self.training, task, self._cells, tree, summed.sums)
+        return tree
 
     def losses(self, summed: SummedTree) -> Floats:
         """Each node's loss as a leaf, on the scale of the objective."""
@@ -128,14 +132,9 @@ def sum_cells(cells: CellTable, tree: Tree) -> SummedTree:
 
 def finish(node_statistics: NodeStatistics, summed: SummedTree, settings: Settings) -> Tree:
     """Give a tree its predictions, and make it meet every constraint on these sums."""
-    tree = node_statistics.annotate(
-        node_statistics.repair(summed, minimums(node_statistics.task, settings))
-    )
+    task, features = node_statistics.task, node_statistics.training.features
+    tree = node_statistics.annotate(node_statistics.repair(summed, leaf_minimums(task, settings)))
     if settings.cp is not None:
         tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
-    directions = {
-        index: rule.direction for index, rule in enumerate(settings.rules) if rule.direction
-    }
-    return enforce_monotonicity(
-        tree, node_statistics.training.features, directions, node_statistics.task.ordered_score
-    )
+    directions = {i: rule.direction for i, rule in enumerate(settings.rules) if rule.direction}
+    return enforce_monotonicity(tree, features, directions, task.ordered_score)

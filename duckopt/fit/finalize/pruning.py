@@ -1,11 +1,11 @@
-"""Cutting back a tree whose nodes carry their losses."""
+"""Cost-complexity pruning. `collapse_points` is the one pruner; the rest apply it to a `Tree`."""
 
 from collections.abc import Container, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.model.splits import complexity_of
+from duckopt.model.splits import Split, complexity_of
 from duckopt.model.tree import Tree
 from duckopt_udfs.common.layout import Floats, Ints
 
@@ -27,14 +27,11 @@ def first_best(objectives: Sequence[float]) -> int:
 
 def prune(tree: Tree, cp: float, keeps_root: bool = False) -> Tree:
     """The best subtree of an annotated tree for this cp."""
-    costs, dropped = [node.loss for node in tree.nodes], set()
-    for index, split in reversed(list(tree.splits())):
-        cost = sum(costs[child] for child in tree.children(index)) + cp * complexity_of(split)
-        if cost < costs[index] - TOLERANCE or (keeps_root and not index):
-            costs[index] = cost
-        else:
-            dropped.add(index)
-    return collapse(tree, dropped)
+    children, gains, sizes = _arrays(tree)
+    if keeps_root:
+        gains[0] = np.inf
+    is_dropped = collapse_points(children, gains, sizes) <= cp + TOLERANCE
+    return collapse(tree, set(np.flatnonzero(is_dropped).tolist()))
 
 
 def collapse(tree: Tree, dropped: Container[int]) -> Tree:
@@ -43,11 +40,17 @@ def collapse(tree: Tree, dropped: Container[int]) -> Tree:
     return tree.edit(lambda i: replace(nodes[i], split=None) if i in dropped else nodes[i])
 
 
+def with_split(tree: Tree, index: int, split: Split | None) -> Tree:
+    """The tree with another split above one node's subtrees, or with a leaf in its place."""
+    nodes = tree.nodes
+    return tree.edit(lambda i: replace(nodes[i], split=split) if i == index else nodes[i])
+
+
 def collapse_points(children: Ints, gains: Floats, sizes: Floats) -> Floats:
     """Per node, the cp from which weakest-link pruning drops its split; 0 for a leaf.
 
     Nodes come parents first, each with its two `children`. A leaf's size is 0, and a split's is its
-    complexity. `gains` is the fall in loss from each split alone.
+    complexity. `gains` is the fall in loss from each split alone, infinite for one that must stay.
     """
     points, pairs = np.zeros(len(children)), children.tolist()
     # Per subtree, the groups of splits that go together, as (cp, gain, size) by rising cp.
@@ -67,17 +70,25 @@ def collapse_points(children: Ints, gains: Floats, sizes: Floats) -> Floats:
     return points
 
 
-def pruning_path(tree: Tree) -> tuple[Floats, Floats]:
-    """0 and then each cp at which a subtree collapses, rising, and the tree's loss from each on."""
-    losses, sizes = np.array([node.loss for node in tree.nodes]), np.zeros(len(tree.nodes))
-    children, gains = np.zeros((len(sizes), 2), np.int64), np.zeros(len(sizes))
+def _arrays(tree: Tree) -> tuple[Ints, Floats, Floats]:
+    """An annotated tree as `collapse_points` takes it."""
+    children, (gains, sizes) = (
+        np.zeros((len(tree.nodes), 2), np.int64),
+        np.zeros((2, len(tree.nodes))),
+    )
     for index, split in tree.splits():
         children[index], sizes[index] = tree.children(index), complexity_of(split)
         gains[index] = tree.gain(index)
+    return children, gains, sizes
+
+
+def pruning_path(tree: Tree) -> tuple[Floats, Floats]:
+    """0 and then each cp at which a subtree collapses, rising, and the tree's loss from each on."""
+    children, gains, sizes = _arrays(tree)
     points, tops = collapse_points(children, gains, sizes), np.arange(len(sizes))
     for index, _ in tree.splits():
         tops[[one for one in children[index] if points[one] == points[index]]] = tops[index]
     steps = np.unique(tops[sizes > 0])
     steps = steps[np.argsort(points[steps], kind="stable")]
     rises = np.bincount(tops, gains)[steps]
-    return np.r_[0.0, points[steps]], losses[tree.leaves()].sum() + np.r_[0.0, np.cumsum(rises)]
+    return np.r_[0.0, points[steps]], objective(tree, 0.0) + np.r_[0.0, np.cumsum(rises)]

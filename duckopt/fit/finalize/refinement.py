@@ -2,7 +2,7 @@
 
 Each threshold gets a window that holds its likely error, cut into fine bins. A row that passes a
 window on its way down is counted there, by its bin and by the leaves that it would reach on either
-side. That histogram is a node move's input, as in `duckopt_udfs.search.node_move`. A further query zooms in
+side. That histogram is a node move's input, as in the kernels. A further query zooms in
 where the loss has a sharp minimum, and follows a threshold that ran into the end of its window.
 """
 

@@ -12,18 +12,23 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import has_fit_parameter
 
 from duckopt.errors import DuckoptError
-from duckopt.fit.finalize.formula_losses import Formulas, formula_losses, statistic_of, with_losses
+from duckopt.fit.finalize.formula_losses import (
+    FormulaTree,
+    formula_losses,
+    statistic_of,
+    with_losses,
+)
 from duckopt.fit.finalize.linear_leaves import with_formulas
 from duckopt.fit.finalize.node_statistics import NodeStatistics
 from duckopt.fit.optimal.leaf_models import Part, parts_of
-from duckopt.model.heads import ClassHead, Head
+from duckopt.model.heads import Head
 from duckopt.model.schema import Input
 from duckopt.model.tree import Tree
 from duckopt.predict import formulas
 from duckopt.predict.arrays.rows import Array, find_leaves
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.training_data import TrainingData
-from duckopt.tasks.linear import linked, shortest_within
+from duckopt.tasks.linear import shortest_within
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.layout import Floats, Ints
 from duckopt_udfs.linear.leaf_models import ABSENT
@@ -41,7 +46,7 @@ class Refitter(NamedTuple):
 
 
 def check_refitter(given: Any, is_for_classes: bool, n_inputs: int) -> Refitter:
-    """Fit the estimator to made-up rows, and refuse it unless it is linear there."""
+    """Fit the estimator to synthetic rows, and refuse it unless it is linear there."""
     estimator = _named(given) if isinstance(given, str) else given
     name, wanted = type(_last(estimator)).__name__, "classifier" if is_for_classes else "regressor"
     if not hasattr(estimator, "__sklearn_tags__") or isinstance(estimator, type):
@@ -86,31 +91,31 @@ def _not_linear(estimator: Any) -> DuckoptError:
 
 
 def _read_formulas(refitter: Refitter, fitted: Any, rows: Floats) -> Floats | None:
-    """(score, 1 + input), read off its answers near the rows' mean. None if they do not fit it."""
+    """(score, 1 + input), from its predictions near the rows' mean. None if they do not fit it."""
 
-    def answer(points: Floats) -> Floats:
-        found = (
+    def predict_scores(points: Floats) -> Floats:
+        scores = (
             fitted.decision_function(points) if is_classifier(fitted) else fitted.predict(points)
         )
-        found = np.log(np.maximum(found, 1e-300)) if refitter.is_logarithmic else found
-        return np.asarray(found).reshape(len(points), -1)
+        scores = np.log(np.maximum(scores, 1e-300)) if refitter.is_logarithmic else scores
+        return np.asarray(scores).reshape(len(points), -1)
 
     centre, steps = rows.mean(axis=0), np.ptp(rows, axis=0)
     steps = np.where(steps > 0, steps, np.maximum(np.abs(centre), 1.0))
-    level, scores = answer(centre[None])[0], answer(rows)
-    slopes = (answer(centre + np.diag(steps)) - level) / steps[:, None]
+    level, scores = predict_scores(centre[None])[0], predict_scores(rows)
+    slopes = (predict_scores(centre + np.diag(steps)) - level) / steps[:, None]
     noise = 1e-12 * np.abs(scores).max()
-    if (
-        not np.abs(level + (rows - centre) @ slopes - scores).max()
-        <= 1e-6 * np.ptp(scores) + 1e3 * noise
-    ):
+    residual = np.abs(level + (rows - centre) @ slopes - scores).max()
+    if not residual <= 1e-6 * np.ptp(scores) + 1e3 * noise:
         return None
-    found = np.zeros((len(level), 1 + len(centre)))
-    for own, value, exact, spread in zip(found, level, slopes.T, scores.std(axis=0), strict=True):
-        reach = _ROUNDING * spread / len(own) + noise
-        own[1:] = shortest_within(exact, reach / steps)
-        own[0] = shortest_within(value - own[1:] @ centre, reach)
-    return found
+    coefficients = np.zeros((len(level), 1 + len(centre)))
+    for own, value, exact, spread in zip(
+        coefficients, level, slopes.T, scores.std(axis=0), strict=True
+    ):
+        tolerance = _ROUNDING * spread / len(own) + noise
+        own[1:] = shortest_within(exact, tolerance / steps)
+        own[0] = shortest_within(value - own[1:] @ centre, tolerance)
+    return coefficients
 
 
 class _Sample(NamedTuple):
@@ -121,11 +126,8 @@ class _Sample(NamedTuple):
     weights: Floats | None
 
     def take(self, picks: Ints) -> "_Sample":
-        return _Sample(
-            self.rows[picks],
-            self.targets[picks],
-            None if self.weights is None else self.weights[picks],
-        )
+        weights = None if self.weights is None else self.weights[picks]
+        return _Sample(self.rows[picks], self.targets[picks], weights)
 
 
 def refit(
@@ -135,15 +137,12 @@ def refit(
     tree: Tree,
     inputs: tuple[Input, ...],
     refitter: Refitter,
-) -> Formulas:
+) -> FormulaTree:
     """The tree with the estimator's formulas in every node that has rows enough to fit it."""
     weights: Floats | None = cells.weights * training.rows.weight_unit
     copies = np.arange(len(cells))
-    if (
-        cells.is_exact
-        and training.rows.weight is None
-        and training.rows.n_rows <= 10 * len(cells) + 10**5
-    ):
+    can_expand = cells.is_exact and training.rows.n_rows <= 10 * len(cells) + 10**5
+    if can_expand and training.rows.weight is None:
         weights, copies = None, np.repeat(copies, cells.n_rows)
     elif not has_fit_parameter(_last(refitter.estimator), "sample_weight"):
         raise DuckoptError(
@@ -168,8 +167,8 @@ def refit(
     nodes = [
         with_formulas(node, np.vstack(own)) for node, *own in zip(tree.nodes, *blocks, strict=True)
     ]
-    heads = tuple(linked(head, refitter.is_logarithmic) for head in task.heads)
-    fitted = Formulas(replace(tree, nodes=tuple(nodes)), heads, inputs)
+    heads = tuple(head.with_formulas(refitter.is_logarithmic) for head in task.heads)
+    fitted = FormulaTree(replace(tree, nodes=tuple(nodes)), heads, inputs)
     costs = formula_losses(training, task, cells if cells.is_exact else None, fitted)
     [summed] = NodeStatistics(training, task, cells).sum([tree])
     return fitted._replace(tree=with_losses(fitted.tree, task, summed.sums, costs))
@@ -177,7 +176,7 @@ def refit(
 
 def _targets(task: Task, cells: CellTable, part: Part, head: Head) -> Array:
     own = statistic_of(task, part)
-    if isinstance(head, ClassHead):
+    if head.is_classification:
         # The labels themselves, since a parameter such as class_weight may name them.
         return np.asarray(np.array(head.labels)[cells.slots[own] - task.offsets[own]])
     return np.asarray(cells.values[own] / cells.weights * part.unit + part.centre)
@@ -186,7 +185,7 @@ def _targets(task: Task, cells: CellTable, part: Part, head: Head) -> Array:
 def _fit_node(refitter: Refitter, sample: _Sample, head: Head, means: Floats) -> Floats:
     """A node's formulas. They are constant if its targets are, or its rows are too few to fit."""
     constant = np.zeros((head.width, 1 + sample.rows.shape[1]))
-    is_logarithmic = refitter.is_logarithmic or isinstance(head, ClassHead)
+    is_logarithmic = refitter.is_logarithmic or head.is_classification
     constant[:, 0] = np.log(np.maximum(means, np.exp(ABSENT))) if is_logarithmic else means
     if len(np.unique(sample.targets)) < 2:
         return constant
@@ -206,19 +205,21 @@ def _fit_node(refitter: Refitter, sample: _Sample, head: Head, means: Floats) ->
     try:
         estimator.fit(sample.rows, sample.targets, **weights)
     except ValueError as error:
-        # Cross-validation needs a few rows of each class. With many, the fault is another.
+        # Cross-validation needs a few rows of each class. With many, the cause lies elsewhere.
         rarest = np.unique(sample.targets, return_counts=True)[1].min()
-        if (rarest if isinstance(head, ClassHead) else len(sample.rows)) > 20 + len(sample.rows.T):
+        if (rarest if head.is_classification else len(sample.rows)) > 20 + len(sample.rows.T):
             raise DuckoptError(f"refit_learner cannot be fitted: {error}") from error
         return constant
-    found = _read_formulas(refitter, estimator, sample.rows)
-    if found is None:
+    coefficients = _read_formulas(refitter, estimator, sample.rows)
+    if coefficients is None:
         raise _not_linear(refitter.estimator)
-    if not isinstance(head, ClassHead):
-        return found
+    if not head.is_classification:
+        return coefficients
     present = np.flatnonzero(np.isin(np.array(head.labels), estimator.classes_))
-    if len(found) not in (1, len(present)):
+    if len(coefficients) not in (1, len(present)):
         raise _not_linear(refitter.estimator)
     constant[:, 0] = ABSENT
-    constant[present] = np.vstack([0 * found, found]) if len(found) == 1 else found
+    constant[present] = (
+        np.vstack([0 * coefficients, coefficients]) if len(coefficients) == 1 else coefficients
+    )
     return constant

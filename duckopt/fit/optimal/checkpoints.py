@@ -1,6 +1,6 @@
-"""A journal of the search's finished jobs, from which a killed fit goes on.
+"""The results of the search's finished jobs, from which a killed fit resumes.
 
-A fit is a fixed sequence of jobs, so resuming is running it again with the journal's results in
+A fit is a fixed sequence of jobs, so resuming is running it again with the saved results in
 place of the jobs that it holds. The folder has a manifest, and a small file per batch of results.
 Each is written whole or not at all.
 """
@@ -63,23 +63,23 @@ class Checkpoint:
         self._lock = threading.Lock()
 
     def open(self, cells: CellTable) -> None:
-        """Take up the folder's checkpoint, or start one. The first cells of a fit identify it."""
+        """Load the folder's checkpoint, or start one. The first cells of a fit identify it."""
         if self._manifest is not None:
             return
         own = Manifest(FORMAT_VERSION, self._call, _fingerprint(cells), _search_version())
-        found = read_manifest(self._folder) if (self._folder / _MANIFEST).exists() else None
-        if found and found.search != own.search:
+        saved = read_manifest(self._folder) if (self._folder / _MANIFEST).exists() else None
+        if saved and saved.search != own.search:
             # Another version may have made other cells of the same data.
-            found = msgspec.structs.replace(found, data=own.data)
-        is_same = found is not None and (found.call, found.data) == (own.call, own.data)
-        if found and not is_same and (self._must_resume or not found.is_finished):
-            other = "other data" if found.data != own.data else "other parameters"
+            saved = msgspec.structs.replace(saved, data=own.data)
+        is_same = saved is not None and (saved.call, saved.data) == (own.call, own.data)
+        if saved and not is_same and (self._must_resume or not saved.is_finished):
+            other = "other data" if saved.data != own.data else "other parameters"
             raise DuckoptError(
                 f"The checkpoint in {self._folder} is of a fit to {other}. "
                 "Use another checkpoint_dir, or delete that one."
             )
         for path in sorted(self._folder.glob(_BATCHES)):
-            if found and is_same and found.search == own.search:
+            if saved and is_same and saved.search == own.search:
                 self._read_batch(path)
             else:
                 path.unlink()
@@ -142,8 +142,9 @@ def _fingerprint(cells: CellTable) -> str:
 
 
 def _search_version() -> str:
-    package = Path(__file__).parent.parent
-    folders = [package / name for name in ("pushdown", "tasks", "training")]
+    """A digest of every source that decides which jobs a fit runs, and in which order."""
+    package = Path(__file__).parents[2]
+    folders = [package / name for name in ("learners", "fit", "pushdown", "tasks")]
     folders.append(Path(duckopt_udfs.__file__).parent)
-    sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
+    sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

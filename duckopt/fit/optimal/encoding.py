@@ -7,6 +7,7 @@ import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.bin_mapper import BinMapper, Observed
+from duckopt.fit.finalize.constraints import SLACK, leaf_minimums
 from duckopt.fit.finalize.pruning import TOLERANCE
 from duckopt.fit.optimal.candidate_tree import UNSEEN, CandidateTree, NodeCodes
 from duckopt.fit.optimal.hyperplanes import PlaneInputs
@@ -32,26 +33,7 @@ from duckopt_udfs.common.layout import (
 )
 from duckopt_udfs.common.sorting import sort_cells, thin_order
 
-# Sums of weights that reach a minimum may fall short of it in their last digits.
-_SLACK = 1 - 1e-9
-
-
-def minimums(task: Task, settings: Settings) -> list[Minimum]:
-    """What every leaf needs, as tallies of all the sums."""
-    found = []
-    for place, least in ((COUNT, settings.minbucket), (WEIGHT, settings.min_weight)):
-        if least > (place == COUNT):
-            coefficients = np.zeros(task.offsets[-1])
-            coefficients[place] = 1
-            found.append(Minimum(coefficients, least * _SLACK))
-    for own, least in task.minimums():
-        coefficients = np.zeros(task.offsets[-1])
-        coefficients[task.searched] = own
-        found.append(Minimum(coefficients, least * _SLACK))
-    if task.linear and task.linear.treatment_rows:
-        for coefficients in np.eye(task.offsets[-1])[task.offsets[2] : task.offsets[3]]:
-            found.append(Minimum(coefficients, task.linear.treatment_rows * _SLACK))
-    return found
+minimums = leaf_minimums
 
 
 class Encoding:
@@ -77,7 +59,7 @@ class Encoding:
             )
         self.planes = PlaneInputs(table, self.mappers, settings.planes)
         self.n_free = max((mapper.n_free for mapper in self.mappers), default=0)
-        self._minimums = [self._through_searched(one) for one in minimums(task, settings)]
+        self._minimums = [self._through_searched(one) for one in leaf_minimums(task, settings)]
         # The kernels' sums: the searched ones, then any that only a minimum reads.
         needed = {
             int(place) for one in self._minimums for place in np.flatnonzero(one.coefficients)
@@ -152,7 +134,7 @@ class Encoding:
         )
 
     def problems(self, settings: Settings, shares: Floats | None = None) -> tuple[Problem, Problem]:
-        """The problem and its warm start, on all cells or on a share of each."""
+        """The problem and that of its greedy start, on all cells or on a share of each."""
         assert settings.max_depth is not None
         assert settings.cp is not None
         table, cells = self.table, self.cells if shares is None else take(self.cells, shares)
@@ -192,7 +174,7 @@ class Encoding:
         """Minimums shrink with the share of rows, and never bar the root from being a leaf."""
         coefficients = np.array([one.coefficients[self._sums] for one in self._minimums])
         least = [
-            min(one.least * fraction, one.coefficients @ total * _SLACK) for one in self._minimums
+            min(one.least * fraction, one.coefficients @ total * SLACK) for one in self._minimums
         ]
         ratio = np.zeros((2 * self.is_monotone, len(self._sums)))
         if self.is_monotone:
@@ -204,13 +186,10 @@ class Encoding:
         )
 
     def tree(self, candidate: CandidateTree) -> Tree:
-        """A draft's splits in the user's terms, as they divide all the cells."""
+        """A candidate's splits in the user's terms, as they divide all the cells."""
         if len(candidate.ids) == 1:
             return Tree((Node(),))
-        node_codes = (
-            self._survey_as_cut(candidate) if self.is_monotone else candidate.node_codes(self.cells)
-        )
-        gaps, seen, upper_is_heavier = node_codes
+        gaps, seen, upper_is_heavier = self._node_codes(candidate)
         lowers, is_split = candidate.lower_children().tolist(), candidate.is_split
         leaves = (
             candidate.ids[candidate.leaves_of(self.cells)]
@@ -228,24 +207,23 @@ class Encoding:
                 split, is_swapped = self.planes.split(candidate.planes[place], picks, is_upper)
             else:
                 is_heavier = bool(upper_is_heavier[place])
-                found = Observed(candidate.sides[place], seen[place], low, high, is_heavier)
-                split, is_swapped = self.mappers[feature].split(found)
+                observed = Observed(candidate.sides[place], seen[place], low, high, is_heavier)
+                split, is_swapped = self.mappers[feature].split(observed)
             return Node(split), (lowers[place] + is_swapped, lowers[place] + 1 - is_swapped)
 
         return Tree(assemble(0, visit))
 
-    def _survey_as_cut(self, candidate: CandidateTree) -> NodeCodes:
-        """A survey that leaves each split exactly as the search had it.
+    def _node_codes(self, candidate: CandidateTree) -> NodeCodes:
+        """The codes at each node. Under monotonic constraints, each cut stays as it was searched.
 
         Centring thresholds in each node's own gap would make leaves neighbours that the search
         knew to be apart. For the same reason, a value that training never saw missing goes where
         the feature's median does, and not to each node's heavier child.
         """
-        features, cuts, cells = (
-            np.maximum(candidate.nodes["feature"], 0),
-            candidate.nodes["cut"],
-            self.cells,
-        )
+        cells = self.cells
+        if not self.is_monotone:
+            return candidate.node_codes(cells)
+        features, cuts = np.maximum(candidate.nodes["feature"], 0), candidate.nodes["cut"]
         cuts = np.clip(cuts, cells.n_free[features] - 1, cells.n_codes[features] - 1)
         gaps = np.stack([cuts, cuts + 1], axis=1)
         gaps[gaps[:, 0] < cells.n_free[features], 0] = -1

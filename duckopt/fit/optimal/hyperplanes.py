@@ -20,7 +20,7 @@ from duckopt_udfs.common.layout import Flags, Floats, Ints, PlaneRules
 # The sizes that the search tries for one of a plane's integer weights, before it rounds the rest.
 _INTEGERS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 15, 20, 30, 50, 100)
 _DIGITS = 17
-# Rounding watches this many cells on each side of a plane, and more only if others then cross it.
+# Rounding checks this many cells on each side of a plane, and more only if others then cross it.
 _NEAR = 64
 
 
@@ -90,7 +90,7 @@ class PlaneInputs:
         allowed = self._families[int(plane[layout.FAMILY])].values
         if allowed == "continuous":
             factor = 1 / weights[sizes.argmax()]
-            weights = _shorten(
+            weights = _round_weights(
                 weights * factor, columns[is_whole], is_upper[is_whole] != (factor < 0), sizes
             )
         else:
@@ -123,7 +123,7 @@ def _inputs_of(table: CellTable, mapper: BinMapper) -> Iterator[Input]:
     common = np.argsort(-weights, kind="stable")[
         : min(MAX_FORMULA_LEVELS, np.count_nonzero(weights))
     ]
-    # Of two levels, one says all.
+    # Binary feature: drop one dummy.
     for place in sorted(common)[len(common) == 2 and bool(ranks.all()) :]:
         yield Input(mapper.index, mapper.feature.levels[place])
 
@@ -135,7 +135,7 @@ def _snap(weights: Floats, allowed: str | tuple[float, ...]) -> Floats:
     return np.asarray(np.array(allowed)[np.abs(weights[:, None] - allowed).argmin(axis=1)])
 
 
-def _shorten(weights: Floats, columns: Floats, is_upper: Flags, sizes: Floats) -> Floats:
+def _round_weights(weights: Floats, columns: Floats, is_upper: Flags, sizes: Floats) -> Floats:
     """Weights with as few digits as leave every cell on its side."""
     if is_upper.all() or not is_upper.any():
         return np.array([_rounded(weight, 1) for weight in weights])
@@ -144,29 +144,29 @@ def _shorten(weights: Floats, columns: Floats, is_upper: Flags, sizes: Floats) -
     lower, upper = columns[~is_upper], columns[is_upper]
     lower, upper = lower[np.argsort(-values[~is_upper])], upper[np.argsort(values[is_upper])]
     while True:
-        short = _shorten_between(weights, lower[:count], upper[:count], sizes)
-        if count >= len(columns) or _parts(short, lower, upper):
+        short = _round_between(weights, lower[:count], upper[:count], sizes)
+        if count >= len(columns) or _separates(short, lower, upper):
             return short
         count *= 8
 
 
-def _parts(weights: Floats, lower: Floats, upper: Floats) -> bool:
+def _separates(weights: Floats, lower: Floats, upper: Floats) -> bool:
     """Whether a threshold can lie between two groups of cells, with room for rounding errors."""
     low, high = (lower @ weights).max(), (upper @ weights).min()
     return bool(high - low > 1e-10 * np.abs(weights) @ np.abs(lower[0] - upper[0]))
 
 
-def _shorten_between(weights: Floats, lower: Floats, upper: Floats, sizes: Floats) -> Floats:
+def _round_between(weights: Floats, lower: Floats, upper: Floats, sizes: Floats) -> Floats:
     """First all weights to one number of digits, and then each, the least important first."""
     for most in range(1, _DIGITS + 1):
         short = np.array([_rounded(weight, most) for weight in weights])
-        if _parts(short, lower, upper):
+        if _separates(short, lower, upper):
             break
     for index in np.argsort(sizes, kind="stable"):
         trial = short.copy()
         for digits in range(1, most):
             trial[index] = _rounded(weights[index], digits)
-            if _parts(trial, lower, upper):
+            if _separates(trial, lower, upper):
                 short = trial
                 break
     return short

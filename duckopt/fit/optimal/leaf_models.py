@@ -74,12 +74,12 @@ def leaf_rules(task: Task, total_weight: float) -> LeafRules:
 def regressors_of(rows: Algebra, task: Task) -> list[Vector]:
     """The task's inputs, filled in and standardised."""
     assert task.linear is not None
-    found = []
+    regressors = []
     for term, unit in zip(task.linear.inputs, task.linear.units.tolist(), strict=True):
         value = (formulas.input_value(rows, term) - rows.number(term.fill)) * rows.number(1 / unit)
         gaps = [(rows.is_missing(term.feature), rows.number(0))] if term.level is None else []
-        found.append(rows.cases(gaps, value))
-    return found
+        regressors.append(rows.cases(gaps, value))
+    return regressors
 
 
 def new_moments(task: Task, n_places: int) -> Floats:
@@ -129,23 +129,15 @@ class LeafModels:
         moments = new_moments(self._task, n_places)
         members = np.argsort(places, kind="stable").astype(np.uint32)
         starts = np.r_[0, np.cumsum(np.bincount(places, minlength=n_places))]
-        sum_moments(
-            self._cells(shares),
-            new_leaf_workspace(0, moments.shape[2], 0),
-            members,
-            starts,
-            moments,
-        )
+        workspace = new_leaf_workspace(0, moments.shape[2], 0)
+        sum_moments(self._cells(shares), workspace, members, starts, moments)
         return moments
 
     def costs(self, models: Floats, cells: Ints, places: Ints, criterion: str) -> Floats:
         """What some cells cost, each under the model of its place."""
-        costs, leaf_workspace = (
-            np.zeros(len(cells)),
-            new_leaf_workspace(models.shape[1], models.shape[2], 0),
-        )
-        loss = self._task.kernel_loss(criterion)
-        cell_losses(self._cells(), loss, leaf_workspace, models, np.array([cells, places]), costs)
+        costs, loss = np.zeros(len(cells)), self._task.kernel_loss(criterion)
+        workspace = new_leaf_workspace(models.shape[1], models.shape[2], 0)
+        cell_losses(self._cells(), loss, workspace, models, np.array([cells, places]), costs)
         return costs
 
     def class_shares(self, models: Floats, places: Ints) -> Floats:

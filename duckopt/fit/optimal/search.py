@@ -1,4 +1,4 @@
-"""Fitting an optimal tree: search the cells, settle the result on all rows, and grade it."""
+"""Fitting an optimal tree: search the cells, refine the result on all rows, and set its status."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt.fit.finalize.node_statistics import NodeStatistics, finish, sum_cells
+from duckopt.fit.finalize.constraints import leaf_minimums
+from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
 from duckopt.fit.finalize.pruning import TOLERANCE, first_best, objective
 from duckopt.fit.finalize.refinement import refine
 from duckopt.fit.optimal.candidate_tree import CandidateTree
-from duckopt.fit.optimal.encoding import Encoding, minimums
+from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.multi_start import MultiStartSearch
 from duckopt.fit.optimal.warm_start import PreviousTree, WarmStart
@@ -20,8 +21,8 @@ from duckopt.model.tree import Tree
 from duckopt.pushdown.training_data import TrainingData
 from duckopt_udfs.search.split_selection import MAX_LEVELS_ENUMERATED
 
-# Beyond this size, compiling a second tree takes longer than the pass that it rides on.
-_RIVAL_NODES = 256
+# Beyond this size, compiling a second tree takes longer than the query that sums it.
+_RUNNER_UP_NODES = 256
 _ALTERNATIVES = 9
 
 
@@ -49,46 +50,38 @@ def fit_tree(
     training = replace(training, features=encoding.features)
     job_runner.runner.stage("Searching")
     with job_runner.runner.time_share(1.0 if cells.is_exact else 0.7):
-        field = MultiStartSearch(encoding, settings, job_runner).run(starts)
-    trees, node_statistics = [encoding.tree(field[0])], NodeStatistics(training, task, cells)
+        ranking = MultiStartSearch(encoding, settings, job_runner).run(starts)
+    trees, node_statistics = [encoding.tree(ranking[0])], NodeStatistics(training, task, cells)
     if cells.is_sampled:
         job_runner.runner.stage("Refining")
-        trees += map(encoding.tree, _rivals(field))
+        trees += map(encoding.tree, _runner_up(ranking))
         if not job_runner.runner.is_out_of_time() and not (encoding.is_monotone or task.linear):
-            limits = minimums(task, settings)
+            limits = leaf_minimums(task, settings)
             trees[0] = refine(training, task, cells, trees[0], settings.rules, limits)
-    previous = None if warm is None else PreviousTree(warm, node_statistics, encoding, settings)
+    estimates = NodeStatistics.estimated(training, task, cells)
+    previous = None if warm is None else PreviousTree(warm, estimates, encoding, settings)
     if previous is not None:
         trees = previous.candidates(trees[0], job_runner)
     finished = [
         finish(node_statistics, summed, previous.settings if previous else settings)
         for summed in node_statistics.sum(list(dict.fromkeys(trees)))
     ]
-    values = [objective(t, settings.cp) + (previous.charge(t) if previous else 0) for t in finished]
+    values = [
+        objective(t, settings.cp) + (previous.penalty(t) if previous else 0) for t in finished
+    ]
     best = finished[first_best(values)]
     value = objective(best, settings.cp)
     status = search_status(settings, job_runner)
     if status == "local_optimum" and not previous and _is_proved(encoding, settings, best, value):
         status = "optimal"
-    return SearchResult(
-        best, status, value, settings.cp, _alternatives(node_statistics, encoding, field)
-    )
+    others = estimates.sum([encoding.tree(one) for one in ranking[1 : 1 + _ALTERNATIVES]])
+    return SearchResult(best, status, value, settings.cp, tuple(map(estimates.annotate, others)))
 
 
-def _rivals(field: Sequence[CandidateTree]) -> list[CandidateTree]:
-    """The runner-up, for all rows to judge too, if it is more than a variant of the leader."""
-    tops = [candidate.nodes["feature"][:3].tolist() for candidate in field[:2]]
-    return [one for one in field[1:2] if tops[0] != tops[1] and len(one.ids) <= _RIVAL_NODES]
-
-
-def _alternatives(
-    node_statistics: NodeStatistics, encoding: Encoding, field: Sequence[CandidateTree]
-) -> tuple[Tree, ...]:
-    node_statistics = NodeStatistics(
-        node_statistics.training, node_statistics.task, replace(encoding.table, is_exact=True)
-    )
-    trees = map(encoding.tree, field[1 : 1 + _ALTERNATIVES])
-    return tuple(node_statistics.annotate(sum_cells(encoding.table, tree)) for tree in trees)
+def _runner_up(ranking: Sequence[CandidateTree]) -> list[CandidateTree]:
+    """The second-best tree, to be scored on all rows too, unless its top splits are the best's."""
+    tops = [candidate.nodes["feature"][:3].tolist() for candidate in ranking[:2]]
+    return [one for one in ranking[1:2] if tops[0] != tops[1] and len(one.ids) <= _RUNNER_UP_NODES]
 
 
 def search_status(settings: Settings, job_runner: JobRunner) -> Status:
@@ -115,6 +108,6 @@ def _is_proved(encoding: Encoding, settings: Settings, tree: Tree, value: float)
         return bool(value <= floor + TOLERANCE) and task.is_concave
     if value <= min(tree.nodes[0].loss, floor + settings.cp) + TOLERANCE:
         return True
-    has_one_order = len(task.searched) <= 2 and not minimums(task, settings)
+    has_one_order = len(task.searched) <= 2 and not leaf_minimums(task, settings)
     is_exhaustive = has_one_order or bool(np.all(encoding.cells.n_free <= MAX_LEVELS_ENUMERATED))
     return settings.max_depth == 1 and is_exhaustive and task.is_concave

@@ -1,14 +1,14 @@
 """Starting from an earlier tree, and changing its splits only where that pays."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import replace as changed
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.fit.finalize.node_statistics import NodeStatistics, finish, sum_cells
-from duckopt.fit.finalize.pruning import objective
+from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
+from duckopt.fit.finalize.pruning import objective, with_split
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner, JobSpec
@@ -31,17 +31,13 @@ class WarmStart(NamedTuple):
 
 
 class PreviousTree:
-    """The earlier tree in terms of today's features, less any split that today's rules forbid."""
+    """The earlier tree on this fit's features, less any split that this fit's settings forbid."""
 
     def __init__(
-        self,
-        start: WarmStart,
-        node_statistics: NodeStatistics,
-        encoding: Encoding,
-        settings: Settings,
+        self, start: WarmStart, estimates: NodeStatistics, encoding: Encoding, settings: Settings
     ) -> None:
-        self._start, self._node_statistics, self._encoding = start, node_statistics, encoding
-        self._settings = settings
+        self._start, self._estimates = start, estimates
+        self._encoding, self._settings = encoding, settings
         old, paths = start.model.trees[0], start.model.trees[0].paths()
         self.tree = old.edit(lambda i: Node(self._translate(old.nodes[i].split, len(paths[i]))))
         self._splits = _splits_by_path(self.tree)
@@ -49,7 +45,9 @@ class PreviousTree:
     @property
     def settings(self) -> Settings:
         """The settings to finish a tree by. Dropping a split is a change too."""
-        return changed(self._settings, cp=max((self._settings.cp or 0) - self._start.penalty, 0))
+        return dataclasses.replace(
+            self._settings, cp=max((self._settings.cp or 0) - self._start.penalty, 0)
+        )
 
     def candidates(self, best: Tree, job_runner: JobRunner) -> list[Tree]:
         """The earlier tree, its local improvements and the best new tree, each kept near it."""
@@ -60,13 +58,13 @@ class PreviousTree:
             sticky = problem._replace(
                 rules=problem.rules._replace(tolerance=max(bar, problem.rules.tolerance))
             )
-            order = JobSpec(self._candidate(), FULL, self._settings.seed)
+            job = JobSpec(self._candidate(), FULL, self._settings.seed)
             for problems in ((sticky, warm), (problem, warm)):
-                trees += map(self._encoding.tree, job_runner.run(problems, [order]))
+                trees += map(self._encoding.tree, job_runner.run(problems, [job]))
         has_root = self._splits or self._settings.root_feature is None
         return [*([self.tree] if has_root else []), *map(self._revert, trees)]
 
-    def charge(self, tree: Tree) -> float:
+    def penalty(self, tree: Tree) -> float:
         """The penalty for the splits that a tree adds, drops or changes."""
         splits = _splits_by_path(tree)
         places = splits.keys() | self._splits.keys()
@@ -77,28 +75,19 @@ class PreviousTree:
         value = self._value(tree)
         for path in sorted(_splits_by_path(tree), key=len):
             places = {_sides(steps): index for index, steps in enumerate(tree.paths())}
-            if path in places and tree.nodes[places[path]].split not in (
-                None,
-                self._splits.get(path),
-            ):
-                nodes = list(tree.nodes)
-                nodes[places[path]] = replace(nodes[places[path]], split=self._splits.get(path))
-                trial = Tree(tuple(nodes)).edit(nodes.__getitem__)
-                is_forced = not path and self._settings.root_feature is not None
-                if (trial_value := self._value(trial)) <= value and not (
-                    is_forced and not self._splits
-                ):
-                    tree, value = trial, trial_value
+            old = self._splits.get(path)
+            is_forced = not path and old is None and self._settings.root_feature is not None
+            if is_forced or path not in places or tree.nodes[places[path]].split in (None, old):
+                continue
+            trial = with_split(tree, places[path], old)
+            if (trial_value := self._value(trial)) <= value:
+                tree, value = trial, trial_value
         return tree
 
     def _value(self, tree: Tree) -> float:
         """A tree's objective on the cells, with its penalty."""
-        cells = changed(self._encoding.table, is_exact=True)
-        node_statistics = NodeStatistics(
-            self._node_statistics.training, self._node_statistics.task, cells
-        )
-        finished = finish(node_statistics, sum_cells(cells, tree), self.settings)
-        return objective(finished, self._settings.cp or 0) + self.charge(finished)
+        finished = finish(self._estimates, self._estimates.sum([tree])[0], self.settings)
+        return objective(finished, self._settings.cp or 0) + self.penalty(finished)
 
     def _translate(self, split: Split | None, depth: int) -> Split | None:
         if split is None or depth >= (self._settings.max_depth or 0):
@@ -138,11 +127,11 @@ class PreviousTree:
         blank = CandidateTree.leaf(encoding.n_free)
         candidate = CandidateTree._make(np.repeat(array, len(splits), axis=0) for array in blank)
         candidate.ids[:] = sorted(splits)
-        for place, found in enumerate(map(splits.get, candidate.ids.tolist())):
-            if found is not None and not isinstance(found, Hyperplane):
-                column = columns[found.feature]
+        for place, split in enumerate(map(splits.get, candidate.ids.tolist())):
+            if split is not None and not isinstance(split, Hyperplane):
+                column = columns[split.feature]
                 codes, n_free = cells.codes[column], cells.n_free[column]
-                is_upper = formulas.departs(encoding.table.rows, found) != found.missing_upper
+                is_upper = formulas.departs(encoding.table.rows, split) != split.missing_upper
                 candidate.nodes["feature"][place] = column
                 candidate.nodes["cut"][place] = max(
                     int(codes[~is_upper].max(initial=0)), n_free - 1

@@ -1,22 +1,24 @@
 """Fitting a policy under caps on the share of rows that get a treatment.
 
-Caps tie the leaves together, and the search costs each leaf alone. So it runs with a toll on each
-capped treatment, which a linear program over the trees found so far sets (column generation).
-Tolls seldom use a cap exactly, so the best trees then have their thresholds moved up to it. Last,
-an integer program chooses the leaves and their treatments on the exact sums.
+Caps tie the leaves together, and the search costs each leaf alone. So it runs with a Lagrange
+multiplier on each cap, which a linear program over the trees found so far sets (column generation).
+Multipliers seldom use a cap exactly, so the best trees then have their thresholds moved up to it.
+Last, an integer program chooses the leaves and their treatments on the exact sums.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import replace as with_fields
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
+from duckopt.fit.finalize.constraints import leaf_minimums
 from duckopt.fit.finalize.node_statistics import NodeStatistics, SummedTree, sum_cells
 from duckopt.fit.finalize.pruning import first_best, objective
 from duckopt.fit.optimal.candidate_tree import CandidateTree
-from duckopt.fit.optimal.encoding import Encoding, minimums
+from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.multi_start import MultiStartSearch
 from duckopt.fit.optimal.search import SearchResult, search_status
@@ -30,23 +32,18 @@ from duckopt.tasks.task import WEIGHT, is_negligible
 from duckopt_udfs.common.layout import Floats, Ints
 
 _ROUNDS_PER_CAP = 10
-# Tolls are settled once a new tree improves the mixture by less than this share of the baseline.
-_SETTLED = 1e-4
+# Column generation stops once a new tree improves the mixture by less than this share of the loss.
+_CONVERGED = 1e-4
 _PILOT_DEPTH, _PILOT_CP = 3, 1e-3
 # A share that equals its cap may exceed it in the last digits.
 _SLACK = 1 + 1e-12
 
 
-def _policy(encoding: Encoding) -> Policy:
-    assert isinstance(encoding.task, Policy)
-    return encoding.task
-
-
 def with_pilot_multipliers(
     encoding: Encoding, settings: Settings, job_runner: JobRunner
 ) -> Encoding:
-    """The encoding at the tolls that greedy trees call for. Tuning needs no better."""
-    pilot = with_fields(
+    """The encoding at the multipliers that greedy trees call for. Tuning needs no better."""
+    pilot = dataclasses.replace(
         settings,
         max_depth=_PILOT_DEPTH if settings.max_depth is None else settings.max_depth,
         cp=_PILOT_CP if settings.cp is None else settings.cp,
@@ -58,8 +55,8 @@ def with_pilot_multipliers(
 def _find_multipliers(
     encoding: Encoding, settings: Settings, job_runner: JobRunner, starts: Sequence[CandidateTree]
 ) -> tuple[Encoding, list[CandidateTree]]:
-    """The encoding at the settled tolls, and the best tree of each round, the latest first."""
-    task, cells = _policy(encoding), encoding.table
+    """The encoding at the final multipliers, and the best tree of each round, the latest first."""
+    task, cells = cast(Policy, encoding.task), encoding.table
     weight, baseline = cells.total[WEIGHT], task.baseline(cells.total)
     is_capped = task.caps < 1
     # The policies to mix, by their cost and their use of each treatment, per unit of weight.
@@ -76,8 +73,10 @@ def _find_multipliers(
         loss = task.regrets(sums)[np.arange(len(sums)), chosen].sum()
         costs.append((loss + (settings.cp or 0) * baseline * n_splits) / weight)
         uses.append(np.bincount(chosen, sums[:, WEIGHT], task.size) / weight)
-        is_settled = costs[-1] + task.multipliers @ uses[-1] >= best - _SETTLED * baseline / weight
-        if is_settled or job_runner.runner.is_out_of_time():
+        has_converged = (
+            costs[-1] + task.multipliers @ uses[-1] >= best - _CONVERGED * baseline / weight
+        )
+        if has_converged or job_runner.runner.is_out_of_time():
             break
         table, ones = np.array(uses).T[is_capped], np.ones((1, len(costs)))
         mixture = linprog(round_off(costs), round_off(table), task.caps[is_capped], ones, [1.0])
@@ -98,23 +97,27 @@ def fit_capped(
     """The best tree found whose treatments keep to their caps on all the rows."""
     assert settings.cp is not None
     job_runner.runner.stage("Searching")
-    light = with_fields(settings, restarts=-(-settings.restarts // 5))
+    light = dataclasses.replace(settings, restarts=-(-settings.restarts // 5))
     with job_runner.runner.time_share(0.7):
         encoding, candidates = _find_multipliers(encoding, light, job_runner, starts)
-        field = MultiStartSearch(encoding, settings, job_runner).run(candidates[:3])
-        # Where a treatment helps all rows alike, no split pays at its toll, and yet one is needed.
-        unpruned = MultiStartSearch(encoding, with_fields(light, cp=0.0), job_runner).run(field[:1])
-    trees = list(dict.fromkeys(map(encoding.tree, [field[0], *candidates[:3], unpruned[0]])))
-    task, cells = _policy(encoding), encoding.table
-    limits, keeps_root = minimums(task, settings), settings.root_feature is not None
-    slider = ThresholdShifter(cells, task, settings.rules, limits)
+        ranking = MultiStartSearch(encoding, settings, job_runner).run(candidates[:3])
+        # Where a treatment helps all rows alike, no split pays at its multiplier, yet one is needed.
+        unpruned = MultiStartSearch(encoding, dataclasses.replace(light, cp=0.0), job_runner).run(
+            ranking[:1]
+        )
+    trees = list(dict.fromkeys(map(encoding.tree, [ranking[0], *candidates[:3], unpruned[0]])))
+    task, cells = cast(Policy, encoding.task), encoding.table
+    limits, keeps_root = leaf_minimums(task, settings), settings.root_feature is not None
+    shifter = ThresholdShifter(cells, task, settings.rules, limits)
     for tree in trees[:]:
         if not job_runner.runner.is_out_of_time():
             summed = sum_cells(cells, tree)
-            trees += slider.slide(tree, task.choose(summed.sums))
+            trees += shifter.shift(tree, task.choose(summed.sums))
             allowed, choices = _allocate(task, summed, settings.cp, keeps_root)
-            trees += slider.slide(allowed.tree, choices)
-    node_statistics = NodeStatistics(with_fields(training, features=encoding.features), task, cells)
+            trees += shifter.shift(allowed.tree, choices)
+    node_statistics = NodeStatistics(
+        dataclasses.replace(training, features=encoding.features), task, cells
+    )
     finished = [
         assign(node_statistics, node_statistics.repair(summed, limits), settings.cp, keeps_root)
         for summed in node_statistics.sum(list(dict.fromkeys(trees)))
@@ -130,8 +133,7 @@ def assign(
     node_statistics: NodeStatistics, summed: SummedTree, cp: float | None, keeps_root: bool = False
 ) -> Tree:
     """The annotated tree with the best treatments that the caps allow, pruned if cp is given."""
-    task = node_statistics.task
-    assert isinstance(task, Policy)
+    task = cast(Policy, node_statistics.task)
     summed, choices = _allocate(task, summed, cp, keeps_root)
     baseline = task.baseline(summed.sums[0])
     scale = 0.0 if is_negligible(baseline, summed.sums[0]) else 1 / baseline

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.finalize.pruning import with_split
 from duckopt.fit.settings import FeatureRule
 from duckopt.fit.thresholds import shortest_decimal, threshold
 from duckopt.model.splits import Hyperplane, Split, Threshold
@@ -31,19 +32,19 @@ class ThresholdShifter:
         self._cells, self._task, self._rules, self._limits = cells, task, rules, limits
         self._capped = np.flatnonzero(task.caps < 1)
 
-    def slide(self, tree: Tree, choices: Ints) -> list[Tree]:
+    def shift(self, tree: Tree, choices: Ints) -> list[Tree]:
         """Better trees than this one with these treatments, by node. There may be none."""
         cells, caps = self._cells, self._task.caps[self._capped]
         error = np.sqrt(caps * (1 - caps) * (cells.weights @ cells.weights))
-        found = []
+        shifted = []
         for margin in _MARGINS if cells.is_sampled else (0.0,):
             room = caps * cells.total[WEIGHT] * (1 + 1e-12) - margin * error
             for _ in range(_MOVES):
                 if (moved := self._move(tree, choices, room)) is None:
                     break
                 tree = moved
-            found.append(tree)
-        return found
+            shifted.append(tree)
+        return shifted
 
     def _totals(self, picks: Ints, treatments: Ints) -> Floats:
         """(1 + cap, cell): the cost of giving cells these treatments, and the room it takes."""
@@ -69,11 +70,8 @@ class ThresholdShifter:
         if isinstance(split, Hyperplane):
             return picks[np.isfinite(projection(self._cells.rows.take(picks), split))]
         is_free = self._rules[split.feature].cut_points is None
-        if (
-            isinstance(split, Threshold)
-            and is_free
-            and not self._cells.features[split.feature].levels
-        ):
+        has_levels = bool(self._cells.features[split.feature].levels)
+        if isinstance(split, Threshold) and is_free and not has_levels:
             return np.asarray(picks[self._cells.ranks[split.feature, picks] > 0])
         return picks[:0]
 
@@ -81,8 +79,7 @@ class ThresholdShifter:
         self, tree: Tree, index: int, choices: Ints, picks: Ints, others: Floats, room: Floats
     ) -> tuple[float, Tree]:
         """The cheapest threshold at a node, given its cells and the totals of all other cells."""
-        cells, node = self._cells, tree.nodes[index]
-        split, rows = node.split, cells.rows.take(picks)
+        cells, split, rows = self._cells, tree.nodes[index].split, self._cells.rows.take(picks)
         assert isinstance(split, Threshold | Hyperplane)
         lower, upper = (
             self._totals(picks, choices[top + find_leaves(_subtree(tree, top), rows)])
@@ -102,8 +99,7 @@ class ThresholdShifter:
             return np.inf, tree
         best = int(costs.argmin())
         split = replace(split, value=place(*values[seen[best : best + 2]].tolist()))
-        nodes = (*tree.nodes[:index], replace(node, split=split), *tree.nodes[index + 1 :])
-        return float(costs[best]), Tree(nodes)
+        return float(costs[best]), with_split(tree, index, split)
 
     def _is_valid(self, tree: Tree) -> bool:
         sums = self._cells.sum_by(find_leaves(tree, self._cells.rows), len(tree.nodes))
