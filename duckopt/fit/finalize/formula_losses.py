@@ -17,10 +17,11 @@ from duckopt.predict import formulas
 from duckopt.predict.arrays.rows import ArrayScorer, find_leaves
 from duckopt.predict.formulas import Algebra, Vector, total
 from duckopt.predict.sql.cases import leaf_expression
-from duckopt.predict.sql.compiler import TableScorer, project
+from duckopt.predict.sql.compiler import TableScorer
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import floats, group, staged
 from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.expressions import project
 from duckopt.sqlgen.literals import integer, literal
 from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Task, is_negligible

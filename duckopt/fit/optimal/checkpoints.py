@@ -69,8 +69,9 @@ class Checkpoint:
         own = Manifest(FORMAT_VERSION, self._call, _fingerprint(cells), _search_version())
         saved = read_manifest(self._folder) if (self._folder / _MANIFEST).exists() else None
         if saved and saved.search != own.search:
-            # Another version may have made other cells of the same data.
-            saved = msgspec.structs.replace(saved, data=own.data)
+            # Another version may have made other cells of the same data, and had fewer parameters.
+            call = _with_added_keys(saved.call, own.call)
+            saved = msgspec.structs.replace(saved, call=call, data=own.data)
         is_same = saved is not None and (saved.call, saved.data) == (own.call, own.data)
         if saved and not is_same and (self._must_resume or not saved.is_finished):
             other = "other data" if saved.data != own.data else "other parameters"
@@ -131,6 +132,13 @@ class Checkpoint:
                     )
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise DuckoptError(f"{path} is damaged. Delete it, and resume from the rest.") from None
+
+
+def _with_added_keys(old: Any, new: Any) -> Any:
+    """The call `old`, with the parameters and options that only `new` has."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old
+    return new | {key: _with_added_keys(value, new.get(key)) for key, value in old.items()}
 
 
 def _fingerprint(cells: CellTable) -> str:

@@ -101,7 +101,7 @@ def fit_capped(
     with job_runner.runner.time_share(0.7):
         encoding, candidates = _find_multipliers(encoding, light, job_runner, starts)
         ranking = MultiStartSearch(encoding, settings, job_runner).run(candidates[:3])
-        # Where a treatment helps all rows alike, no split pays at its multiplier, yet one is needed.
+        # If a treatment helps all rows alike, no split pays at its multiplier, yet one is needed.
         unpruned = MultiStartSearch(encoding, dataclasses.replace(light, cp=0.0), job_runner).run(
             ranking[:1]
         )
