@@ -7,9 +7,9 @@ import click
 
 from duckopt.catalog import comparison
 from duckopt.catalog.comparison_options import Comparison
+from duckopt.cli.common import check_output, emit, opened, output_option, source_options
 from duckopt.cli.options import given_options, option_for
 from duckopt.cli.printing import as_csv, as_table
-from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
 from duckopt.learners.parameters.declaration import declared
 
 _ROUNDED = {"score": "{:.4f}", "auc": "{:.4f}", "leaves": "{:,}", "seconds": "{:.2f}"}
@@ -26,16 +26,16 @@ def compare(
 ) -> None:
     """Score CART, an optimal tree, a forest and boosting on held-out rows of SOURCE."""
     check_output(output, source, database)
-    with opened(source, database) as found:
-        table = comparison.compare(found, target, **given_options(options, found.table.columns))
-    rows = table.to_pylist()
+    with opened(source, database) as rows:
+        table = comparison.compare(rows, target, **given_options(options, rows.table.columns))
+    records = table.to_pylist()
     if kind == "json":
-        emit(json.dumps(rows, indent=1), output)
+        emit(json.dumps(records, indent=1), output)
     elif kind == "csv":
-        emit(as_csv([table.column_names, *(list(row.values()) for row in rows)]), output)
+        emit(as_csv([table.column_names, *(list(row.values()) for row in records)]), output)
     else:
-        names = [name for name in table.column_names if rows[0][name] is not None]
-        cells = [[_ROUNDED.get(name, "{}").format(row[name]) for name in names] for row in rows]
+        names = [name for name in table.column_names if records[0][name] is not None]
+        cells = [[_ROUNDED.get(name, "{}").format(row[name]) for name in names] for row in records]
         emit(as_table([names, *cells]), output)
 
 

@@ -5,8 +5,8 @@ import json
 import click
 
 from duckopt.catalog.storage import read_json
+from duckopt.cli.common import check_output, emit, opened, output_option, source_options
 from duckopt.cli.printing import as_csv, as_table
-from duckopt.cli.shared import check_output, emit, opened, output_option, source_options
 
 
 @click.command()
@@ -25,19 +25,17 @@ def evaluate(
     output: str | None,
 ) -> None:
     """Measure MODEL on the rows of SOURCE, which has the columns that it was trained to predict."""
-    from duckopt.predict.outputs import feature_types
-
     check_output(output, model, source, database)
     fitted = read_json(model)
-    with opened(source, database, feature_types(fitted.model_)) as found:
-        table = fitted.evaluate(found, sample_weight=sample_weight)
-    figures = dict(zip(*table.to_pydict().values(), strict=True))
+    with opened(source, database, fitted.model_) as rows:
+        table = fitted.evaluate(rows, sample_weight=sample_weight)
+    metrics = dict(zip(*table.to_pydict().values(), strict=True))
     if kind == "json":
-        emit(json.dumps(figures, indent=1), output)
+        emit(json.dumps(metrics, indent=1), output)
     elif kind == "csv":
-        emit(as_csv([table.column_names, *figures.items()]), output)
+        emit(as_csv([table.column_names, *metrics.items()]), output)
     else:
-        rounded = [(name, None if v is None else _round(v)) for name, v in figures.items()]
+        rounded = [(name, None if v is None else _round(v)) for name, v in metrics.items()]
         emit(as_table([table.column_names, *rounded]), output)
 
 

@@ -5,9 +5,8 @@ from functools import partial
 import click
 
 from duckopt.catalog.storage import read_json
-from duckopt.cli.shared import (
+from duckopt.cli.common import (
     check_output,
-    is_text_output,
     opened,
     output_option,
     prefix_option,
@@ -52,15 +51,15 @@ def explain(
     output: str | None,
 ) -> None:
     """Write the rows of SOURCE with the predictions of MODEL, and the reasons for each."""
-    from duckopt.predict.outputs import feature_types
+    from duckopt.io.tables import is_parquet
     from duckopt.predict.reasons.outputs import with_reasons
     from duckopt.predict.reasons.sql import explain_table
 
     check_output(output, model, source, database)
     fitted = read_json(model).model_
     request = Request(column, n_reasons, dict(wording), rank, prefix)
-    with opened(source, database, feature_types(fitted), verbatim=is_text_output(output)) as found:
+    with opened(source, database, fitted, verbatim=not is_parquet(output or "")) as rows:
         if fitted.is_ensemble:
-            write_batches(found, partial(with_reasons, Reasons(fitted, request)), output)
+            write_batches(rows, partial(with_reasons, Reasons(fitted, request)), output)
         else:
-            write_rows(found, explain_table(fitted, found.table, found.dialect, request), output)
+            write_rows(rows, explain_table(fitted, rows.table, rows.dialect, request), output)

@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from duckopt.catalog.storage import read_json
-from duckopt.cli.shared import (
+from duckopt.cli.common import (
     check_output,
     emit,
     opened,
@@ -66,8 +66,6 @@ _ENDINGS = {"txt": "text", "htm": "html", "gv": "dot"} | {name: name for name in
 @output_option("Default: standard output.")
 def export(model: str, kind: str | None, output: str | None, **options: Any) -> None:
     """Write MODEL as SQL, text, an HTML page, Graphviz DOT or a picture."""
-    from duckopt.predict.outputs import feature_types
-
     kind = kind or _ENDINGS.get(Path(output or "").suffix[1:].lower(), "sql")
     holdout, database = options["holdout"], options.pop("database")
     _check_options(kind, options, output)
@@ -76,7 +74,7 @@ def export(model: str, kind: str | None, output: str | None, **options: Any) -> 
     if holdout is None:
         _write(fitted, kind, options, output)
         return
-    with opened(holdout, database, feature_types(fitted.model_)) as rows:
+    with opened(holdout, database, fitted.model_) as rows:
         _write(fitted, kind, options | {"holdout": rows}, output)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from duckopt.catalog import recipe as choosing
+from duckopt.catalog.recipe import all_parameters, choose
+from duckopt.cli.common import check_output, opened, output_option, source_options
 from duckopt.cli.options import column_names, given_options, option_for
-from duckopt.cli.shared import check_output, opened, output_option, source_options
 
 
 @click.command()
@@ -25,13 +25,13 @@ def train(
 ) -> None:
     """Fit a model to SOURCE, a CSV or Parquet file, and print it."""
     check_output(output, source, database)
-    with opened(source, database) as found:
-        columns = found.table.columns
+    with opened(source, database) as rows:
+        columns = rows.table.columns
         given = given_options(options, columns)
-        fitted = choosing.choose(found, column_names(target, columns), given).fit(found)
+        fitted = choose(rows, column_names(target, columns), given).fit(rows)
     if output is not None:
         fitted.write_json(output)
     click.echo(fitted)
 
 
-train.params += map(option_for, choosing.all_parameters().values())
+train.params += map(option_for, all_parameters().values())

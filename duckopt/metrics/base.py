@@ -10,32 +10,70 @@ import pyarrow as pa
 
 from duckopt.io.sources import MAX_PULLED_VALUES, open_source
 from duckopt.io.spool import spooled
+from duckopt.metrics.intervals import LeafIntervals, student_interval, wilson_interval
 from duckopt.model.model import LEAF_ID, Model
 from duckopt.predict.batches import feature_columns, is_too_large_for_sql, rows_of, with_outputs
+from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.columns import TableRows
-from duckopt.predict.sql.compiler import project, score_table
+from duckopt.predict.sql.compiler import TableScorer, score_table
+from duckopt.pushdown.estimates import estimate
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
-from duckopt.tasks.rows import Expression, Rows
+from duckopt.sqlgen.expressions import project
+from duckopt.tasks.rows import Expression, Rows, number
 
-# Each is computed only when called.
-Figures = dict[str, Callable[[], float]]
+# By criterion. Each is computed only when called.
+Scorers = dict[str, Callable[[], float]]
+
 
 _OUTPUT = "__duckopt_output_"
 
 
 class Metrics(ABC):
-    """The figures for one head of a model. `unscored` is cheaper to query than `rows`."""
+    """The metrics of one head of a model. `unscored` is cheaper to query than `rows`."""
 
-    def __init__(self, model: Model, rows: Rows, dialect: Dialect, head: int = 0) -> None:
-        self.model, self.unscored, self.dialect, self.head = model, rows, dialect, head
+    def __init__(self, model: Model, rows: Rows, dialect: Dialect, index: int = 0) -> None:
+        self.model, self.unscored, self.dialect, self.index = model, rows, dialect, index
+        # Each subclass declares the type of head that it measures.
+        self.head: Any = model.heads[index]
 
     @abstractmethod
-    def scores(self) -> Figures:
-        """By criterion, the default first, a figure where higher is better."""
+    def scores(self) -> Scorers:
+        """The scores, the default first. Greater is better."""
 
     @abstractmethod
     def report(self) -> dict[str, float]:
-        """The rows of `evaluate` after `n_rows`. NaN is a figure that these rows leave open."""
+        """The rows of `evaluate` after `n_rows`. An undefined metric is NaN."""
+
+    def observed(self) -> list[Expression]:
+        """Per score output, the value in `unscored` whose mean it predicts."""
+        return [number(self.unscored.targets["y"][self.index])]
+
+    def by_leaf(self, level: float) -> dict[int, LeafIntervals]:
+        """What the rows in each leaf of a single tree show of its outputs."""
+        model, root = self.model, predictions(self.model, self.model.trees[0].nodes[0])
+        columns = [(one.head, one.score) for one in model.columns() if one.score is not None]
+        are_shares = [model.heads[head].is_probability(score) for head, score in columns]
+        centres = [
+            0.0 if is_share else root[head].scores[score]
+            for (head, score), is_share in zip(columns, are_shares, strict=True)
+        ]
+        leaves = {}
+        for leaf, own in estimate(
+            self.unscored, self.observed(), centres, self.unscored_leaf
+        ).items():
+            intervals = [
+                wilson_interval(mean, own.size, level)
+                if is_share
+                else student_interval(mean, error, own.size, level)
+                for mean, error, is_share in zip(own.means, own.errors, are_shares, strict=True)
+            ]
+            leaves[leaf] = LeafIntervals(own.n_rows, intervals)
+        return leaves
+
+    @cached_property
+    def unscored_leaf(self) -> Expression:
+        """The leaf of a single tree in `unscored`."""
+        return TableScorer(self.model, self.unscored.table, self.dialect).leaf_id()
 
     @cached_property
     def rows(self) -> Rows:
@@ -81,7 +119,7 @@ class Metrics(ABC):
     @cached_property
     def outputs(self) -> list[Expression]:
         """The head's output columns in `rows`."""
-        columns = [column for column in self.model.columns() if column.head == self.head]
+        columns = [column for column in self.model.columns() if column.head == self.index]
         return [self.rows.table[_OUTPUT + column.name] for column in columns]
 
     @property

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
+from duckopt.fit.finalize.class_threshold import class_head, class_position
 from duckopt.metrics.base import Metrics
 from duckopt.metrics.classification import ClassMetrics
 from duckopt.model.heads import label_text
 from duckopt.model.model import Model
 from duckopt.predict.sql.compiler import label_place
-from duckopt.report.threshold import class_head, class_position
 from duckopt.sqlgen.literals import double
 from duckopt_udfs.common.layout import Floats
 
@@ -44,15 +44,17 @@ def roc_curves(model: Model, metrics: Metrics, label: object, target: str | None
         share = shares[own]
         if not model.is_lookup:
             share = (share * double(_STEPS)).floor().cast("float64") / double(_STEPS)
-        hit = (actual == own).ifelse(double(1), double(0))
-        sums = {"hits": rows.total(hit), "misses": rows.total(1 - hit)}
-        found = rows.fetch(rows.table.aggregate(by=[share.name("share")], **sums))
-        found = found.sort_by([("share", "descending")])
-        hits, misses = (np.r_[0.0, np.cumsum(found[name].to_numpy())] for name in sums)
-        if hits[-1] and misses[-1]:
-            thresholds = np.r_[np.inf, found["share"].to_numpy()]
+        is_positive = (actual == own).ifelse(double(1), double(0))
+        sums = {"positives": rows.total(is_positive), "negatives": rows.total(1 - is_positive)}
+        points = rows.fetch(rows.table.aggregate(by=[share.name("share")], **sums))
+        points = points.sort_by([("share", "descending")])
+        positives, negatives = (np.r_[0.0, np.cumsum(points[name].to_numpy())] for name in sums)
+        if positives[-1] and negatives[-1]:
+            thresholds = np.r_[np.inf, points["share"].to_numpy()]
             name = label_text(head.labels[own])
-            curves.append(Roc(name, thresholds, misses / misses[-1], hits / hits[-1]))
+            curves.append(
+                Roc(name, thresholds, negatives / negatives[-1], positives / positives[-1])
+            )
     if not curves:
         raise DuckoptError("A ROC curve needs rows both of the class and of another.")
     return curves

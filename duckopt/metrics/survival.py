@@ -5,47 +5,59 @@ from functools import cached_property
 
 import numpy as np
 
-from duckopt.metrics.base import Figures, Metrics, skill
+from duckopt.metrics.base import Metrics, Scorers, skill
+from duckopt.metrics.intervals import Interval, LeafIntervals, normal_interval
 from duckopt.model.heads import SurvivalHead
-from duckopt.predict.sql.compiler import TableScorer
+from duckopt.pushdown.estimates import estimate
 from duckopt.tasks.survival import BRIER, GRID_TIMES, LIKELIHOOD, LOCAL
 from duckopt.tasks.timeline import Counts, LifeTable, Timeline
 from duckopt_udfs.common.layout import Flags, Floats
 
 _BRIER_TIMES = 100
 # Later than this share of the follow-up, the weights for censoring are mostly noise.
-_BRIER_REACH = 0.9
-_LEAST_CHANCE = 1e-15
+_BRIER_QUANTILE = 0.9
+_LEAST_PROBABILITY = 1e-15
 
 
 class SurvivalMetrics(Metrics):
     """The censoring curve and the baseline hazard are those of the rows being measured."""
 
-    def scores(self) -> Figures:
+    head: SurvivalHead
+
+    def scores(self) -> Scorers:
         def brier() -> float:
             return skill(self.integrated_brier(), self.integrated_brier(is_pooled=True))
 
         return {
             "harrell_c": self.concordance,
             LOCAL: lambda: skill(self._deviance(False), self._deviance(True)),
-            LIKELIHOOD: lambda: skill(self._surprise(False), self._surprise(True)),
+            LIKELIHOOD: lambda: skill(self._log_loss(False), self._log_loss(True)),
             BRIER: brier,
         }
 
     def report(self) -> dict[str, float]:
-        figures = {"n_deaths": self._timeline.n_deaths, "harrell_c": self.concordance()}
-        if self._head.has_curve:
-            figures["integrated_brier"] = self.integrated_brier()
-            horizons = self._head.horizons
+        metrics = {"n_deaths": self._timeline.n_deaths, "harrell_c": self.concordance()}
+        if self.head.has_curve:
+            metrics["integrated_brier"] = self.integrated_brier()
+            horizons = self.head.horizons
             briers = self.brier(np.array(horizons, float)).tolist()
-            figures |= {f"brier_at_{t}": one for t, one in zip(horizons, briers, strict=True)}
-        return figures
+            metrics |= {f"brier_at_{t}": one for t, one in zip(horizons, briers, strict=True)}
+        return metrics
 
-    @property
-    def _head(self) -> SurvivalHead:
-        head = self.model.heads[0]
-        assert isinstance(head, SurvivalHead)
-        return head
+    def by_leaf(self, level: float) -> dict[int, LeafIntervals]:
+        leaves, pooled = {}, self._pooled
+        for leaf, counts in estimate(self.unscored, [], [], self.unscored_leaf).items():
+            table = self._leaves[leaf]
+            # Intervals count rows, so the weights are brought to a mean of 1.
+            unit = counts.n_rows / table.exits.sum()
+            table = LifeTable(table.times, table.deaths * unit, table.exits * unit)
+            expected = float(table.exits @ pooled.step(pooled.hazard(), table.times, 0.0))
+            intervals = [_hazard_ratio(float(table.deaths.sum()), expected, level)]
+            if self.head.has_curve:
+                intervals.append(_restricted_mean(table, self._timeline.last, level))
+                intervals += [_survival_at(table, time, level) for time in self.head.horizons]
+            leaves[leaf] = LeafIntervals(counts.n_rows, intervals)
+        return leaves
 
     @cached_property
     def _timeline(self) -> Timeline:
@@ -53,11 +65,10 @@ class SurvivalMetrics(Metrics):
 
     @cached_property
     def _counts(self) -> Counts:
-        leaf = TableScorer(self.model, self.unscored.table, self.dialect).leaf_id()
-        return self._timeline.count(leaf)
+        return self._timeline.count(self.unscored_leaf)
 
     @cached_property
-    def _whole(self) -> LifeTable:
+    def _pooled(self) -> LifeTable:
         return self._counts.table()
 
     @cached_property
@@ -72,11 +83,11 @@ class SurvivalMetrics(Metrics):
 
     def _survival(self, leaf: int, times: Floats, is_pooled: bool) -> Floats:
         """What a leaf predicts, or if `is_pooled`, the one curve of all the measured rows."""
-        self._head.require_curve()
+        self.head.require_curve()
         if is_pooled:
-            return self._whole.step(self._whole.survival(), times, 1.0)
+            return self._pooled.step(self._pooled.survival(), times, 1.0)
         curve = np.array(self.model.trees[0].nodes[leaf].scores[2:])
-        return np.asarray(curve[np.searchsorted(self._head.times, times, "right")])
+        return np.asarray(curve[np.searchsorted(self.head.times, times, "right")])
 
     def concordance(self) -> float:
         """Harrell's C: how often, of two rows, the one known to die first has the higher hazard."""
@@ -90,52 +101,90 @@ class SurvivalMetrics(Metrics):
             )
             return np.asarray(np.cumsum(exits[::-1])[::-1] - deaths)
 
-        safer, agreeing = np.zeros(len(counts.times)), 0.0
+        lower_risk, concordant = np.zeros(len(counts.times)), 0.0
         for hazard in np.unique(hazards):
             own = hazards == hazard
             tied = outliving(own)
-            agreeing += counts.deaths[own] @ (safer + tied / 2)[counts.places[own]]
-            safer += tied
-        pairs = counts.deaths @ safer[counts.places]
-        return float(agreeing / pairs) if pairs > 0 else math.nan
+            concordant += counts.deaths[own] @ (lower_risk + tied / 2)[counts.places[own]]
+            lower_risk += tied
+        pairs = counts.deaths @ lower_risk[counts.places]
+        return float(concordant / pairs) if pairs > 0 else math.nan
 
     def brier(self, times: Floats, is_pooled: bool = False) -> Floats:
         """The Brier score at each time, with inverse-censoring weights."""
-        whole, errors = self._whole, np.zeros(len(times))
-        weights = whole.censoring_weights()
+        pooled, errors = self._pooled, np.zeros(len(times))
+        weights = pooled.censoring_weights()
         for leaf, table in self._leaves.items():
-            dead = np.cumsum(table.deaths * whole.step(weights, table.times, 1.0))
+            dead = np.cumsum(table.deaths * pooled.step(weights, table.times, 1.0))
             alive = table.step(np.r_[table.at_risk[1:], 0.0], times, table.at_risk[0])
             predicted = self._survival(leaf, times, is_pooled)
             errors += table.step(dead, times, 0.0) * predicted**2
-            errors += alive * whole.step(weights, times, 1.0) * (1 - predicted) ** 2
-        return np.asarray(errors / whole.exits.sum())
+            errors += alive * pooled.step(weights, times, 1.0) * (1 - predicted) ** 2
+        return np.asarray(errors / pooled.exits.sum())
 
     def integrated_brier(self, times: Floats | None = None, is_pooled: bool = False) -> float:
         """The mean Brier score between the first and the last of some rising times."""
         if times is None:
-            upto = np.cumsum(self._whole.exits)
-            reach = self._whole.times[np.searchsorted(upto, _BRIER_REACH * upto[-1])]
-            times = np.linspace(self._whole.times[0], reach, _BRIER_TIMES)
+            upto = np.cumsum(self._pooled.exits)
+            last = self._pooled.times[np.searchsorted(upto, _BRIER_QUANTILE * upto[-1])]
+            times = np.linspace(self._pooled.times[0], last, _BRIER_TIMES)
         scores, span = self.brier(times, is_pooled), times[-1] - times[0]
         return float(np.trapezoid(scores, times) / span if span else scores[0])
 
     def _deviance(self, is_pooled: bool) -> float:
         """Half the deviance of the predicted hazard ratios, or of a ratio of 1."""
         counts = self._counts
-        expected = self._whole.hazard()[counts.places] * (1.0 if is_pooled else self._hazards())
-        logs = np.log(np.maximum(expected, _LEAST_CHANCE))
+        expected = self._pooled.hazard()[counts.places] * (1.0 if is_pooled else self._hazards())
+        logs = np.log(np.maximum(expected, _LEAST_PROBABILITY))
         return float(counts.exits @ expected - counts.deaths @ (1 + logs))
 
-    def _surprise(self, is_pooled: bool) -> float:
+    def _log_loss(self, is_pooled: bool) -> float:
         """The negative log likelihood of the intervals in which rows died, or through which not."""
-        grid, surprise = self._whole.death_quantiles(GRID_TIMES), 0.0
+        grid, loss = self._pooled.death_quantiles(GRID_TIMES), 0.0
         for leaf, table in self._leaves.items():
             dead, gone = (table.step(np.cumsum(one), grid, 0.0) for one in table[1:])
             died = np.diff(dead, prepend=0)
             lived = table.exits.sum() - gone + np.diff(gone - dead, prepend=0) / 2
             curve = np.r_[1.0, self._survival(leaf, grid, is_pooled)]
-            lives = curve[1:] / np.maximum(curve[:-1], _LEAST_CHANCE)
-            lives = np.clip(lives, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
-            surprise -= died @ np.log1p(-lives) + lived @ np.log(lives)
-        return float(surprise)
+            survives = curve[1:] / np.maximum(curve[:-1], _LEAST_PROBABILITY)
+            survives = np.clip(survives, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+            loss -= died @ np.log1p(-survives) + lived @ np.log(survives)
+        return float(loss)
+
+
+def _hazard_ratio(deaths: float, expected: float, level: float) -> Interval:
+    """Deaths over those expected of all the held-out rows, with the exact Poisson interval."""
+    from scipy.special import gammaincinv
+
+    if not expected:
+        return Interval()
+    low = float(gammaincinv(deaths, 1 - level)) if deaths else 0.0
+    return Interval(*(one / expected for one in (deaths, low, gammaincinv(deaths + 1, level))))
+
+
+def _greenwood(table: LifeTable) -> Floats:
+    """What each time adds to the variance of the curve's logarithm."""
+    left = table.at_risk - table.deaths
+    return table.deaths / np.where(left > 1e-9, table.at_risk * left, np.inf)
+
+
+def _restricted_mean(table: LifeTable, last: float, level: float) -> Interval:
+    """The area under the Kaplan-Meier curve up to the longest follow-up."""
+    areas = np.diff(np.r_[table.times, last]) * table.survival()
+    mean, later = float(table.times[0] + areas.sum()), np.cumsum(areas[::-1])[::-1]
+    error = math.sqrt(later**2 @ _greenwood(table))
+    _, low, high = normal_interval(mean, error, level)
+    return Interval(mean, max(low, 0), min(high, last)) if error else Interval(mean)
+
+
+def _survival_at(table: LifeTable, time: float, level: float) -> Interval:
+    """Kaplan and Meier's estimate, with Greenwood's interval on the log-log scale."""
+    at = np.array([time], float)
+    value = float(table.step(table.survival(), at, 1.0)[0])
+    if time > table.times[-1] and value > 0:
+        return Interval()
+    if not 0 < value < 1:
+        return Interval(value)
+    variance = table.step(np.cumsum(_greenwood(table)), at, 0.0)[0]
+    power = math.exp(normal_interval(0, math.sqrt(variance) / -math.log(value), level).high)
+    return Interval(value, value**power, value ** (1 / power))

@@ -5,7 +5,7 @@ caller needs to know its class. Those that are constant for a kind of head are n
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
@@ -33,6 +33,15 @@ class Output(NamedTuple):
     score: int | None
 
 
+class Curve(NamedTuple):
+    """A step function that falls from 1: `values[i + 1]` holds from `times[i]` on."""
+
+    times: Sequence[float]
+    values: Sequence[float]
+    # The outputs to show beside it: a caption, a number that follows the caption, and the score.
+    captions: list[tuple[str, float | None, int]]
+
+
 def label_text(label: Level) -> str:
     """A label as it appears in a column's name, and as a key in JSON."""
     return str(label).lower() if isinstance(label, bool) else str(label)
@@ -45,6 +54,25 @@ class _Head(Record, frozen=True, tag_field="kind"):
     is_classification: ClassVar[bool] = False
     # The score that a monotonic constraint orders.
     monotonic_score: ClassVar[int] = 0
+    # For reports: what to call the tree, and the text before a leaf's number.
+    tree_kind: ClassVar[str] = "Decision tree"
+    value_prefix: ClassVar[str] = ""
+
+    def is_probability(self, score: int) -> bool:
+        """Whether a score output is a probability."""
+        return self.is_classification
+
+    def title(self, output: Output) -> str:
+        """An output's heading in a table for people."""
+        return output.name.replace("_", " ")
+
+    def legend(self) -> str:
+        """A note on how to read the picture of a tree that has only this head."""
+        return ""
+
+    def curve(self, scores: Sequence[float]) -> Curve | None:
+        """The curve that a node's scores hold, if any."""
+        return None
 
     def main_scores(self) -> range:
         """The score outputs that say what is predicted: one, or one per class or treatment."""
@@ -84,6 +112,12 @@ class ValueHead(_NumericHead, frozen=True, tag="value"):
 
     def with_formulas(self, is_logarithmic: bool = False) -> Self:
         return replace(self, link="exp") if is_logarithmic else self
+
+    def title(self, output: Output) -> str:
+        return self.target
+
+    def legend(self) -> str:
+        return f"Bars start at the {self.target} of all rows."
 
 
 class ClassHead(_Head, frozen=True, tag="class"):
@@ -139,6 +173,7 @@ class TreatmentHead(_Head, frozen=True, tag="treatment"):
     observed_in: str | None = None
 
     target: ClassVar[str] = "treatment"
+    tree_kind: ClassVar[str] = "Treatment tree"
     link: ClassVar[str] = "identity"
     costs: ClassVar[tuple[tuple[float, ...], ...]] = ()
     infix: ClassVar[str] = ""
@@ -167,6 +202,8 @@ class SurvivalHead(_NumericHead, frozen=True, tag="survival"):
     has_curve: bool = True
 
     target: ClassVar[str] = "hazard"
+    tree_kind: ClassVar[str] = "Survival tree"
+    value_prefix: ClassVar[str] = "hazard "
     link: ClassVar[str] = "identity"
 
     @property
@@ -177,6 +214,17 @@ class SurvivalHead(_NumericHead, frozen=True, tag="survival"):
         if not self.has_curve:
             return [Output("hazard", 0)]
         return [Output("hazard", 0), Output("expected_time", 1), *map(self.at, self.horizons)]
+
+    def is_probability(self, score: int) -> bool:
+        return score >= 2
+
+    def legend(self) -> str:
+        return "Hazards are relative to all rows" + ", whose curve is grey." * self.has_curve
+
+    def curve(self, scores: Sequence[float]) -> Curve | None:
+        horizons = [("at", time, self.at(time).score or 0) for time in self.horizons]
+        captions = [("mean time", None, 1), *horizons]
+        return Curve(self.times, scores[2:], captions) if self.has_curve else None
 
     def require_curve(self) -> None:
         """Raise if the leaves have no curves."""

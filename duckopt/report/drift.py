@@ -1,4 +1,4 @@
-"""How far new rows spread over the leaves differently from the training rows."""
+"""Population drift: how new rows' shares of the leaves differ from the training rows'."""
 
 from dataclasses import dataclass
 
@@ -27,15 +27,15 @@ class Drift:
     leaves: pa.Table
 
     def __repr__(self) -> str:
-        found = self.leaves.sort_by([("psi", "descending")]).to_pydict()
+        leaves = self.leaves.sort_by([("psi", "descending")]).to_pydict()
         verdict = next(words for limit, words in _VERDICTS if self.psi < limit)
-        rows = counted(sum(found["new_rows"]), "row")
+        rows = counted(sum(leaves["new_rows"]), "row")
         columns = [
-            TextColumn("leaf", list(map(str, found[LEAF_ID]))),
-            TextColumn("training", list(map(percent, found["training_share"]))),
-            TextColumn("new", list(map(percent, found["new_share"]))),
-            TextColumn("psi", [f"{part:.4f}" for part in found["psi"]]),
-            TextColumn("rule", list(map(printable, found["rule"])), is_number=False),
+            TextColumn("leaf", list(map(str, leaves[LEAF_ID]))),
+            TextColumn("training", list(map(percent, leaves["training_share"]))),
+            TextColumn("new", list(map(percent, leaves["new_share"]))),
+            TextColumn("psi", [f"{part:.4f}" for part in leaves["psi"]]),
+            TextColumn("rule", list(map(printable, leaves["rule"])), is_number=False),
         ]
         first = f"Population stability index {self.psi:.4f} on {rows}: {verdict}"
         return "\n".join([first, "", *table_lines(columns)])
@@ -46,8 +46,8 @@ def measure_drift(model: Model, source: Source) -> Drift:
     tree, table = model.trees[0], source.table
     leaf = as_column(table, TableScorer(model, table, source.dialect).leaf_id(), LEAF_ID)
     keyed = table.select(leaf)
-    found = source.fetch(keyed.aggregate(by=[LEAF_ID], n=keyed.count())).to_pydict()
-    counts, leaves = dict(zip(found[LEAF_ID], found["n"], strict=True)), tree.leaves()
+    result = source.fetch(keyed.aggregate(by=[LEAF_ID], n=keyed.count())).to_pydict()
+    counts, leaves = dict(zip(result[LEAF_ID], result["n"], strict=True)), tree.leaves()
     old = np.array([tree.nodes[one].n_rows for one in leaves])
     new = np.array([counts.get(one, 0) for one in leaves])
     if not new.sum():

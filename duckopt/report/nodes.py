@@ -1,4 +1,4 @@
-"""What a node holds, in the user's terms."""
+"""A tree's nodes, with the names of its features and outputs."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,18 +7,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import ClassHead, Head, LabelledHead, ValueHead, label_text
+from duckopt.model.heads import ValueHead, label_text
 from duckopt.model.model import Model
 from duckopt.model.schema import TIMES, Input
 from duckopt.model.splits import Hyperplane, Split, Threshold, surrogates_of
 from duckopt.model.tree import Node, Tree
-from duckopt.predict import formulas
-from duckopt.predict.arrays.rows import ArrayRows, label_array
+from duckopt.predict.arrays.rows import label_array
 from duckopt.predict.conditions import Region, SqlWording, steps_to, tested_features
-from duckopt.predict.reasons.attribution import main_columns, quantity_of, typical_scores
-
-# An algebra for scores that are already known, which reads no feature.
-_NO_ROWS = ArrayRows.of_matrix(np.empty((1, 0)))
+from duckopt.predict.node_predictions import best_choices, predictions
+from duckopt.predict.reasons.attribution import main_columns, quantity_of
 
 
 class Formula(NamedTuple):
@@ -72,74 +69,33 @@ class NodeView:
         return self.split is None
 
 
-def check_index(name: str, value: object, count: int, least: int = 0) -> int:
-    """A whole number that a user passed, from `least` to below `count`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise DuckoptError(f"{name} must be a whole number, but is {value!r}.")
-    if not least <= value < count:
-        raise DuckoptError(f"{name} must be from {least} to {count - 1}, but is {value}.")
-    return int(value)
-
-
 def member(model: Model, index: int = 0) -> Model:
     """One of a model's trees as a model. A boosted tree predicts what it adds to the scores."""
-    tree = model.trees[check_index("tree", index, len(model.trees))]
+    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+        raise DuckoptError(f"tree must be a whole number, but is {index!r}.")
+    if not 0 <= index < len(model.trees):
+        raise DuckoptError(f"tree must be from 0 to {len(model.trees) - 1}, but is {index}.")
+    tree = model.trees[index]
     if not model.is_ensemble:
         return model
     heads, width = model.heads, len(tree.nodes[0].scores)
-    is_average = all(getattr(head, "link", "identity") == "identity" for head in heads)
+    is_average = all(head.link == "identity" for head in heads)
     if not is_average or model.divisor != len(model.trees) or any(model.base):
-        names = [name for head in heads for name in _score_names(head)]
+        names = [label_text(one) for h in heads for one in h.labels[-h.width :] or [h.target]]
         heads = tuple(ValueHead(f"step_{name}") for name in names[tree.offset :][:width])
     single = replace(model, heads=heads, is_ensemble=False, base=(), divisor=1.0)
-    nodes = tuple(replace(node, choices=_choices(single, node)) for node in tree.nodes)
+    nodes = tuple(replace(node, choices=best_choices(single, node)) for node in tree.nodes)
     return replace(single, trees=(Tree(nodes),))
-
-
-def _score_names(head: Head) -> list[str]:
-    if isinstance(head, ClassHead):
-        return [label_text(label) for label in head.labels[-head.width :]]
-    return [getattr(head, "target", str(score)) for score in range(head.width)]
-
-
-def _by_head(model: Model, scores: Any) -> list[list[float]]:
-    starts = model.starts()
-    return [list(scores[starts[i] : starts[i + 1]]) for i in range(len(model.heads))]
-
-
-def _choices(model: Model, node: Node) -> tuple[int, ...]:
-    return tuple(
-        int(formulas.choose(_NO_ROWS, head, scores, range(len(head.labels))))
-        if isinstance(head, LabelledHead)
-        else 0
-        for head, scores in zip(model.heads, _by_head(model, node.scores), strict=True)
-    )
-
-
-def readings(model: Model, node: Node) -> list[tuple[list[float], int]]:
-    """Per head, a node's scores on the scale of the outputs, and its class or treatment.
-
-    A node with a formula reads as its mean over the training rows.
-    """
-    means = (node.details or {}).get("mean")
-    if model.inputs and means and len(means) == len(node.scores) and None not in means:
-        scores = _by_head(model, means)
-    else:
-        pairs = zip(model.heads, _by_head(model, typical_scores(model, node)), strict=True)
-        scores = [list(map(float, formulas.link(_NO_ROWS, *pair))) for pair in pairs]
-    return list(zip(scores, node.choices, strict=True))
 
 
 def output_values(model: Model, nodes: list[Node]) -> dict[str, Any]:
     """Each output column as an array, with a value per node."""
-    found, columns = [readings(model, node) for node in nodes], {}
-    for name, index, score in model.columns():
-        head = model.heads[index]
+    by_node, columns = [predictions(model, node) for node in nodes], {}
+    for name, head, score in model.columns():
         if score is None:
-            assert isinstance(head, LabelledHead)
-            columns[name] = label_array(head)[[one[index][1] for one in found]]
+            columns[name] = label_array(model.heads[head])[[one[head].choice for one in by_node]]
         else:
-            columns[name] = np.array([one[index][0][score] for one in found])
+            columns[name] = np.array([one[head].scores[score] for one in by_node])
     return columns
 
 
@@ -151,13 +107,13 @@ def input_name(model: Model, term: Input) -> str:
 
 def formulas_of(model: Model, node: Node, head: int) -> list[Formula]:
     """A head's formulas in a node: none if it is constant there."""
-    found = []
+    formulas = []
     for column in main_columns(model, head) if node.slopes else ():
         quantity = quantity_of(model, column)
         pairs = zip(model.inputs, quantity.slopes(node), strict=True)
         coefficients = {input_name(model, term): slope for term, slope in pairs if slope}
-        found.append(Formula(quantity.name, quantity.of(node.scores), coefficients))
-    return found if any(formula.coefficients for formula in found) else []
+        formulas.append(Formula(quantity.name, quantity.of(node.scores), coefficients))
+    return formulas if any(formula.coefficients for formula in formulas) else []
 
 
 def split_view(model: Model, split: Split) -> SplitView:

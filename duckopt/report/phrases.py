@@ -35,13 +35,13 @@ class Branch(NamedTuple):
 def branches(model: Model) -> list[Branch]:
     """The branch into each node. It leaves out values that the splits above have sent elsewhere."""
     tree = model.trees[0]
-    found = [Branch("all rows", "")] * len(tree.nodes)
+    by_node = [Branch("all rows", "")] * len(tree.nodes)
     regions: list[dict[int, Region]] = [{}] * len(tree.nodes)
     for index, split in tree.splits():
         for upper, child in zip((False, True), tree.children(index), strict=True):
             regions[child] = regions[index]
             if isinstance(split, Hyperplane):
-                found[child] = _plane_branch(model, split, upper)
+                by_node[child] = _plane_branch(model, split, upper)
                 continue
             feature = model.features[split.feature]
             before = regions[index].get(split.feature, Region(feature, feature.levels))
@@ -51,15 +51,15 @@ def branches(model: Model) -> list[Branch]:
             regions[child] = regions[index] | {split.feature: left}
             test = _test(split, upper, before, after)
             is_marked = after.missing and not feature.refuses_missing
-            found[child] = Branch(
+            by_node[child] = Branch(
                 feature.name, test, is_marked and not _names_missing(split, after)
             )
-    return found
+    return by_node
 
 
-def missing_notes(model: Model, found: Sequence[Branch]) -> list[str]:
+def missing_notes(model: Model, shown: Sequence[Branch]) -> list[str]:
     """What the mark means, if any branch has it."""
-    if not any(branch.takes_missing for branch in found):
+    if not any(branch.takes_missing for branch in shown):
         return []
     splits = [split for _, split in model.trees[0].splits()]
     values = "Missing values" + " that no surrogate decides" * any(map(surrogates_of, splits))
@@ -145,11 +145,6 @@ def figure(value: float, digits: int = 4) -> str:
     return (
         f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value + 0.0:.{digits}g}"
     )
-
-
-def figures(values: Sequence[float]) -> list[str]:
-    """Numbers that line up."""
-    return list(map(number_format(values), values))
 
 
 def number_format(values: Sequence[float]) -> Callable[[float], str]:

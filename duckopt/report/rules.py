@@ -35,7 +35,9 @@ def _tree_rules(model: Model) -> pa.Table:
         columns[column.name] = pa.array(values[column.name], arrow_type(model, column))
     if model.inputs:
         heads = range(len(model.heads))
-        found = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]
-        texts = ["; ".join(f"{f.name} = {formula_text(f, 15, '*')}" for f in own) for own in found]
+        by_leaf = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]
+        texts = [
+            "; ".join(f"{f.name} = {formula_text(f, 15, '*')}" for f in own) for own in by_leaf
+        ]
         columns["formula"] = pa.array([text or None for text in texts], pa.string())
     return pa.table(columns)

@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from duckopt.model.heads import ClassHead, LabelledHead, TreatmentHead, ValueHead
+from duckopt.model.heads import Head
 from duckopt.model.model import Model
+from duckopt.predict.node_predictions import Prediction, predictions
 from duckopt.report.importance import importances
-from duckopt.report.nodes import formulas_of, readings
+from duckopt.report.nodes import formulas_of
 from duckopt.report.phrases import (
     MISSING_MARK,
     Branch,
     branches,
     counted,
-    figures,
     flowed,
     formula_terms,
     level_text,
     missing_notes,
+    number_format,
     percent,
     printable,
 )
@@ -102,15 +103,15 @@ def tree_lines(model: Model) -> list[str]:
     by_leaf = dict(zip(leaves, zip(*(column.cells for column in shown), strict=True), strict=True))
     blank, rows = [""] * len(shown), []
     for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
-        rails = ["   " if upper else "│  " for _, upper in path]
-        fork = "" if not path else "└─ " if path[-1][1] else "├─ "
+        indents = ["   " if upper else "│  " for _, upper in path]
+        connector = "" if not path else "└─ " if path[-1][1] else "├─ "
         first, *rest = _condition_lines(tests[index])
-        below = "".join(rails) + ("  " if node.split is None else "│ ")
-        *above, line = ["".join(rails[:-1]) + fork + first, *(below + one for one in rest)]
+        below = "".join(indents) + ("  " if node.split is None else "│ ")
+        *above, line = ["".join(indents[:-1]) + connector + first, *(below + one for one in rest)]
         rows += [[one] for one in above]
         rows.append([line, f"{node.n_rows:,}", *by_leaf.get(index, blank)])
-    heads = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
-    lines = _align(heads, rows) + _formula_lines(model)
+    columns = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
+    lines = _align(columns, rows) + _formula_lines(model)
     return [*lines, "", *missing_notes(model, tests)]
 
 
@@ -133,37 +134,33 @@ def _formula_lines(model: Model) -> list[str]:
 
 def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
     """What some nodes of a single tree predict."""
-    found = [readings(model, model.trees[0].nodes[index]) for index in nodes]
+    by_node = [predictions(model, model.trees[0].nodes[index]) for index in nodes]
     columns = []
-    for index, head in enumerate(model.heads):
-        own = [one[index] for one in found]
-        if isinstance(head, LabelledHead):
+    for head, own in zip(model.heads, zip(*by_node, strict=True), strict=True):
+        if head.labels:
             columns += _label_columns(head, own, is_alone=len(model.heads) == 1)
             continue
-        for name, score in head.outputs():
-            title = head.target if isinstance(head, ValueHead) else name.replace("_", " ")
-            values = [scores[score or 0] for scores, _ in own]
-            is_share = name.startswith("survival_at_")
-            columns.append(
-                TextColumn(title, list(map(percent, values)) if is_share else figures(values))
-            )
+        for output in head.outputs():
+            score = output.score or 0
+            cells = _cells(head, score, [one.scores[score] for one in own])
+            columns.append(TextColumn(head.title(output), cells))
     return columns
 
 
-def _label_columns(
-    head: LabelledHead, found: list[tuple[list[float], int]], is_alone: bool
-) -> list[TextColumn]:
-    labels, is_class = [level_text(label) for label in head.labels], isinstance(head, ClassHead)
-    title = "treatment" if isinstance(head, TreatmentHead) else head.target
-    chosen = TextColumn(title, [labels[choice] for _, choice in found], is_number=False)
+def _cells(head: Head, score: int, values: Sequence[float]) -> list[str]:
+    """Values of one of a head's outputs, with the same decimals."""
+    return list(map(percent if head.is_probability(score) else number_format(values), values))
+
+
+def _label_columns(head: Head, own: Sequence[Prediction], is_alone: bool) -> list[TextColumn]:
+    labels, is_class = [level_text(label) for label in head.labels], head.is_classification
+    chosen = TextColumn(head.target, [labels[one.choice] for one in own], is_number=False)
     if len(labels) == 2 and is_class:
-        return [chosen, TextColumn(f"P({labels[1]})", [percent(one[1]) for one, _ in found])]
+        return [chosen, TextColumn(f"P({labels[1]})", [percent(one.scores[1]) for one in own])]
     if len(labels) > _MOST_COLUMNS or not is_alone:
-        own = [scores[choice] for scores, choice in found]
-        cells = list(map(percent, own)) if is_class else figures(own)
+        cells = _cells(head, 0, [scores[choice] for scores, choice in own])
         return [chosen, TextColumn("share" if is_class else "outcome", cells)]
-    flat = [score for scores, _ in found for score in scores]
-    cells = list(map(percent, flat)) if is_class else figures(flat)
+    cells = _cells(head, 0, [score for one in own for score in one.scores])
     titles = labels if is_class else [f"if {label}" for label in labels]
     return [chosen, *(TextColumn(one, cells[i :: len(labels)]) for i, one in enumerate(titles))]
 

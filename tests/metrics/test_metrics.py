@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.optimize import minimize_scalar
 from sklearn import metrics
 
 import duckopt
+from duckopt.tasks.statistics import auc, weighted_median
 
 
-def figures(learner, *arguments, **named):
+def evaluated(learner, *arguments, **named):
     return dict(zip(*learner.evaluate(*arguments, **named).to_pydict().values(), strict=True))
 
 
@@ -47,7 +47,7 @@ def test_classification_metrics_equal_scikit_learns(rows, n_classes, weight):
     if n_classes == 2:
         false, true, _ = metrics.roc_curve(rows.y, ranked, pos_label="c1", **w)
         expected["ks"] = np.abs(true - false).max()
-    assert figures(tree, rows, sample_weight=weight) == pytest.approx(expected)
+    assert evaluated(tree, rows, sample_weight=weight) == pytest.approx(expected)
     assert tree.score(rows, "y", weight, criterion="auc") == pytest.approx(expected["auc"])
 
 
@@ -55,7 +55,7 @@ def test_regression_metrics_equal_scikit_learns(rows):
     tree = duckopt.OptimalTreeRegressor(max_depth=2, cp=0, minbucket=40)
     tree.fit(rows, "amount", features=["a", "b"])
     y, predicted, w = rows.amount, tree.predict(rows), {"sample_weight": rows.w}
-    assert figures(tree, rows, sample_weight="w") == pytest.approx(
+    assert evaluated(tree, rows, sample_weight="w") == pytest.approx(
         {
             "n_rows": 400,
             "r2": metrics.r2_score(y, predicted, **w),
@@ -71,29 +71,36 @@ def test_regression_metrics_equal_scikit_learns(rows):
         epsilon = tree.get_params().get("hinge_epsilon") or 0
         return np.average(np.maximum(np.abs(y - value) - epsilon, 0), weights=rows.w)
 
-    saved = 1 - hinge(predicted) / minimize_scalar(hinge).fun
-    assert tree.score(rows, None, "w", criterion="hinge") == pytest.approx(saved, rel=1e-6)
+    saved = 1 - hinge(predicted) / hinge(weighted_median(y.to_numpy(), rows.w.to_numpy()))
+    assert tree.score(rows, None, "w", criterion="hinge") == pytest.approx(saved, rel=1e-12)
 
 
-def test_an_unseen_class_is_an_error_and_one_class_leaves_the_auc_open():
+def test_an_unseen_class_is_an_error_and_one_class_has_no_auc():
     tree = duckopt.OptimalTreeClassifier(max_depth=1, cp=0, costs={"a": {"b": 5}})
     tree.fit({"x": [1, 2, 3, 4], "y": list("aabb")}, "y")
-    found = figures(tree, {"x": [1, 4, 4, 1, 1], "y": ["a", "a", "new", "a", None]})
-    assert (found["n_rows"], found["accuracy"], found["mean_cost"]) == (4, 0.5, 1.5)
-    assert found["auc"] is None
+    values = evaluated(tree, {"x": [1, 4, 4, 1, 1], "y": ["a", "a", "new", "a", None]})
+    assert (values["n_rows"], values["accuracy"], values["mean_cost"]) == (4, 0.5, 1.5)
+    assert values["auc"] is None
 
 
 def test_a_single_leaf_has_metrics():
     rows = {"x": [1, 2, 3, 4], "y": [True, True, True, False]}
-    found = figures(duckopt.OptimalTreeClassifier(max_depth=0, cp=0).fit(rows, "y"), rows)
-    assert (found["accuracy"], found["auc"], found["ks"]) == (0.75, 0.5, 0)
+    values = evaluated(duckopt.OptimalTreeClassifier(max_depth=0, cp=0).fit(rows, "y"), rows)
+    assert (values["accuracy"], values["auc"], values["ks"]) == (0.75, 0.5, 0)
 
 
 @pytest.mark.parametrize("name", ["RandomForestRegressor", "GradientBoostingClassifier"])
 def test_an_ensemble_has_the_same_metrics_from_arrays_as_from_sql(rows, name, monkeypatch):
     matrix, y = rows[["a", "b"]].to_numpy(), rows.amount.to_numpy().round().clip(0, 2).astype(int)
     fitted = getattr(duckopt, name)(n_estimators=4, max_depth=2).fit(matrix, y)
-    from_arrays = figures(fitted, matrix, y, rows.w)
+    from_arrays = evaluated(fitted, matrix, y, rows.w)
     # As on another engine, which scores a small ensemble itself.
     monkeypatch.setattr("duckopt.metrics.base.DUCKDB", None)
-    assert figures(fitted, matrix, y, rows.w) == pytest.approx(from_arrays)
+    assert evaluated(fitted, matrix, y, rows.w) == pytest.approx(from_arrays)
+
+
+def test_the_auc_in_sql_equals_the_auc_in_numpy(rows):
+    rows = rows.assign(y=rows.amount > 2)
+    tree = duckopt.DecisionTreeClassifier(max_depth=4).fit(rows, "y", features=["a", "b"])
+    expected = auc(tree.predict_proba(rows)[:, 1], rows.w * rows.y, rows.w * ~rows.y)
+    assert tree.score(rows, "y", "w", criterion="auc") == pytest.approx(expected, rel=1e-12)

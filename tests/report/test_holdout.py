@@ -12,18 +12,18 @@ STUMP = {"max_depth": 1, "cp": 0}
 
 
 def table(seed, n_rows=300):
-    draw = np.random.default_rng(seed)
-    x, dose = draw.integers(2, size=n_rows), draw.choice(["high", "low"], n_rows)
-    value = draw.normal(size=n_rows) + 3 * x * (dose == "high") + 2 * (1 - x) * (dose == "low")
+    rng = np.random.default_rng(seed)
+    x, dose = rng.integers(2, size=n_rows), rng.choice(["high", "low"], n_rows)
+    value = rng.normal(size=n_rows) + 3 * x * (dose == "high") + 2 * (1 - x) * (dose == "low")
     return pd.DataFrame(
         {
             "x": x,
             "dose": dose,
             "value": 1e9 + value,
-            "other": 1e9 + 1 + draw.normal(size=n_rows) - 3 * x,
-            "bad": draw.random(n_rows) < 0.2 + 0.4 * x,
-            "time": np.ceil(draw.exponential(20 - 14 * x)),
-            "died": draw.random(n_rows) < 0.7,
+            "other": 1e9 + 1 + rng.normal(size=n_rows) - 3 * x,
+            "bad": rng.random(n_rows) < 0.2 + 0.4 * x,
+            "time": np.ceil(rng.exponential(20 - 14 * x)),
+            "died": rng.random(n_rows) < 0.7,
         }
     )
 
@@ -44,8 +44,8 @@ def interval(rule, name):
 
 
 def student(values):
-    found = stats.ttest_1samp(values - 1e9, 0).confidence_interval()
-    return pytest.approx([values.mean(), 1e9 + found.low, 1e9 + found.high], abs=1e-5, rel=0)
+    bounds = stats.ttest_1samp(values - 1e9, 0).confidence_interval()
+    return pytest.approx([values.mean(), 1e9 + bounds.low, 1e9 + bounds.high], abs=1e-5, rel=0)
 
 
 def test_shares_have_wilson_intervals():
@@ -106,9 +106,9 @@ def test_the_roc_curve_is_that_of_scikit_learn():
     tree = duckopt.OptimalTreeClassifier(max_depth=3, cp=0).fit(TRAINING, "bad")
     weights, shares = HELD.time.to_numpy(), tree.predict_proba(HELD)[:, 1]
     expected = metrics.roc_curve(HELD.bad, shares, sample_weight=weights, drop_intermediate=False)
-    found = tree.roc_curve(HELD, sample_weight=weights).to_pydict()
+    curve = tree.roc_curve(HELD, sample_weight=weights).to_pydict()
     names = ("false_positive_rate", "true_positive_rate", "threshold")
-    assert np.array([found[name] for name in names]) == pytest.approx(np.array(expected))
+    assert np.array([curve[name] for name in names]) == pytest.approx(np.array(expected))
     assert f"AUC {metrics.roc_auc_score(HELD.bad, shares):.3f}" in tree.plot_roc(HELD).to_svg()
     with pytest.raises(duckopt.DuckoptError, match="both of the class and of another"):
         tree.roc_curve(HELD[HELD.bad])

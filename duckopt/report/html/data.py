@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.splits import surrogates_of
@@ -16,7 +15,7 @@ from duckopt.report.plot.diagram import GAP_ACROSS, GAP_DOWN, Diagram, depth_for
 
 # A larger tree opens with its deepest splits collapsed.
 _OPEN_LEAVES = 64
-_MOST_FACTS = 16
+_MOST_STATISTICS = 16
 
 
 def script_data(diagram: Diagram) -> str:
@@ -32,10 +31,10 @@ def script_data(diagram: Diagram) -> str:
             "ribbon": [diagram.ribbon_colour(index), round(diagram.thickness(index), 1)],
             "branch": printable(str(diagram.branches[index])),
             "conditions": list(map(printable, wording.conditions(steps))),
-            "facts": facts,
+            "statistics": statistics,
         }
-        for index, (node, steps, facts) in enumerate(
-            zip(diagram.tree.nodes, steps_to(diagram.tree), _facts(model), strict=True)
+        for index, (node, steps, statistics) in enumerate(
+            zip(diagram.tree.nodes, steps_to(diagram.tree), _statistics(model), strict=True)
         )
     ]
     data = {
@@ -70,31 +69,35 @@ def _feature(feature: Feature) -> dict[str, Any]:
     }
 
 
-def _facts(model: Model) -> list[list[tuple[str, str]]]:
+def _statistics(model: Model) -> list[list[tuple[str, str]]]:
     """Per node, its counts and outputs by name."""
     nodes = list(model.trees[0].nodes)
     values, root = output_values(model, nodes), nodes[0]
     is_weighted = abs(root.weight - root.n_rows) > 1e-6 * root.n_rows
-    found = []
+    by_node = []
     for index, node in enumerate(nodes):
-        facts = [("rows", f"{node.n_rows:,} ({percent(node.n_rows / max(root.n_rows, 1))})")]
-        facts += [("weight", figure(node.weight))] * is_weighted
-        for name, position, score in model.columns()[:_MOST_FACTS]:
+        statistics = [("rows", f"{node.n_rows:,} ({percent(node.n_rows / max(root.n_rows, 1))})")]
+        statistics += [("weight", figure(node.weight))] * is_weighted
+        for name, position, score in model.columns()[:_MOST_STATISTICS]:
             head, value = model.heads[position], values[name][index]
-            if isinstance(head, LabelledHead) and score is None:
-                facts.append((name, level_text(head.labels[node.choices[position]])))
-            elif isinstance(head, ClassHead):
+            if score is None:
+                statistics.append((name, level_text(head.labels[node.choices[position]])))
+            elif head.is_classification:
                 count = "" if is_weighted else f"{round(value * node.n_rows):,} · "
-                facts.append((name, count + percent(value)))
+                statistics.append((name, count + percent(value)))
             else:
-                facts.append((name, figure(value, 5)))
+                statistics.append((name, figure(value, 5)))
         for name, numbers in (node.details or {}).items():
-            if len(numbers) <= _MOST_FACTS and name != "mean":
-                facts.append((name, ", ".join("none" if n is None else figure(n) for n in numbers)))
+            if len(numbers) <= _MOST_STATISTICS and name != "mean":
+                statistics.append(
+                    (name, ", ".join("none" if n is None else figure(n) for n in numbers))
+                )
         for one in surrogates_of(node.split) if node.split else ():
             agreement = f"agrees on {percent(one.agreement)}"
-            facts.append(("surrogate", f"{split_text(model, one.split)}, {agreement}"))
+            statistics.append(("surrogate", f"{split_text(model, one.split)}, {agreement}"))
         for position in range(len(model.heads)):
-            facts += [(f"{f.name} =", formula_text(f)) for f in formulas_of(model, node, position)]
-        found.append([(printable(name), printable(text)) for name, text in facts])
-    return found
+            statistics += [
+                (f"{f.name} =", formula_text(f)) for f in formulas_of(model, node, position)
+            ]
+        by_node.append([(printable(name), printable(text)) for name, text in statistics])
+    return by_node

@@ -8,13 +8,13 @@ function choose(id) {
   const rule = id
     ? node.conditions.map((condition) => create("span", { class: "condition" }, condition))
     : ["All rows. Click a card to see its rule and counts."];
-  const facts = node.facts.map(([name, value]) =>
+  const statistics = node.statistics.map(([name, value]) =>
     create("div", {}, create("dt", {}, name), create("dd", {}, value)),
   );
   byId("node").replaceChildren(
     create("h2", {}, `${node.split ? "Node" : "Leaf"} ${id}`),
     create("p", {}, ...rule),
-    create("dl", {}, ...facts),
+    create("dl", {}, ...statistics),
   );
 }
 

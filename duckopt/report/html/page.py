@@ -9,24 +9,25 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.model import Model
 from duckopt.predict.conditions import Wording, steps_to
+from duckopt.predict.node_predictions import predictions
 from duckopt.predict.reasons.attribution import main_columns
 from duckopt.report.html.data import script_data
 from duckopt.report.html.markup import Markup, joined, table, tag
-from duckopt.report.nodes import member, readings
+from duckopt.report.nodes import member
 from duckopt.report.phrases import figure, level_text, percent, printable
 from duckopt.report.plot import charts, svg
 from duckopt.report.plot.diagram import Diagram, heading
 from duckopt.report.text import TextColumn, prediction_columns, summary_lines
 
 if TYPE_CHECKING:
+    from duckopt.metrics.intervals import Interval
     from duckopt.metrics.roc import Roc
-    from duckopt.report.holdout import Estimate, Holdout
+    from duckopt.report.holdout import Holdout
 
-_SCRIPTS = ("routing.js", "tree.js", "questions.js", "paper.js", "page.js")
-_KEY_WIDTH = 640
+_SCRIPTS = ("routing.js", "tree.js", "questions.js", "print.js", "page.js")
+_LEGEND_WIDTH = 640
 _ONE_OF_MANY = "The model combines all its trees. The picture, case and rules show only this one."
 
 
@@ -103,7 +104,7 @@ def _explorer(report: Report, diagram: Diagram) -> Markup:
     tree = tag(
         "section",
         tag("div", tag("h2", name), tag("nav", *buttons), class_="bar"),
-        tag("div", Markup(svg.document(diagram.key(_KEY_WIDTH, []), "Key")), id="key"),
+        tag("div", Markup(svg.document(diagram.legend(_LEGEND_WIDTH, []), "Key")), id="key"),
         *([tag("p", _ONE_OF_MANY, class_="note")] if report.model.is_ensemble else []),
         tag("noscript", "The picture needs JavaScript. The rules below say the same."),
         tag("div", tag("svg", *layers, id="picture", font_family=svg.FONT_FAMILY), id="viewport"),
@@ -148,22 +149,22 @@ def _held_out(model: Model, holdout: "Holdout") -> list[TextColumn]:
         main, cells = main_columns(model, index), []
         for leaf in leaves:
             name = main[tree.nodes[leaf].choices[index] if len(main) > 1 else 0].name
-            cells.append(_interval(holdout.estimates[name].get(leaf), isinstance(head, ClassHead)))
+            cells.append(_interval(holdout.intervals[name].get(leaf), head.is_classification))
         title = main[0].name.removeprefix("predicted_")
-        if isinstance(head, ClassHead):
+        if head.is_classification:
             is_binary = len(head.labels) == 2
             title = f"P({level_text(head.labels[1])})" if is_binary else "share of its class"
-        elif isinstance(head, LabelledHead):
+        elif head.labels:
             title = "outcome"
         columns.append(TextColumn(f"held-out {title}", cells))
     return columns
 
 
-def _interval(estimate: "Estimate | None", is_share: bool) -> str:
-    if estimate is None or math.isnan(estimate.value):
+def _interval(interval: "Interval | None", is_share: bool) -> str:
+    if interval is None or math.isnan(interval.value):
         return ""
     value, low, high = (
-        "" if math.isnan(n) else (percent if is_share else figure)(n) for n in estimate
+        "" if math.isnan(n) else (percent if is_share else figure)(n) for n in interval
     )
     return joined([value, tag("small", f"{low} to {high}")]) if low else value
 
@@ -195,9 +196,9 @@ def _training_figures(model: Model) -> list[tuple[str, float]]:
     if not model.is_ensemble and (whole := tree.nodes[0].loss) > 0:
         figures.append(("share of loss saved", 1 - sum(leaf.loss for leaf in leaves) / whole))
     for index, head in enumerate(model.heads if model.is_lookup else ()):
-        if isinstance(head, ClassHead) and tree.nodes[0].weight > 0:
-            found = [(leaf.weight, *readings(model, leaf)[index]) for leaf in leaves]
-            right = sum(weight * shares[choice] for weight, shares, choice in found)
+        if head.is_classification and tree.nodes[0].weight > 0:
+            by_leaf = [(leaf.weight, *predictions(model, leaf)[index]) for leaf in leaves]
+            right = sum(weight * shares[choice] for weight, shares, choice in by_leaf)
             name = "accuracy" + f" for {head.target}" * (len(model.heads) > 1)
             figures.append((name, right / tree.nodes[0].weight))
     return figures

@@ -49,18 +49,18 @@ function formFor(index) {
 }
 
 function ask() {
-  const found = walk(answers);
+  const route = walk(answers);
   const list = byId("questions");
   // Moving a field would take the focus from it, so those already in place stay.
-  const wanted = [...found.asked].map(formFor);
+  const wanted = [...route.asked].map(formFor);
   wanted.forEach((form, place) => {
     if (list.children[place] !== form) list.insertBefore(form, list.children[place] ?? null);
   });
   while (list.children.length > wanted.length) list.lastChild.remove();
-  const [outcome, leaf] = [byId("outcome"), found.path.at(-1)];
-  outcome.dataset.leaf = found.isDone ? leaf : "";
-  outcome.replaceChildren(...(found.isDone ? [resultPicture(leaf)] : []));
-  return found;
+  const [outcome, leaf] = [byId("outcome"), route.path.at(-1)];
+  outcome.dataset.leaf = route.isDone ? leaf : "";
+  outcome.replaceChildren(...(route.isDone ? [resultPicture(leaf)] : []));
+  return route;
 }
 
 function resultPicture(id) {

@@ -1,5 +1,5 @@
 "use strict";
-// Sends one case down the tree by the rules of scoring/formulas.py. A missing value is null.
+// Sends one case down the tree by the rules of predict/formulas.py. A missing value is null.
 
 const model = JSON.parse(document.getElementById("model").textContent, (_, value) =>
   value?.digits ? BigInt(value.digits) : value,
@@ -31,8 +31,8 @@ function goesUpper(split, valueOf) {
   }
   const value = valueOf(split.feature);
   if (value === null) {
-    const standIn = split.surrogates?.find((one) => valueOf(one.split.feature) !== null);
-    return standIn ? goesUpper(standIn.split, valueOf) !== standIn.is_reversed : withMissing;
+    const surrogate = split.surrogates?.find((one) => valueOf(one.split.feature) !== null);
+    return surrogate ? goesUpper(surrogate.split, valueOf) !== surrogate.is_reversed : withMissing;
   }
   if (split.kind === "subset") return isAmong(value, split.levels) !== withMissing;
   if (split.kind === "missing") return isAmong(value, split.codes) === withMissing;

@@ -1,4 +1,4 @@
-// Places the cards as pictures/diagram.py does, for whichever splits are collapsed.
+// Places the cards as plot/diagram.py does, for whichever splits are collapsed.
 
 const byId = (id) => document.getElementById(id);
 const picture = byId("picture");
@@ -13,12 +13,12 @@ const isEnd = (id) => !nodes[id].split || collapsed.has(id);
 
 function create(name, attributes = {}, ...children) {
   const isDrawn = ["svg", "g", "path", "circle"].includes(name);
-  const made = isDrawn
+  const element = isDrawn
     ? document.createElementNS(picture.namespaceURI, name)
     : document.createElement(name);
-  for (const [key, value] of Object.entries(attributes)) made.setAttribute(key, value);
-  made.append(...children);
-  return made;
+  for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
+  element.append(...children);
+  return element;
 }
 
 for (const card of [...byId("cards").children]) {

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from duckopt.model.heads import ClassHead, LabelledHead, SurvivalHead, TreatmentHead, ValueHead
+from duckopt.model.heads import Curve, Head
 from duckopt.model.model import Model
-from duckopt.model.tree import Node
-from duckopt.report.nodes import Formula, formulas_of, readings
+from duckopt.predict.node_predictions import predictions
+from duckopt.report.nodes import Formula, formulas_of
 from duckopt.report.phrases import (
     MISSING_MARK,
     TIMES,
@@ -49,7 +49,7 @@ _SIGNS = {"<=": "≤", "<>": "≠"}
 
 
 def test_text(branch: Branch) -> str:
-    """A branch's test, with the signs of print."""
+    """A branch's test, with mathematical symbols."""
     sign, gap, rest = branch.test.partition(" ")
     return _SIGNS.get(sign, sign) + gap + rest + f" {MISSING_MARK}" * branch.takes_missing
 
@@ -59,25 +59,25 @@ class Cards:
 
     def __init__(self, model: Model) -> None:
         self.model, self._nodes = model, model.trees[0].nodes
-        self._readings = [readings(model, node) for node in self._nodes]
+        self._predictions = [predictions(model, node) for node in self._nodes]
         self._ranges, self._formats = [], list[Callable[[float], str]]()
         for index, head in enumerate(model.heads):
-            width = head.width if isinstance(head, TreatmentHead) else 1
-            values = [one for found in self._readings for one in found[index][0][:width]]
+            width = len(head.labels) or 1
+            values = [one for own in self._predictions for one in own[index].scores[:width]]
             self._ranges.append((min(values), max(values)))
             self._formats.append(number_format(values))
 
     def colour(self, node: int, head: int = 0) -> str:
         """That of the node's class or treatment, or of its place among the tree's numbers."""
-        scores, choice = self._readings[node][head]
-        if isinstance(self.model.heads[head], LabelledHead):
+        scores, choice = self._predictions[node][head]
+        if self.model.heads[head].labels:
             return label_colour(choice)
-        (low, high), middle = self._ranges[head], self._readings[0][head][0][0]
+        (low, high), middle = self._ranges[head], self._predictions[0][head].scores[0]
         reach = high - middle if scores[0] > middle else middle - low
         return ramp_colour(0.5 + (scores[0] - middle) / (2 * reach) if reach else 0.5)
 
     def test_width(self, node: int, branch: Branch) -> float:
-        """The width that a node's test would like."""
+        """The width that a node's test needs."""
         subject = max(text_width(printable(one), 11.5) for one in branch.terms or [branch.subject])
         test = text_width(printable(test_text(branch)), 12.5, True) + self._count_room(node)
         return min(max(subject, test, 50), _WIDEST_TEST) + 2 * _PAD
@@ -101,17 +101,17 @@ class Cards:
         if node:
             is_full = text_width(tests[-1], 12.5, True) + self._count_room(node) > room + 0.01
             y += _LINE * is_full
-            shapes.append(Text(width - _PAD, y, count, 10.5, MUTED, previous="end"))
+            shapes.append(Text(width - _PAD, y, count, 10.5, MUTED, anchor="end"))
         shapes += self._strip(node, 0, Box(_PAD, y + 5, room, 3, FAINT))
         return Group(width, y + 13, [Box(0, 0, width, y + 13, PAPER, EDGE, _CORNER), *shapes])
 
     def _strip(self, node: int, head: int, track: Box) -> list[Shape]:
         """A bar of the classes' shares, or from the number of all rows to the node's."""
-        kind, scores = self.model.heads[head], self._readings[node][head][0]
-        if isinstance(kind, TreatmentHead):
+        kind, scores = self.model.heads[head], self._predictions[node][head].scores
+        if kind.labels and not kind.is_classification:
             return [track._replace(fill=self.colour(node, head))]
-        if not isinstance(kind, ClassHead):
-            root = self._readings[0][head][0][0]
+        if not kind.labels:
+            root = self._predictions[0][head].scores[0]
             start, end = (
                 track.x + track.width * self._place(head, one) for one in (root, scores[0])
             )
@@ -132,11 +132,11 @@ class Cards:
         return (value - low) / (high - low) if high > low else 0.5
 
     def result(self, node: int) -> Group:
-        """What a node predicts. For a split, that stands in for all the leaves below it."""
+        """What a node predicts. For a split, that covers all the leaves below it."""
         own, colour = self._nodes[node], self.colour(node)
         name = f"{'leaf' if own.split is None else 'node'} {node}"
         note = f"{counted(own.n_rows, 'row')} · {name}"
-        shapes: list[Shape] = [Text(_RESULT_WIDTH - _PAD, 18, note, 10.5, MUTED, previous="end")]
+        shapes: list[Shape] = [Text(_RESULT_WIDTH - _PAD, 18, note, 10.5, MUTED, anchor="end")]
         is_alone = len(self.model.heads) == 1
         y, room = (0.0, _INNER - text_width(note, 10.5) - 8) if is_alone else (20.0, _INNER)
         for head in range(len(self.model.heads)):
@@ -149,21 +149,19 @@ class Cards:
 
     def headline(self, node: int, head: int) -> tuple[str, str]:
         """A node's prediction, and a few words to go after it."""
-        kind, (scores, choice) = self.model.heads[head], self._readings[node][head]
+        kind, (scores, choice) = self.model.heads[head], self._predictions[node][head]
         mean = "mean" if formulas_of(self.model, self._nodes[node], head) else ""
-        if isinstance(kind, ValueHead):
-            return self._formats[head](scores[0]), mean
-        if isinstance(kind, SurvivalHead):
-            return f"hazard {self._formats[head](scores[0])}", ""
+        if not kind.labels:
+            return kind.value_prefix + self._formats[head](scores[0]), mean
         label = level_text(kind.labels[choice])
-        if isinstance(kind, TreatmentHead):
+        if not kind.is_classification:
             return label, "on average" * bool(mean)
         return label, percent(scores[choice]) + " of rows" * bool(mean)
 
     def _headline(self, node: int, head: int, room: float) -> Group:
         (main, more), shapes, x = self.headline(node, head), list[Shape](), 0.0
         if len(self.model.heads) > 1:
-            target = getattr(self.model.heads[head], "target", "")
+            target = self.model.heads[head].target
             shapes.append(name := fitted(Text(0, 18, target, 11.5, MUTED), room / 2.2))
             x = text_width(name.text, 11.5) + 7
         shapes.append(dot(x + 4, 13.5, self.colour(node, head)))
@@ -179,20 +177,20 @@ class Cards:
 
     def _figures(self, node: int, head: int) -> list[Group]:
         kind = self.model.heads[head]
-        if isinstance(kind, TreatmentHead):
+        if kind.labels and not kind.is_classification:
             main = self._outcomes(node, head, kind)
-        elif isinstance(kind, SurvivalHead) and kind.has_curve:
-            main = _curve(kind, self._nodes[node], self._nodes[0], self.colour(node))
+        elif curve := kind.curve(self._predictions[node][head].scores):
+            main = self._curve(node, head, curve)
         else:
             main = Group(_INNER, 8, self._strip(node, head, Box(0, 0, _INNER, 8, FAINT)))
-        found = formulas_of(self.model, self._nodes[node], head)
-        if len(found) == 1:
-            return [main, _coefficients(found[0])]
-        return [main, *map(_equation, found[:_MOST_BARS])]
+        formulas = formulas_of(self.model, self._nodes[node], head)
+        if len(formulas) == 1:
+            return [main, _coefficients(formulas[0])]
+        return [main, *map(_equation, formulas[:_MOST_BARS])]
 
-    def _outcomes(self, node: int, head: int, kind: TreatmentHead) -> Group:
+    def _outcomes(self, node: int, head: int, kind: Head) -> Group:
         """A point per treatment on the tree's range of outcomes: the chosen and the next best."""
-        scores, choice = self._readings[node][head]
+        scores, choice = self._predictions[node][head]
         sign, shapes = -1 if kind.maximize else 1, list[Shape]()
         ranked = sorted(range(len(scores)), key=lambda one: (one != choice, sign * scores[one]))
         shown = sorted(ranked[:_MOST_BARS])
@@ -204,9 +202,43 @@ class Cards:
                 fitted(Text(0, y + 4, level_text(kind.labels[one]), *style), 88),
                 Line([(96, y), (186, y)], EDGE),
                 dot(96 + 90 * self._place(head, scores[one]), y, colour, 4.5 if is_chosen else 3.5),
-                Text(_INNER, y + 4, self._formats[head](scores[one]), *style, previous="end"),
+                Text(_INNER, y + 4, self._formats[head](scores[one]), *style, anchor="end"),
             ]
         return Group(_INNER, 15 * len(shown) - 3, shapes)
+
+    def _curve(self, node: int, head: int, curve: Curve) -> Group:
+        """A node's curve over that of all rows, with its main outputs beside it."""
+        kind, scores = self.model.heads[head], self._predictions[node][head].scores
+        left, width, height = 27, 110, 48
+        last = max(curve.times, default=0) or 1
+
+        def steps(values: Sequence[float]) -> list[tuple[float, float]]:
+            points = [(float(left), 0.0)]
+            for time, (before, after) in zip(curve.times, pairwise(values), strict=True):
+                x = left + width * time / last
+                # Steps too small to see only make the file larger.
+                if after != before and x - points[-1][0] + height * (1 - after) - points[-1][1] > 1:
+                    points += [(x, points[-1][1]), (x, height * (1 - after))]
+            return [*points, (left + width, height * (1 - values[-1]))]
+
+        overall = kind.curve(self._predictions[0][head].scores) or curve
+        shapes: list[Shape] = [
+            Box(left, 0, width, height, PAPER, FAINT),
+            Line(steps(overall.values), EDGE, 1.2),
+            Line(steps(curve.values), self.colour(node), 2),
+            Text(left - 4, 7, "100%", 9, MUTED, anchor="end"),
+            Text(left - 4, height, "0%", 9, MUTED, anchor="end"),
+            Text(left, height + 11, "0", 9, MUTED),
+            Text(left + width, height + 11, figure(last, 3), 9, MUTED, anchor="end"),
+        ]
+        for row, (caption, time, score) in enumerate(curve.captions[:4]):
+            name = caption if time is None else f"{caption} {figure(time)}"
+            text = (
+                percent(scores[score]) if kind.is_probability(score) else figure(scores[score], 3)
+            )
+            shapes.append(Text(left + width + 10, 9 + 14 * row, name, 10.5, MUTED))
+            shapes.append(Text(_INNER, 9 + 14 * row, text, 10.5, anchor="end"))
+        return Group(_INNER, height + 10, shapes)
 
 
 def _subject_lines(branch: Branch, room: float) -> Sequence[str]:
@@ -218,38 +250,6 @@ def _subject_lines(branch: Branch, room: float) -> Sequence[str]:
     ]
     hidden = len(branch.terms) - _MOST_TERMS
     return lines + [f"+ {counted(hidden, 'more term')}"] * (hidden > 0)
-
-
-def _curve(head: SurvivalHead, node: Node, root: Node, colour: str) -> Group:
-    """A node's Kaplan-Meier curve over that of all rows, with its main figures beside it."""
-    left, width, height = 27, 110, 48
-    last = max(head.times, default=0) or 1
-
-    def steps(scores: Sequence[float]) -> list[tuple[float, float]]:
-        points = [(float(left), 0.0)]
-        for time, (before, after) in zip(head.times, pairwise(scores[2:]), strict=True):
-            x = left + width * time / last
-            # Steps too small to see only make the file larger.
-            if after != before and x - points[-1][0] + height * (1 - after) - points[-1][1] > 1:
-                points += [(x, points[-1][1]), (x, height * (1 - after))]
-        return [*points, (left + width, height * (1 - scores[-1]))]
-
-    shapes: list[Shape] = [
-        Box(left, 0, width, height, PAPER, FAINT),
-        Line(steps(root.scores), EDGE, 1.2),
-        Line(steps(node.scores), colour, 2),
-        Text(left - 4, 7, "100%", 9, MUTED, previous="end"),
-        Text(left - 4, height, "0%", 9, MUTED, previous="end"),
-        Text(left, height + 11, "0", 9, MUTED),
-        Text(left + width, height + 11, figure(last, 3), 9, MUTED, previous="end"),
-    ]
-    facts = [("mean time", figure(node.scores[1], 3))]
-    for horizon, output in zip(head.horizons[:3], head.outputs()[2:], strict=False):
-        facts.append((f"at {figure(horizon)}", percent(node.scores[output.score or 0])))
-    for row, (name, value) in enumerate(facts):
-        shapes.append(Text(left + width + 10, 9 + 14 * row, name, 10.5, MUTED))
-        shapes.append(Text(_INNER, 9 + 14 * row, value, 10.5, previous="end"))
-    return Group(_INNER, height + 10, shapes)
 
 
 def _coefficients(formula: Formula) -> Group:
@@ -266,7 +266,7 @@ def _coefficients(formula: Formula) -> Group:
         lines.append(("+", counted(len(terms) - _MOST_TERMS, "more term")))
     shapes = list[Shape]()
     for row, (value, name) in enumerate(lines, 1):
-        shapes.append(Text(66, _LINE * row + 2, value, 11, is_bold=True, previous="end"))
+        shapes.append(Text(66, _LINE * row + 2, value, 11, is_bold=True, anchor="end"))
         shapes.append(fitted(Text(71, _LINE * row + 2, name, 11, MUTED), _INNER - 71))
     return Group(_INNER, _LINE * len(lines) + 3, shapes)
 

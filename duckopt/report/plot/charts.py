@@ -74,26 +74,28 @@ class Axis(NamedTuple):
         return (value - self.low) / (self.high - self.low)
 
 
-def _chart(title: str, across: Axis, up: Axis, series: Sequence[Series], note: str = "") -> Group:
+def _chart(
+    title: str, x_axis: Axis, y_axis: Axis, series: Sequence[Series], note: str = ""
+) -> Group:
     def x_of(value: float) -> float:
-        return _LEFT + _PLOT_WIDTH * across.share(value)
+        return _LEFT + _PLOT_WIDTH * x_axis.share(value)
 
     def y_of(value: float) -> float:
-        return _TOP + _PLOT_HEIGHT * (1 - up.share(value))
+        return _TOP + _PLOT_HEIGHT * (1 - y_axis.share(value))
 
     bottom, right = _TOP + _PLOT_HEIGHT, _LEFT + _PLOT_WIDTH
     shapes: list[Shape] = [
         fitted(Text(16, 24, title, 14, is_bold=True), _WIDTH - 32),
-        Text(16, _TOP - 14, up.title, 11, MUTED),
-        Text(right, _TOP - 14, note, 11, MUTED, previous="end"),
-        Text(right, bottom + 33, across.title, 11, MUTED, previous="end"),
+        Text(16, _TOP - 14, y_axis.title, 11, MUTED),
+        Text(right, _TOP - 14, note, 11, MUTED, anchor="end"),
+        Text(right, bottom + 33, x_axis.title, 11, MUTED, anchor="end"),
     ]
-    for tick in up.ticks:
+    for tick in y_axis.ticks:
         shapes.append(Line([(_LEFT, y_of(tick)), (right, y_of(tick))], FAINT))
-        shapes.append(Text(_LEFT - 7, y_of(tick) + 4, f"{tick:.6g}", 10.5, MUTED, previous="end"))
-    for tick in across.ticks:
+        shapes.append(Text(_LEFT - 7, y_of(tick) + 4, f"{tick:.6g}", 10.5, MUTED, anchor="end"))
+    for tick in x_axis.ticks:
         shapes.append(Line([(x_of(tick), _TOP), (x_of(tick), bottom)], FAINT))
-        shapes.append(Text(x_of(tick), bottom + 16, f"{tick:.6g}", 10.5, MUTED, previous="middle"))
+        shapes.append(Text(x_of(tick), bottom + 16, f"{tick:.6g}", 10.5, MUTED, anchor="middle"))
     named, y = [one for one in series if one.name], bottom + 18.0
     for one in series:
         exact = ((x_of(x), y_of(y)) for x, y in zip(one.xs, one.ys, strict=True))
@@ -131,12 +133,14 @@ def tuning_chart(model: Model) -> Picture | None:
         ("cp", "validation_loss", summary.cp),
         ("depth", "depth_validation_loss", summary.max_depth or 0),
     ):
-        found = _finite("validation", curves.get(key, ()), curves[losses] if key in curves else ())
-        if found.xs:
-            xs, up = [*found.xs, chosen], Axis.around("Loss", found.ys)
-            across = Axis.logarithmic(key, xs) if key == "cp" else Axis.around(key, xs, 1)
-            series = [Series("", [chosen] * 2, [up.low, up.high]), found]
-            panels.append(_chart(f"Tuning of {key}", across, up, series, f"chosen: {chosen:.3g}"))
+        curve = _finite("validation", curves.get(key, ()), curves[losses] if key in curves else ())
+        if curve.xs:
+            xs, y_axis = [*curve.xs, chosen], Axis.around("Loss", curve.ys)
+            x_axis = Axis.logarithmic(key, xs) if key == "cp" else Axis.around(key, xs, 1)
+            series = [Series("", [chosen] * 2, [y_axis.low, y_axis.high]), curve]
+            panels.append(
+                _chart(f"Tuning of {key}", x_axis, y_axis, series, f"chosen: {chosen:.3g}")
+            )
     if not panels:
         return None
     placed = [panel.at(_WIDTH * index, 0) for index, panel in enumerate(panels)]
@@ -153,9 +157,9 @@ def learning_chart(model: Model) -> Picture | None:
         for name, key in (("training", "train_loss"), ("validation", "validation_loss"))
         if curves.get(key)
     ]
-    across = Axis.around("Round", [0, *series[0].xs], 1)
-    up = Axis.around("Loss", [loss for one in series for loss in one.ys])
-    return Picture("Learning curve", _chart("Learning curve", across, up, series))
+    x_axis = Axis.around("Round", [0, *series[0].xs], 1)
+    y_axis = Axis.around("Loss", [loss for one in series for loss in one.ys])
+    return Picture("Learning curve", _chart("Learning curve", x_axis, y_axis, series))
 
 
 def importance_chart(model: Model) -> Picture:
@@ -168,7 +172,7 @@ def importance_chart(model: Model) -> Picture:
     for name, share in ranked[:_MOST_FEATURES]:
         y, length = y + 22, 190 * share / ranked[0][1]
         shapes += [
-            fitted(Text(left - 8, y, name, 11.5, previous="end"), room),
+            fitted(Text(left - 8, y, name, 11.5, anchor="end"), room),
             Box(left, y - 11, length, 14, label_colour(0)),
             Text(left + 6 + length, y, percent(share), 11, MUTED),
         ]

@@ -4,7 +4,6 @@ from collections import Counter
 from functools import cache, cached_property
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import LabelledHead, SurvivalHead, TreatmentHead, ValueHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 from duckopt.report.phrases import branches, counted, level_text, missing_notes
@@ -28,8 +27,7 @@ from duckopt.report.text import target_text
 # The page's script lays out the same cards with these.
 GAP_ACROSS, GAP_DOWN, MARGIN = 34, 9, 20
 _THICKEST, _THINNEST = 20, 2
-_MOST_KEYS, _CENTRED_LEAVES = 24, 16
-_KINDS: dict[type, str] = {SurvivalHead: "Survival tree", TreatmentHead: "Treatment tree"}
+_MOST_LABELS, _CENTRED_LEAVES = 24, 16
 
 
 def heading(model: Model, tree: int) -> tuple[str, str]:
@@ -37,7 +35,7 @@ def heading(model: Model, tree: int) -> tuple[str, str]:
     own, kind = model.trees[tree], model.learner
     kind = f"Tree {tree} of {len(model.trees):,} in a {kind}" if model.is_ensemble else kind
     size = counted(len(own.leaves()), "leaf", "leaves")
-    what = _KINDS.get(type(model.heads[0]), "Ensemble" if model.is_ensemble else "Decision tree")
+    what = "Ensemble" if model.is_ensemble else model.heads[0].tree_kind
     return (
         f"{what} for {target_text(model)}",
         f"{kind} · {size} · {counted(own.nodes[0].n_rows, 'row')}",
@@ -100,14 +98,14 @@ class Diagram:
         body = self._body(depth)
         width = max(body.width, 480)
         notes = [f"Splits below depth {depth} are not shown."] * (depth < max(self.depths))
-        key = self.key(width, notes)
+        legend = self.legend(width, notes)
         shapes: list[Shape] = [
             fitted(Text(0, 14, title, 16, is_bold=True), width),
             fitted(Text(0, 33, subtitle, 12, MUTED), width),
             body.at(0, 46),
-            key.at(0, 54 + body.height),
+            legend.at(0, 54 + body.height),
         ]
-        inner = Group(width, 54 + body.height + key.height, shapes, MARGIN, MARGIN)
+        inner = Group(width, 54 + body.height + legend.height, shapes, MARGIN, MARGIN)
         return Picture(title, Group(width + 2 * MARGIN, inner.height + 2 * MARGIN, [inner]))
 
     def _body(self, depth: int) -> Group:
@@ -159,16 +157,14 @@ class Diagram:
         points = [(x, start), (bend, start), (bend, end), (x + GAP_ACROSS, end)]
         return Line(points, self.ribbon_colour(node), self.thickness(node), is_curve=True)
 
-    def key(self, width: float, notes: list[str]) -> Group:
+    def legend(self, width: float, notes: list[str]) -> Group:
         """What the colours, the bars and the mark mean."""
         shapes, y = list[Shape](), 0.0
-        for head in self.model.heads:
-            if not isinstance(head, LabelledHead):
-                continue
-            name = fitted(Text(0, y + 12, getattr(head, "target", "treatment"), 11.5, MUTED), 200)
+        for head in (head for head in self.model.heads if head.labels):
+            name = fitted(Text(0, y + 12, head.target, 11.5, MUTED), 200)
             shapes.append(name)
             x = text_width(name.text, 11.5) + 12
-            for position, label in enumerate(head.labels[:_MOST_KEYS]):
+            for position, label in enumerate(head.labels[:_MOST_LABELS]):
                 text = fitted(Text(0, 12, level_text(label), 11.5), 260)
                 room = text_width(text.text, 11.5) + 26
                 x, y = (x, y) if x + room <= width else (0.0, y + 18)
@@ -182,13 +178,8 @@ class Diagram:
         return Group(width, y, shapes)
 
     def _notes(self) -> list[str]:
-        head, notes = self.model.heads[0], []
-        if isinstance(head, SurvivalHead):
-            notes.append(
-                "Hazards are relative to all rows" + ", whose curve is grey." * head.has_curve
-            )
-        elif isinstance(head, ValueHead) and len(self.model.heads) == 1:
-            notes.append(f"Bars start at the {head.target} of all rows.")
-        elif isinstance(head, LabelledHead) and len(head.labels) > _MOST_KEYS:
-            notes.append(f"and {counted(len(head.labels) - _MOST_KEYS, 'more label')}")
+        head, *others = self.model.heads
+        notes = [head.legend()] if head.legend() and not others else []
+        if len(head.labels) > _MOST_LABELS:
+            notes.append(f"and {counted(len(head.labels) - _MOST_LABELS, 'more label')}")
         return notes + missing_notes(self.model, self.branches)

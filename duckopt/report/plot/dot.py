@@ -42,10 +42,10 @@ def dot_text(model: Model) -> str:
 def _prediction(diagram: Diagram, node: int) -> list[str]:
     model, lines = diagram.model, []
     for index, head in enumerate(model.heads):
-        target = f"{getattr(head, 'target', '')}: " if len(model.heads) > 1 else ""
+        target = f"{head.target}: " if len(model.heads) > 1 else ""
         lines.append(target + " ".join(diagram.cards.headline(node, index)).rstrip())
-        found = formulas_of(model, diagram.tree.nodes[node], index)
-        lines += [f"{formula.name} = {formula_text(formula)}" for formula in found]
+        formulas = formulas_of(model, diagram.tree.nodes[node], index)
+        lines += [f"{formula.name} = {formula_text(formula)}" for formula in formulas]
     return lines
 
 

@@ -40,8 +40,8 @@ class Picture:
             return
         from duckopt.report.plot import raster
 
-        with replacing(path) as draft:
-            raster.save(self.shapes, draft, kind)
+        with replacing(path) as temporary:
+            raster.save(self.shapes, temporary, kind)
 
     def saved(self, path: PathLike | None) -> "Picture":
         """The picture, after saving it if there is a path."""

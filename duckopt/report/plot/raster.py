@@ -68,7 +68,7 @@ class _Painter:
             family=[self._font, "DejaVu Sans"],
             size=text.size * self._shrink,
             weight="bold" if text.is_bold else "normal",
-            ha={"start": "left", "middle": "center", "end": "right"}[text.previous],
+            ha={"start": "left", "middle": "center", "end": "right"}[text.anchor],
             parse_math=False,
             usetex=False,
         )

@@ -59,7 +59,7 @@ class Text(NamedTuple):
     size: float = 12
     colour: str = INK
     is_bold: bool = False
-    previous: Literal["start", "middle", "end"] = "start"
+    anchor: Literal["start", "middle", "end"] = "start"
     full: str | None = None
 
 

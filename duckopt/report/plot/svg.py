@@ -38,7 +38,7 @@ def element(shape: Shape) -> str:
 
 def _text(text: Text) -> str:
     more = ' font-weight="bold"' if text.is_bold else ""
-    more += f' text-anchor="{text.previous}"' if text.previous != "start" else ""
+    more += f' text-anchor="{text.anchor}"' if text.anchor != "start" else ""
     tip = f"<title>{escape(text.full)}</title>" if text.full else ""
     return (
         f'<text x="{text.x:.1f}" y="{text.y:.1f}" font-size="{text.size:g}" '

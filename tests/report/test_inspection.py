@@ -32,8 +32,10 @@ def test_rules_select_exactly_their_leaves(con, seed):
     scored = learner.predict_table(ROWS)
     con.register("scored", scored)
     for rule in learner.rules().to_pylist():
-        found = con.sql(f"SELECT leaf_id FROM scored WHERE {rule['rule']}").fetchall()
-        assert found == [(one,) for one in scored["leaf_id"].to_pylist() if one == rule["leaf_id"]]
+        selected = con.sql(f"SELECT leaf_id FROM scored WHERE {rule['rule']}").fetchall()
+        assert selected == [
+            (one,) for one in scored["leaf_id"].to_pylist() if one == rule["leaf_id"]
+        ]
 
 
 def test_conditions_on_one_feature_are_merged(ages):
@@ -111,8 +113,8 @@ def test_a_threshold_relabels_on_every_path_and_can_be_moved_back(ages, con):
         (0.7, 1, [0, 1, 0]),
         (0.3, 0, [0] * 3),
     ]:
-        found = on_all_paths(tree.set_threshold(threshold, label), con, "cases")
-        assert (found["predicted_bad"], found["proba_1"]) == (expected, [0, 0.7, 0])
+        scored = on_all_paths(tree.set_threshold(threshold, label), con, "cases")
+        assert (scored["predicted_bad"], scored["proba_1"]) == (expected, [0, 0.7, 0])
     assert str(tree).count("Threshold for bad") == 1
 
 
@@ -126,37 +128,37 @@ def test_below_its_threshold_a_class_yields_to_the_likeliest_other():
 def test_a_threshold_moves_an_ensemble(forest, penguins, con):
     con.register("penguins", penguins)
     moved = duckopt.from_json(forest.to_json()).set_threshold(0.3, "female")
-    found = on_all_paths(moved, con, "penguins")
-    assert found["predicted_sex"] == [
-        "female" if p >= 0.3 else "male" for p in found["proba_female"]
+    scored = on_all_paths(moved, con, "penguins")
+    assert scored["predicted_sex"] == [
+        "female" if p >= 0.3 else "male" for p in scored["proba_female"]
     ]
 
 
 def test_drift_is_the_population_stability_index(ages):
-    found = ages.drift({"age": [20] * 5 + [30] * 3 + [50] * 2})
+    drift = ages.drift({"age": [20] * 5 + [30] * 3 + [50] * 2})
     pairs = [(0.2, 0.5), (0.5, 0.3), (0.3, 0.2)]
-    assert found.psi == pytest.approx(sum((new - old) * math.log(new / old) for old, new in pairs))
-    assert found.leaves["new_rows"].to_pylist() == [5, 3, 2]
-    assert "a large shift" in repr(found)
+    assert drift.psi == pytest.approx(sum((new - old) * math.log(new / old) for old, new in pairs))
+    assert drift.leaves["new_rows"].to_pylist() == [5, 3, 2]
+    assert "a large shift" in repr(drift)
     assert ages.drift({"age": [20] * 2 + [30] * 5 + [50] * 3}).psi == 0
     assert 1 < ages.drift({"age": [20] * 100}).psi < math.inf
 
 
 def test_stability_counts_over_the_near_best_trees(penguins):
     tree = duckopt.OptimalTreeRegressor(max_depth=3, cp=0.005).fit(penguins, "body_mass_g")
-    found = tree.stability(tolerance=1)
-    trees = [tree, *found.alternatives]
+    stability = tree.stability(tolerance=1)
+    trees = [tree, *stability.alternatives]
     used = [{node.split.features[0] for node in one.nodes() if node.split} for one in trees]
-    assert found.n_trees == len(trees) == len({tuple(one.rules()["rule"]) for one in trees}) > 2
-    for row in found.features.to_pylist():
+    assert stability.n_trees == len(trees) == len({tuple(one.rules()["rule"]) for one in trees}) > 2
+    for row in stability.features.to_pylist():
         assert row["share"] == sum(row["feature"] in own for own in used) / len(trees)
-    [by_sex] = [row for row in found.splits.to_pylist() if row["split"] == "sex = female"]
+    [by_sex] = [row for row in stability.splits.to_pylist() if row["split"] == "sex = female"]
     assert (by_sex["n_trees"], by_sex["in_model"]) == (sum("sex" in own for own in used), True)
-    for other in found.alternatives:
+    for other in stability.alternatives:
         rescored = 1 - other.score(penguins) + 0.005 * (other.get_n_leaves() - 1)
         assert other.objective_ == pytest.approx(rescored)
-    assert tree.stability(tolerance=0).n_trees < found.n_trees
-    assert "sex = female" in repr(found)
+    assert tree.stability(tolerance=0).n_trees < stability.n_trees
+    assert "sex = female" in repr(stability)
 
 
 def test_an_ensemble_is_read_tree_by_tree(forest, penguins):

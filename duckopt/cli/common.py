@@ -15,9 +15,10 @@ import click
 from duckopt.errors import DuckoptError
 from duckopt.files import replacing, write_text
 from duckopt.io.csv.options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
+from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.io.sources import Source, Types
+    from duckopt.io.sources import Source
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -62,13 +63,8 @@ def check_output(output: str | None, *inputs: str | None) -> None:
         return
     if not os.path.isdir(os.path.dirname(os.path.abspath(output))):
         raise DuckoptError(f"Cannot write {output}: its folder does not exist.")
-    for path in inputs:
-        if (
-            path
-            and os.path.exists(path)
-            and os.path.exists(output)
-            and os.path.samefile(path, output)
-        ):
+    for path in filter(os.path.exists, filter(None, inputs)):
+        if os.path.exists(output) and os.path.samefile(path, output):
             raise DuckoptError(f"The output would replace the input {path}. Choose another name.")
 
 
@@ -80,59 +76,56 @@ def emit(text: str, output: str | None) -> None:
         write_text(output, text + "\n")
 
 
-def is_text_output(output: str | None) -> bool:
-    """Whether `write_rows` would write CSV."""
-    from duckopt.io.tables import is_parquet
-
-    return output is None or not is_parquet(output)
-
-
-def write_rows(found: "Source", expression: Any, output: str | None) -> None:
+def write_rows(rows: "Source", expression: Any, output: str | None) -> None:
     """Write the result of a query to a file, or else print it as CSV."""
     if output is not None:
-        with replacing(output) as draft:
-            found.copy(expression, draft)
+        with replacing(output) as temporary:
+            rows.copy(expression, temporary)
         return
     # Nothing is printed unless every row could be computed.
     with tempfile.TemporaryDirectory() as folder:
-        found.copy(expression, draft := Path(folder, "rows.csv"))
-        with draft.open("rb") as rows:
-            shutil.copyfileobj(rows, sys.stdout.buffer)
+        rows.copy(expression, temporary := Path(folder, "rows.csv"))
+        with temporary.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
 
 
-def write_batches(found: "Source", extend: Callable[[Any], Any], output: str | None) -> None:
+def write_batches(rows: "Source", extend: Callable[[Any], Any], output: str | None) -> None:
     """`write_rows`, for what `extend` makes of each Arrow table of the rows."""
     import pyarrow as pa
 
     from duckopt.io.sources import open_source
     from duckopt.io.spool import spooled
 
-    empty = found.fetch(found.table.limit(0))
-    parts = chain([empty], map(pa.table, found.batches(found.table, 0)))
+    empty = rows.fetch(rows.table.limit(0))
+    parts = chain([empty], map(pa.table, rows.batches(rows.table, 0)))
     with open_source(spooled(map(extend, parts))) as scored:
         write_rows(scored, scored.table, output)
 
 
 @contextmanager
 def opened(
-    source: str, database: str | None, types: "Types | None" = None, *, verbatim: bool = False
+    source: str, database: str | None, model: Model | None = None, *, verbatim: bool = False
 ) -> Iterator["Source"]:
-    """A file, or a table in a database. If `verbatim`, a CSV file's other columns stay text."""
+    """A file, or a table in a database. A CSV file is read in the types of a `model`.
+
+    If `verbatim`, its other columns stay text.
+    """
     import duckdb
 
     from duckopt.io.backends.duckdb import plain_errors
     from duckopt.io.sources import open_source
-    from duckopt.predict.sql.statements import table_named
+    from duckopt.predict.outputs import feature_types
+    from duckopt.sqlgen.quoting import table_sql
 
     options = click.get_current_context().meta.get(_CSV, {})
     if database is None:
         file = (VerbatimCsvFile if verbatim else CsvFile)(source, **options)
-        with open_source(file, types=types) as found:
-            yield found
+        with open_source(file, types=feature_types(model) if model else None) as rows:
+            yield rows
         return
     if options:
         raise DuckoptError(f"{next(iter(options))} is for CSV files, and not for --database.")
     with plain_errors(), duckdb.connect(database, read_only=True) as connection:
-        relation = connection.sql(f"FROM {table_named(source).sql('duckdb')}")
-        with open_source(relation) as found:
-            yield found
+        relation = connection.sql(f"FROM {table_sql(source)}")
+        with open_source(relation) as rows:
+            yield rows

@@ -148,5 +148,5 @@ def test_the_explain_command_prints_reasons(run, tree, penguins):
     wording = {feature.name: f"the {feature.name}" for feature in tree.model_.features}
     flags = [word for pair in wording.items() for word in ("--wording", *pair)]
     result = run("explain", "tree.json", "penguins.csv", "--n-reasons", "1", *flags)
-    found = [row["reason_1"] for row in csv.DictReader(io.StringIO(result.stdout))]
-    assert found == tree.explain(penguins, wording=wording)["reason_1"].to_pylist()
+    reasons = [row["reason_1"] for row in csv.DictReader(io.StringIO(result.stdout))]
+    assert reasons == tree.explain(penguins, wording=wording)["reason_1"].to_pylist()
