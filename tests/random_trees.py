@@ -64,8 +64,8 @@ def _random_split(draw):
         MissingOnly(1, side, (-8,)),
         Hyperplane(_INPUTS, (1.5, -0.1, 0.7), share, side, 2.0, (0.5, 0.3, 0.2)),
     ]
-    nearest_nonempty = (Surrogate(options[2], True, 0.9), Surrogate(options[3], False, 0.8))
-    options.append(replace(options[0], surrogates=nearest_nonempty, missing_upper=bool(step % 2)))
+    surrogates = (Surrogate(options[2], True, 0.9), Surrogate(options[3], False, 0.8))
+    options.append(replace(options[0], surrogates=surrogates, missing_upper=bool(step % 2)))
     options.append(replace(options[4], surrogates=(Surrogate(options[1], True, 0.7),)))
     return options[draw.integers(len(options))]
 

@@ -126,11 +126,11 @@ def _for_sqlite(value):
 def running_postgres():
     """A new server in a temporary folder."""
     pytest.importorskip("psycopg", reason="needs duckopt[postgres]")
-    found = shutil.which("initdb") or max(
+    initdb = shutil.which("initdb") or max(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
     )
-    if not found:
-        pytest.skip("needs the Postgres server: no initdb was found")
+    if not initdb:
+        pytest.skip("needs the Postgres server: initdb is not installed")
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +140,7 @@ def running_postgres():
             shutil.chown(folder, user)
 
         def run(program, *arguments):
-            command = [Path(found).resolve().with_name(program), "-D", "data", *arguments]
+            command = [Path(initdb).resolve().with_name(program), "-D", "data", *arguments]
             subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
 
         run("initdb", "--username=owner", "--auth=trust", "--encoding=UTF8", "--no-locale", "-N")

@@ -1,16 +1,13 @@
 """A model's JSON form. Reading trusts nothing: a model that opens can be scored."""
 
 from collections.abc import Iterator
-from datetime import date
-from decimal import Decimal
 
 import msgspec
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import ClassHead, LabelledHead
 from duckopt.model.limits import MAX_MODEL_BYTES, MAX_TREE_DEPTH
 from duckopt.model.model import Model
-from duckopt.model.schema import NUMBERS, TIMES, Feature, Input, Level
+from duckopt.model.schema import NUMBERS, TIMES, Feature, Input
 from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of, surrogates_of
 from duckopt.model.tree import Node, Tree
 
@@ -52,7 +49,7 @@ def decode(text: str | bytes) -> Model:
 
 
 def _faults(model: Model) -> Iterator[str]:
-    """Say what is wrong with a model. Each check may rely on those before it."""
+    """What is wrong with a model. Each check may rely on those before it."""
     if not model.heads or not model.trees or (len(model.trees) > 1 and not model.is_ensemble):
         yield "it has no head, or the wrong number of trees"
     if len({feature.name.lower() for feature in model.features}) < len(model.features):
@@ -63,38 +60,13 @@ def _faults(model: Model) -> Iterator[str]:
         if (feature.type in ("text", "boolean")) > (feature.scale != "numeric"):
             yield f"feature {feature.name!r} cannot be numeric"
     for head in model.heads:
-        if isinstance(head, LabelledHead):
-            yield from _label_faults(head)
+        yield from head.faults()
     if len(model.base) not in (0, model.starts()[-1]) or model.divisor <= 0:
         yield "its base or divisor does not fit its heads"
     for term in model.inputs:
         yield from _input_faults(model.features, term)
     for tree in (*model.trees, *model.alternatives):
         yield from _tree_faults(model, tree)
-
-
-def _label_faults(head: LabelledHead) -> Iterator[str]:
-    size = len(head.labels)
-    if not size or len(set(head.labels)) < size:
-        yield "its labels are missing or repeated"
-    if not all(_is_label(label, head.label_type) for label in head.labels):
-        yield f"a label is not of type {head.label_type}"
-    if isinstance(head, ClassHead):
-        if head.costs and [len(row) for row in head.costs] != [size] * size:
-            yield "its costs are not one per pair of classes"
-        if head.link == "logistic" and size != 2:
-            yield "a logistic head needs two classes"
-
-
-def _is_label(label: Level, label_type: str) -> bool:
-    if label_type == "date":
-        return isinstance(label, str) and bool(date.fromisoformat(label))
-    if label_type.startswith("decimal"):
-        return isinstance(label, str) and Decimal(label).is_finite()
-    if "int" in label_type:
-        bits, signed = int(label_type.partition("int")[2]), label_type.startswith("int")
-        return type(label) is int and -signed * 2 ** (bits - 1) <= label < 2 ** (bits - signed)
-    return type(label) is {"string": str, "boolean": bool}.get(label_type, float)
 
 
 def _input_faults(features: tuple[Feature, ...], term: Input) -> Iterator[str]:
@@ -106,30 +78,30 @@ def _input_faults(features: tuple[Feature, ...], term: Input) -> Iterator[str]:
 
 
 def _tree_faults(model: Model, tree: Tree) -> Iterator[str]:
-    awaited = [0]
+    expected = [0]
     for index, node in enumerate(tree.nodes):
-        if not awaited or awaited.pop() != index:
+        if not expected or expected.pop() != index:
             yield f"node {index} is not in its place"
         if node.split is not None:
-            awaited += [node.upper, index + 1]
+            expected += [node.upper, index + 1]
             yield from _split_faults(model.features, node.split)
-        if not _predicts(model, tree, node):
+        if not _fits_heads(model, tree, node):
             yield f"the prediction of node {index} does not fit the model's heads"
-    if awaited:
-        yield f"node {awaited[-1]} is missing"
+    if expected:
+        yield f"node {expected[-1]} is missing"
     if tree.depth() > MAX_TREE_DEPTH:
         yield f"a tree is deeper than {MAX_TREE_DEPTH}"
 
 
-def _predicts(model: Model, tree: Tree, node: Node) -> bool:
-    n_scores, size = sum(head.width for head in model.heads), len(node.scores)
+def _fits_heads(model: Model, tree: Tree, node: Node) -> bool:
+    n_scores, size = model.starts()[-1], len(node.scores)
     if model.is_ensemble:
         fits = size == len(tree.nodes[0].scores) and 0 <= tree.offset <= n_scores - size
         return fits and not node.slopes
     slopes = [len(row) for row in node.slopes]
     if size != n_scores or tree.offset or slopes not in ([], [len(model.inputs)] * size):
         return False
-    options = [len(head.labels) if isinstance(head, LabelledHead) else 1 for head in model.heads]
+    options = [len(head.labels) or 1 for head in model.heads]
     return len(node.choices) == len(options) and all(
         0 <= choice < count for choice, count in zip(node.choices, options, strict=True)
     )

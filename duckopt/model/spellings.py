@@ -9,14 +9,14 @@ from itertools import chain
 
 from duckopt.model.schema import Feature, Level
 
-# These two are read by Python and by DuckDB.
+# Both Python's and DuckDB's regular expressions read these two.
 MISSING = r"(?i)#?n/?a|n\.a\.|nan|null|\?|\.|-+"
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?inf(inity)?)"
 # Fewer numbers than this may well be codes.
-_MANY = 20
+_MIN_AMOUNTS = 20
 _PAIRS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"))
-# What they are once a reader has made booleans of them, and an engine text again.
-_TRUTHS = (("no", "false", "0"), ("yes", "true", "1"))
+# How engines write false and true as text, should a loader have made the column boolean.
+_BOOLEAN_TEXTS = (("no", "false", "0"), ("yes", "true", "1"))
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})(\.0*)?")
 
 
@@ -27,23 +27,23 @@ def flag_spellings(levels: Sequence[Level]) -> dict[Level, tuple[str, ...]]:
     if pair is None or len(words) < len(levels):
         return {}
     return {
-        level: tuple(dict.fromkeys((word, *_TRUTHS[pair.index(word)])))
+        level: tuple(dict.fromkeys((word, *_BOOLEAN_TEXTS[pair.index(word)])))
         for word, level in words.items()
     }
 
 
 def respelt_numbers(levels: Sequence[Level]) -> dict[int, Level]:
     """The levels such as 01 or 2.0, by the integer that stands for each and for no other."""
-    found = [(int(match[1]), one) for one in levels if (match := _WHOLE.fullmatch(str(one)))]
-    counts = Counter(number for number, _ in found)
-    return {number: one for number, one in found if counts[number] == 1 and str(number) != one}
+    parsed = [(int(match[1]), one) for one in levels if (match := _WHOLE.fullmatch(str(one)))]
+    counts = Counter(number for number, _ in parsed)
+    return {number: one for number, one in parsed if counts[number] == 1 and str(number) != one}
 
 
 def warn_of_twins(name: str, values: Iterable[str]) -> None:
-    """Warn of values that differ only as a slip of typing would. They still stay apart."""
+    """Warn of values that differ only in case, spacing or the like. They stay separate levels."""
     seen: dict[str, str] = {}
     for value in sorted(values):
-        if (other := seen.setdefault(_plain(value), value)) != value:
+        if (other := seen.setdefault(_normalized(value), value)) != value:
             warnings.warn(
                 f"Column {name!r} has both {other!r} and {value!r}, which count as two levels.",
                 stacklevel=2,
@@ -55,9 +55,9 @@ def warn_of_respelling(feature: Feature, values: Iterable[str]) -> None:
     """Warn of a value that is new to a model only by its spelling, or if all values are new."""
     values, flags = set(values), flag_spellings(feature.levels).values()
     new = sorted(one for one in values - {*feature.levels} if one.lower() not in chain(*flags))
-    known = {_plain(str(level)): level for level in feature.levels} if new else {}
-    if value := next((one for one in new if _plain(one) in known), None):
-        fault = f"has {value!r}, which is not spelt as the model's {known[_plain(value)]!r}"
+    known = {_normalized(str(level)): level for level in feature.levels} if new else {}
+    if value := next((one for one in new if _normalized(one) in known), None):
+        fault = f"has {value!r}, which is not spelt as the model's {known[_normalized(value)]!r}"
     elif known and len(new) == len(values) > 1:
         fault = f"has {new[0]!r}, and none of the model's levels, such as {feature.levels[0]!r}"
     else:
@@ -67,10 +67,10 @@ def warn_of_respelling(feature: Feature, values: Iterable[str]) -> None:
 
 
 def warn_of_markers(feature: Feature) -> None:
-    """Warn of a feature that is text only because something such as ? marks its gaps."""
+    """Warn of a feature that is text only because something such as ? marks missing values."""
     levels = map(str, feature.levels if feature.type == "text" else ())
     words = [level for level in levels if not re.fullmatch(NUMBER, level.strip())]
-    is_numbers = len(feature.levels) - len(words) >= _MANY
+    is_numbers = len(feature.levels) - len(words) >= _MIN_AMOUNTS
     if words and is_numbers and all(re.fullmatch(MISSING, word) for word in words):
         warnings.warn(
             f"Column {feature.name!r} holds numbers and {words[0]!r} as text, so they count as "
@@ -79,6 +79,6 @@ def warn_of_markers(feature: Feature) -> None:
         )
 
 
-def _plain(value: str) -> str:
+def _normalized(value: str) -> str:
     text = unicodedata.normalize("NFKC", value).strip().casefold()
     return str(int(match[1])) if (match := _WHOLE.fullmatch(text)) else text.rstrip(".")

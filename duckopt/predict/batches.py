@@ -16,7 +16,7 @@ _SQL_NODES = 5_000
 
 
 def is_too_large_for_sql(model: Model, n_copies: int = 0) -> bool:
-    """Whether an ensemble is quicker to walk than to plan.
+    """Whether an ensemble is quicker to traverse in arrays than to plan in SQL.
 
     Its SQL has each tree once per score, and `n_copies` more times.
     """

@@ -5,10 +5,11 @@ Both run the same operations in the same order, so they agree on every compariso
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from duckopt.model.heads import ClassHead, Head, TreatmentHead, ValueHead
+from duckopt.model.heads import Head
 from duckopt.model.model import Model
 from duckopt.model.schema import Input, Level
 from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset
@@ -62,14 +63,14 @@ class Algebra(ABC):
         return total(parts)
 
     def keep(self, values: list[Vector]) -> list[Vector]:
-        """Mark values that are about to be read several times."""
+        """Values that will be read several times, in a form that SQL computes only once."""
         return values
 
 
 def total(
     terms: Sequence[Vector], add: Callable[[Vector, Vector], Vector] = operator.add
 ) -> Vector:
-    """A sum of neighbours in pairs, again and again: databases limit how deep a sum may nest."""
+    """A pairwise sum, since databases limit how deep an expression may nest."""
     while len(terms) > 1:
         terms = [*map(add, terms[::2], terms[1::2]), *terms[len(terms) & ~1 :]]
     return terms[0]
@@ -89,21 +90,21 @@ def projection(rows: Algebra, plane: Hyperplane) -> Vector:
 
 
 def departs(rows: Algebra, split: Split) -> Vector:
-    """Whether a row takes the side that missing values do not."""
-    own = _departs_alone(rows, split)
+    """Whether a row departs from a split's default direction, which missing values take."""
+    own = _departs_without_surrogates(rows, split)
     if isinstance(split, (Hyperplane, MissingOnly)) or not split.surrogates:
         return own
     undecided = rows.is_missing(split.feature)
     for surrogate in split.surrogates:
         other, is_missing = surrogate.split, rows.is_missing(surrogate.split.feature)
-        passes = _departs_alone(rows, other)
+        passes = _departs_without_surrogates(rows, other)
         if (other.missing_upper != split.missing_upper) != surrogate.is_reversed:
             passes = ~is_missing & ~passes
         own, undecided = own | (undecided & passes), undecided & is_missing
     return own
 
 
-def _departs_alone(rows: Algebra, split: Split) -> Vector:
+def _departs_without_surrogates(rows: Algebra, split: Split) -> Vector:
     upper = not split.missing_upper
     if isinstance(split, Subset):
         return rows.is_in(split.feature, split.levels)
@@ -145,9 +146,9 @@ def combine(rows: Algebra, model: Model, score: int, parts: Sequence[Vector]) ->
 
 def link(rows: Algebra, head: Head, scores: list[Vector]) -> list[Vector]:
     """A head's scores on the scale of its output columns."""
-    if isinstance(head, ValueHead) and head.link == "exp":
+    if head.link == "exp":
         return [rows.exp(scores[0])]
-    if not isinstance(head, ClassHead) or head.link == "identity":
+    if head.link == "identity":
         return scores
     if head.link == "logistic":
         scores = [rows.number(0), scores[0]]
@@ -160,15 +161,15 @@ def link(rows: Algebra, head: Head, scores: list[Vector]) -> list[Vector]:
 
 def choose(rows: Algebra, head: Head, scores: list[Vector], options: Sequence[Vector]) -> Vector:
     """The option of the best class or treatment, given the head's scores before the link."""
-    if isinstance(head, ClassHead) and head.costs:
+    if head.costs:
         shares = link(rows, head, scores)
         scores = [
             total([rows.number(-cost) * share for cost, share in zip(costs, shares, strict=True)])
             for costs in zip(*head.costs, strict=True)
         ]
-    elif isinstance(head, ClassHead) and head.link == "logistic":
+    elif head.link == "logistic":
         return rows.cases([(scores[0] > rows.number(0), options[1])], options[0])
-    elif isinstance(head, TreatmentHead) and not head.maximize:
+    elif not head.maximize:
         scores = [-score for score in scores]
     if len(scores) == 1:
         return options[0]
@@ -177,17 +178,34 @@ def choose(rows: Algebra, head: Head, scores: list[Vector], options: Sequence[Ve
     return rows.cases(branches[:-1], options[-1])
 
 
+def outputs(
+    rows: Algebra,
+    model: Model,
+    wanted: Sequence[tuple[int, int | None]],
+    scores: Mapping[int, list[Vector]],
+    options: Callable[[Head], Sequence[Vector]],
+) -> list[Vector]:
+    """Per head and score, its output, from raw scores by head. None is the head's chosen option."""
+    linked = cache(lambda head: link(rows, model.heads[head], scores[head]))
+    return [
+        choose(rows, model.heads[head], scores[head], options(model.heads[head]))
+        if score is None
+        else linked(head)[score]
+        for head, score in wanted
+    ]
+
+
 def refusals(rows: Algebra, model: Model) -> list[tuple[Vector, str]]:
     """The rows that the model was told not to score, each kind with its message."""
-    found = []
+    checks = []
     strict = any(one.refuses_missing or one.refuses_unknown for one in model.features)
     for index in model.used_features() if strict else ():
         feature = model.features[index]
         if feature.refuses_missing:
             reason = "a missing value, and its missingdatamode is 'none'"
-            found.append((rows.is_missing(index), f"Column {feature.name!r} has {reason}."))
+            checks.append((rows.is_missing(index), f"Column {feature.name!r} has {reason}."))
         if feature.refuses_unknown and feature.levels:
             reason = "a level not seen in training, which its parameters do not treat as missing"
             is_new = ~rows.is_missing(index) & ~rows.is_in(index, feature.levels)
-            found.append((is_new, f"Column {feature.name!r} has {reason}."))
-    return found
+            checks.append((is_new, f"Column {feature.name!r} has {reason}."))
+    return checks

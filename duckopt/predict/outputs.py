@@ -83,17 +83,17 @@ def match_columns(model: Model, data: Any) -> Any:
 
     if not sources.is_in_memory(data):
         return data
-    found, names = frames.to_arrow(data), [feature.name for feature in model.features]
+    arrow, names = frames.to_arrow(data), [feature.name for feature in model.features]
     has_own = model.summary.named_features or any(
-        find_column(found.column_names, name) for name in names
+        find_column(arrow.column_names, name) for name in names
     )
     is_narrowed = not model.summary.named_features and model.summary.identifiers
     if not ((frames.is_frame(data) and has_own) or is_narrowed):
-        _check_width(model, found.num_columns)
-        found = found.rename_columns(names)
+        _check_width(model, arrow.num_columns)
+        arrow = arrow.rename_columns(names)
     for index in PreparedModel.of(model).used_features:
-        _check_spelling(found, model.features[index])
-    return found
+        _check_spelling(arrow, model.features[index])
+    return arrow
 
 
 def _check_spelling(table: Any, feature: Feature) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import ibis
 import ibis.expr.operations as ops
 import sqlglot.expressions as sge
-from ibis.backends.sql import compilers
 from ibis.backends.sql.compilers.base import SQLGlotCompiler
 from sqlglot.generator import Generator
 
@@ -35,10 +34,10 @@ def compile_sql(
     query = compiler.to_sqlglot(expression)
     if edit:
         edit(query)
-    if dialect.hides_by == "lateral":
+    if dialect.select_except == "lateral":
         # Without a fence, Postgres copies each working column to every use of it.
         hide_by_joins(query, is_fenced=dialect.name == "postgres")
-    elif dialect.hides_by == "subquery":
+    elif dialect.select_except == "subquery":
         hide_by_subqueries(query)
     for node in reversed(list(query.find_all(sge.Var))):
         if "template" in node.args:
@@ -90,15 +89,14 @@ def number_sql(value: int | float, dialect: Dialect) -> str:
 
 @cache
 def _double_sql(dialect: Dialect) -> str:
-    compiler = getattr(compilers, dialect.name).compiler
-    cast = compiler.to_sqlglot(double(1.5).name("x")).expressions[0].unalias()
-    return str(cast.sql(compiler.dialect)).replace("1.5", "{}")
+    cast = dialect.compiler.to_sqlglot(double(1.5).name("x")).expressions[0].unalias()
+    return str(cast.sql(dialect.syntax)).replace("1.5", "{}")
 
 
 @cache
 def _compiler(dialect: Dialect) -> Any:
     """A subclass of Ibis's compiler for a dialect."""
-    base = type(getattr(compilers, dialect.name).compiler)
+    base = type(dialect.compiler)
 
     class Compiler(base):  # type: ignore[misc, valid-type]
         def visit_InValues(self, op: Any, *, value: Any, options: Any) -> Any:

@@ -6,9 +6,10 @@ from inspect import Parameter, Signature
 from typing import Any, Literal
 
 import ibis
-import ibis.expr.operations as ops
+from ibis.backends.sql import compilers
 
 from duckopt.errors import unknown
+from duckopt.sqlgen.expressions import cast
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Dialect:
     has_nan: bool = True
     # The function that stops a query with a message. Without one, a refused row scores NULL.
     raises: str | None = None
-    # Calls that shed a column's collation, innermost first: a name, then any further arguments.
+    # Calls that remove a column's collation, innermost first: a name, then any further arguments.
     uncollate: tuple[tuple[str | int, ...], ...] = ()
     # How a query hides its working columns: `* EXCEPT`, a lateral join or a scalar subquery.
-    hides_by: Literal["except", "lateral", "subquery"] = "except"
+    select_except: Literal["except", "lateral", "subquery"] = "except"
     # Whether a number with an exponent is a double, so that it needs no cast.
     has_exponents: bool = False
     # The most nodes of a tree that a fit puts in one query, if planning more takes too much memory.
@@ -31,13 +32,23 @@ class Dialect:
     # Whether an expression may hold only Ibis's own operations, and no `Template`.
     is_portable: bool = False
 
+    @property
+    def compiler(self) -> Any:
+        """Ibis's own compiler."""
+        return getattr(compilers, self.name).compiler
+
+    @property
+    def syntax(self) -> Any:
+        """sqlglot's dialect."""
+        return self.compiler.dialect
+
 
 DUCKDB = Dialect("duckdb", raises="error", uncollate=(("encode",), ("decode",)), has_exponents=True)
 DIALECTS = {
     dialect.name: dialect
     for dialect in (
         DUCKDB,
-        Dialect("postgres", uncollate=(("textout",), ("textin",)), hides_by="lateral"),
+        Dialect("postgres", uncollate=(("textout",), ("textin",)), select_except="lateral"),
         Dialect(
             "pyspark",
             raises="raise_error",
@@ -45,11 +56,11 @@ DIALECTS = {
             has_exponents=True,
             most_nodes=4096,
         ),
-        Dialect("sqlite", has_nan=False, uncollate=(("substr", 1),), hides_by="subquery"),
-        Dialect("mysql", has_nan=False, uncollate=(("hex",), ("unhex",)), hides_by="lateral"),
+        Dialect("sqlite", has_nan=False, uncollate=(("substr", 1),), select_except="subquery"),
+        Dialect("mysql", has_nan=False, uncollate=(("hex",), ("unhex",)), select_except="lateral"),
         Dialect("bigquery", raises="error", uncollate=(("collate", ""),)),
         Dialect("snowflake", uncollate=(("collate", ""),)),
-        Dialect("trino", raises="fail", hides_by="lateral"),
+        Dialect("trino", raises="fail", select_except="lateral"),
     )
 }
 
@@ -77,8 +88,8 @@ def builtin(name: str, takes: tuple[str, ...], gives: str) -> Any:
 
 def exact_text(column: Any, dialect: Dialect) -> Any:
     """Text that compares byte by byte, whatever the column's collation."""
-    # Ibis drops a cast that it thinks idle, but an enum or a padded CHAR is a string to it too.
-    text = ops.Cast(column, "string").to_expr() if dialect.name == "postgres" else column
+    # An enum or a padded CHAR is already a string to Ibis, but not to Postgres.
+    text = cast(column, "string") if dialect.name == "postgres" else column
     for name, *constants in dialect.uncollate:
         arguments = [text, *map(ibis.literal, constants)]
         takes = tuple(str(argument.type()) for argument in arguments)

@@ -8,7 +8,9 @@ from typing import Any
 
 import ibis.expr.operations as ops
 
-from duckopt.sqlgen.types import Table, Value
+# Ibis has no annotations that mypy can use.
+Table = Any
+Value = Any
 
 
 def cast(value: Value | str, dtype: Any) -> Value:
@@ -35,15 +37,10 @@ def switch(value: Value, branches: Sequence[tuple[Value, Value]], default: Value
     return ops.SimpleCase(value, keys, results, default).to_expr()
 
 
-def at_most(value: Value, bound: Value) -> Value:
-    """`value <= bound`."""
-    return ops.LessEqual(value, bound).to_expr()
-
-
-def above(value: Value, bound: Value, has_nan: bool) -> Value:
-    """`value > bound`, but false for NaN, which engines sort above every number."""
-    test = ops.Greater(value, bound)
-    if has_nan and value.type().is_floating():
+def compare(value: Value, bound: Value, is_above: bool, has_nan: bool) -> Value:
+    """`value > bound` or `value <= bound`. Never true of NaN, which engines sort last."""
+    test = (ops.Greater if is_above else ops.LessEqual)(value, bound)
+    if is_above and has_nan and value.type().is_floating():
         test = ops.And(test, ops.Not(ops.IsNan(value)))
     return test.to_expr()
 
@@ -66,6 +63,15 @@ def expression_key(value: Value | None) -> Hashable:
 def rebind(value: Value, table: Table, other: Table) -> Value:
     """An expression over `table`, as one over another table that has the same columns."""
     return value.op().replace({table.op(): other.op()}).to_expr()
+
+
+def read_from(value: Value, table: Table) -> Value:
+    """A value with each of its columns read from `table`, which passes them all on."""
+    node = value.op()
+    if node.relations <= {table.op()}:
+        return value
+    moved = {old: ops.Field(table, old.name) for old in node.find(ops.Field, filter=ops.Value)}
+    return node.replace(moved, filter=ops.Value).to_expr()
 
 
 def column(table: Table, name: str) -> Value:

@@ -5,7 +5,6 @@ from functools import cache
 
 from duckopt.files import has_table_ending
 
-_SQLGLOT_NAMES = {"pyspark": "spark"}
 _PART = r'("(?:[^"]|"")+"|[^".]+)'
 _PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")
 
@@ -20,11 +19,11 @@ def identifier(name: str) -> str:
     return name if is_plain(name) else quoted(name)
 
 
-def quoted(name: str, dialect: str = "duckdb") -> str:
+def quoted(name: str) -> str:
     """A name in quotes."""
     from sqlglot import exp
 
-    return exp.to_identifier(name, quoted=True).sql(_SQLGLOT_NAMES.get(dialect, dialect))
+    return exp.to_identifier(name, quoted=True).sql("duckdb")
 
 
 def table_sql(name: str, dialect: str = "duckdb") -> str:
@@ -32,20 +31,20 @@ def table_sql(name: str, dialect: str = "duckdb") -> str:
 
     Plain words stay unquoted, so that each engine folds their case in its own way.
     """
-    match = _PARTS.fullmatch(name)
-    if not match or has_table_ending(name) or name.lower().endswith(".json"):
-        return quoted(name, dialect)
     from sqlglot import exp
 
+    from duckopt.sqlgen.dialects import dialect_named
+
+    is_file = has_table_ending(name) or name.lower().endswith(".json")
+    match = None if is_file else _PARTS.fullmatch(name)
+    parts = filter(None, match.groups()) if match else [quoted(name)]
     names = [
-        exp.to_identifier(_unquoted(part), quoted=not is_plain(part))
-        for part in filter(None, match.groups())
+        exp.to_identifier(part[1:-1].replace('""', '"'), quoted=True)
+        if part.startswith('"')
+        else exp.to_identifier(part, quoted=not is_plain(part))
+        for part in parts
     ]
-    return ".".join(one.sql(_SQLGLOT_NAMES.get(dialect, dialect)) for one in names)
-
-
-def _unquoted(part: str) -> str:
-    return part[1:-1].replace('""', '"') if part.startswith('"') else part
+    return ".".join(one.sql(dialect_named(dialect).syntax) for one in names)
 
 
 def string(text: str) -> str:

@@ -15,17 +15,17 @@ def hide_by_joins(query: Any, is_fenced: bool) -> None:
     levels, source = _levels(query)
     if not levels:
         return
-    homes: dict[str, str] = {}
+    level_of: dict[str, str] = {}
     joins = []
     for level in levels:
-        added = _added(level.this, source, homes)
-        homes |= {one.output_name: level.alias for one in added}
+        added = _added(level.this, source, level_of)
+        level_of |= {one.output_name: level.alias for one in added}
         select = sge.Select(expressions=added)
         inner = sge.Subquery(this=select.offset(0, copy=False) if is_fenced else select)
         joins.append(
             sge.Join(this=sge.Lateral(this=inner, alias=level.args["alias"]), kind="CROSS")
         )
-    _finish(query, source, _outputs(query, source, homes))
+    _finish(query, source, _outputs(query, source, level_of))
     query.set("joins", joins)
 
 
@@ -34,12 +34,12 @@ def hide_by_subqueries(query: Any) -> None:
     levels, source = _levels(query)
     if not levels:
         return
-    homes: dict[str, str] = {}
+    level_of: dict[str, str] = {}
     aliases = [level.alias for level in levels]
     for level in levels:
-        added = _added(level.this, source, homes)
-        names = [*homes, *(one.output_name for one in added)]
-        homes = dict.fromkeys(names, level.alias)
+        added = _added(level.this, source, level_of)
+        names = [*level_of, *(one.output_name for one in added)]
+        level_of = dict.fromkeys(names, level.alias)
     levels[0].set("this", sge.Select(expressions=levels[0].this.expressions[1:]))
     # SQLite's parser takes only some ten nested subqueries, so the levels stand side by side.
     steps = [sge.CTE(this=level.this, alias=level.args["alias"]) for level in levels]
@@ -51,7 +51,7 @@ def hide_by_subqueries(query: Any) -> None:
     top = sge.Select(with_=sge.With(expressions=steps)).from_(sge.Table(this=_name(aliases[-1])))
     outputs = [
         top.select(one.unalias()).subquery(one.args["alias"], copy=False)
-        for one in _outputs(query, source, homes)
+        for one in _outputs(query, source, level_of)
     ]
     _finish(query, source, outputs)
 
@@ -69,23 +69,23 @@ def _levels(query: Any) -> tuple[list[Any], Any]:
     return levels, source
 
 
-def _added(select: Any, source: Any, homes: dict[str, str]) -> list[Any]:
-    """The columns that a level adds, now reading each name from its home or else the table."""
+def _added(select: Any, source: Any, level_of: dict[str, str]) -> list[Any]:
+    """The columns that a level adds, now reading each name from its level or else the table."""
     added = list(select.expressions[1:])
     for column in [column for one in added for column in one.find_all(sge.Column)]:
-        column.set("table", _name(homes.get(column.name, source.alias)))
+        column.set("table", _name(level_of.get(column.name, source.alias)))
     return added
 
 
-def _outputs(query: Any, source: Any, homes: dict[str, str]) -> list[Any]:
+def _outputs(query: Any, source: Any, level_of: dict[str, str]) -> list[Any]:
     """The levels' columns that are not hidden, and then the query's own."""
     hidden = {column.name for column in query.expressions[0].args["except_"]}
     shown = [
-        sge.column(name, home, quoted=True).as_(name, quoted=True)
-        for name, home in homes.items()
+        sge.column(name, alias, quoted=True).as_(name, quoted=True)
+        for name, alias in level_of.items()
         if name not in hidden
     ]
-    return [*shown, *_added(query, source, homes)]
+    return [*shown, *_added(query, source, level_of)]
 
 
 def _finish(query: Any, source: Any, outputs: list[Any]) -> None:

@@ -13,10 +13,9 @@ import ibis.expr.datatypes as dt
 import ibis.expr.operations as ops
 import sqlglot
 import sqlglot.expressions as sge
-from ibis.backends.sql import compilers
 
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
-from duckopt.sqlgen.types import Value
+from duckopt.sqlgen.expressions import Value
 
 # No name or level can hold this character.
 _SLOT = "\0"
@@ -34,18 +33,14 @@ class TemplateText:
     def fill(self, parts: Sequence[Any], line_break: str | None = None) -> str:
         """The SQL on one line or, given what stands for a line break in a part, laid out."""
         text = self.text if line_break else _LINE_BREAK.sub(" ", self.text)
-        written = (part.sql(self._syntax).replace("\n", line_break or "\n") for part in parts)
-        return text.format(*(part.split(_SLOT) for part in written))
+        written = (part.sql(self.dialect.syntax) for part in parts)
+        return text.format(*(one.replace("\n", line_break or "\n").split(_SLOT) for one in written))
 
     def isin(self, *parts: Any) -> Any:
         """The sqlglot tree, for one of Ibis's own compilers: see `Template`."""
         sql = self.fill(parts)
         # sqlglot may indent what follows a line break, unless it knows that to be in a string.
-        return sqlglot.parse_one(sql, self._syntax) if "\n" in sql else sge.Var(this=sql)
-
-    @property
-    def _syntax(self) -> Any:
-        return getattr(compilers, self.dialect.name).compiler.dialect
+        return sqlglot.parse_one(sql, self.dialect.syntax) if "\n" in sql else sge.Var(this=sql)
 
 
 class Template(ops.Value):  # type: ignore[misc]

@@ -4,10 +4,7 @@ from typing import Any
 
 from duckopt.model.schema import FeatureType
 from duckopt.sqlgen.dialects import Dialect
-
-# Ibis has no annotations that mypy can use.
-Table = Any
-Value = Any
+from duckopt.sqlgen.expressions import Table as Table
 
 IBIS_TYPES: dict[FeatureType, str] = {
     "integer": "int64",

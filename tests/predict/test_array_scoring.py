@@ -13,7 +13,7 @@ from duckopt.catalog.storage import from_model
 from duckopt.model.schema import Input
 from duckopt.model.splits import Hyperplane, MissingOnly, Subset, Threshold
 from duckopt.model.tree import Node, Tree
-from duckopt.predict.arrays import traversal as walks
+from duckopt.predict.arrays import traversal
 from paths import on_all_paths
 
 NUMBERS = [-np.inf, -9.0, -1.0, -0.0, 0.1, np.nextafter(0.1, 1), 5.0, np.inf, np.nan, None]
@@ -53,8 +53,8 @@ def test_every_kind_of_split_scores_alike_at_every_size(con, monkeypatch):
     con.from_arrow(ROWS).create("t")
     expected = on_all_paths(fitted, con, "t")["predicted_y"]
     assert [fitted.predict(ROWS[row : row + 1])[0] for row in range(len(ROWS))] == expected
-    monkeypatch.setattr(walks, "COMPILED_STEPS", 0)
-    many = pa.concat_tables([ROWS] * (walks.COMPILED_ROWS // len(ROWS)))
+    monkeypatch.setattr(traversal, "COMPILED_STEPS", 0)
+    many = pa.concat_tables([ROWS] * (traversal.COMPILED_ROWS // len(ROWS)))
     assert fitted.predict(many).tolist() == expected * (len(many) // len(ROWS))
     assert fitted.predict(ROWS[:0]).shape == (0,)
 

@@ -56,10 +56,10 @@ def scored(engine, learner, x, kind=None, name="x", lazily=True):
     if lazily and engine.dialect != "sqlite":
         queries.append(ibis.to_sql(learner.predict_table(engine.backend.table(table))))
     for query in queries:
-        found = sorted(engine.rows(query), key=lambda row: row["place"])
-        assert [list(row) for row in found] == [expected.column_names] * len(x)
+        actual = sorted(engine.rows(query), key=lambda row: row["place"])
+        assert [list(row) for row in actual] == [expected.column_names] * len(x)
         for column in expected.column_names[2:]:
-            values = [row[column] for row in found]
+            values = [row[column] for row in actual]
             assert_same_values(values, expected[column].to_pylist())
             assert list(map(type, values)) == list(map(type, expected[column].to_pylist()))
     return expected[2].to_pylist()

@@ -28,14 +28,14 @@ def explained_on_all_paths(learner, rows, **options):
         con.execute("CREATE TABLE rows AS FROM given")
         lazy = learner.explain(ibis.table(ibis.Schema.from_pyarrow(rows.schema), "rows"), **options)
         for query in (learner.explain_sql("rows", **options), str(ibis.to_sql(lazy))):
-            found = con.sql(query).to_arrow_table()
-            assert found.column_names == expected.column_names
+            actual = con.sql(query).to_arrow_table()
+            assert actual.column_names == expected.column_names
             for name in added:
                 values = expected[name].to_pylist()
                 if pa.types.is_floating(expected[name].type):
-                    assert found[name].to_pylist() == pytest.approx(values, abs=1e-12), name
+                    assert actual[name].to_pylist() == pytest.approx(values, abs=1e-12), name
                 else:
-                    assert_same_values(found[name].to_pylist(), values)
+                    assert_same_values(actual[name].to_pylist(), values)
     total = expected["base_value"].to_numpy() + contributions(expected).sum(axis=1)
     assert total == pytest.approx(expected["explained_value"].to_numpy(), rel=1e-12, abs=1e-12)
     return expected
@@ -82,9 +82,9 @@ def test_reasons_are_the_changes_along_the_path(loans):
 
 def test_reasons_can_be_ranked_by_direction_and_cut_short(loans):
     case = {"age": [20, 50], "home": ["own", "own"]}
-    found = loans.explain(case, rank="raising", n_reasons=1).to_pydict()
-    assert found["reason_1_feature"] == ["age", "age"]
-    assert found["other_contribution"] == pytest.approx([-0.25, 0])
+    actual = loans.explain(case, rank="raising", n_reasons=1).to_pydict()
+    assert actual["reason_1_feature"] == ["age", "age"]
+    assert actual["other_contribution"] == pytest.approx([-0.25, 0])
     flipped = loans.explain(case, rank="lowering", n_reasons=3, output="proba_false").to_pydict()
     assert flipped["reason_1_contribution"] == pytest.approx([-0.15, 0.15])
     assert (flipped["reason_3"], flipped["reason_3_contribution"]) == ([None] * 2, [0, 0])
@@ -94,9 +94,9 @@ def test_reasons_can_be_ranked_by_direction_and_cut_short(loans):
 def test_every_kind_of_split_and_leaf_is_explained(seed, is_linear):
     learner = random_learner(4, seed, is_linear)
     options = {"n_reasons": 2, "wording": {HOSTILE: "it's {{ x }} \\"}} if seed else {}
-    found = explained_on_all_paths(learner, ROWS, **options)
-    assert_explains_its_outputs(found)
-    sizes = np.abs(contributions(found)[:, :2])
+    actual = explained_on_all_paths(learner, ROWS, **options)
+    assert_explains_its_outputs(actual)
+    sizes = np.abs(contributions(actual)[:, :2])
     assert (sizes[:, 0] >= sizes[:, 1] - 1e-12).all()
 
 
@@ -142,22 +142,22 @@ def test_other_engines_give_the_same_reasons(request, penguins, name):
         duckopt.RandomForestClassifier(**FEW),
     ):
         expected = learner.fit(penguins, "species").explain(rows, **options).to_pylist()
-        found = engine.rows(learner.explain_sql(table, engine.dialect, **options))
-        assert sorted(found, key=lambda row: row["place"]) == list(map(pytest.approx, expected))
+        actual = engine.rows(learner.explain_sql(table, engine.dialect, **options))
+        assert sorted(actual, key=lambda row: row["place"]) == list(map(pytest.approx, expected))
 
 
 def test_a_row_is_explained_by_its_own_class(penguins):
     tree = duckopt.OptimalTreeClassifier(**SHALLOW).fit(penguins, "species")
-    found = tree.explain(penguins).to_pydict()
-    assert found["explained_output"] == [f"proba_{one}" for one in found["predicted_species"]]
+    actual = tree.explain(penguins).to_pydict()
+    assert actual["explained_output"] == [f"proba_{one}" for one in actual["predicted_species"]]
 
 
 def test_survival_is_explained_by_hazard_or_at_a_horizon():
     rows = pa.table({"x": [0, 1] * 20, "died": [True] * 40, "time": [1, 5, 2, 9] * 10})
     tree = duckopt.OptimalTreeSurvivalLearner(**QUICK).fit(rows, "died", "time")
     for output in (None, tree.model_.columns()[-1].name):
-        found = explained_on_all_paths(tree, rows, output=output)
-        assert found["explained_value"].to_pylist() == found[output or "hazard"].to_pylist()
+        actual = explained_on_all_paths(tree, rows, output=output)
+        assert actual["explained_value"].to_pylist() == actual[output or "hazard"].to_pylist()
 
 
 def test_no_rows_give_no_rows_with_every_column(loans):
@@ -188,10 +188,10 @@ def test_the_sql_function_matches_each_group(penguins):
             "CREATE TABLE trees AS FROM duckopt_train('penguins', 'sex', group_by := 'species', "
             "max_depth := 2, cp := 0)"
         )
-        found = con.sql("FROM duckopt_explain('trees', 'penguins')").to_arrow_table()
-    assert len(found) == len(penguins)
-    total = found["base_value"].to_numpy() + contributions(found).sum(axis=1)
-    assert total == pytest.approx(found["proba_male"].to_numpy())
+        actual = con.sql("FROM duckopt_explain('trees', 'penguins')").to_arrow_table()
+    assert len(actual) == len(penguins)
+    total = actual["base_value"].to_numpy() + contributions(actual).sum(axis=1)
+    assert total == pytest.approx(actual["proba_male"].to_numpy())
 
 
 @pytest.mark.parametrize(

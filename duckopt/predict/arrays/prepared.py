@@ -6,14 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import LabelledHead
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS
 from duckopt.predict import formulas
 from duckopt.predict.arrays.linear_forms import LinearForms, leaf_terms
 from duckopt.predict.arrays.one_row import OneRow
 from duckopt.predict.arrays.rows import Array, ArrayRows, find_leaves, label_array
-from duckopt.predict.arrays.traversal import COMPILED_ROWS, COMPILED_STEPS, Walk, is_walkable
+from duckopt.predict.arrays.traversal import COMPILED_ROWS, COMPILED_STEPS, FlatTrees, can_flatten
 from duckopt.predict.formulas import Algebra, Vector
 
 
@@ -24,9 +23,7 @@ class PreparedModel:
         self._model, self._starts = model, model.starts()
         self.is_numeric = all(feature.type in NUMBERS for feature in model.features)
         self._is_strict = any(one.refuses_missing or one.refuses_unknown for one in model.features)
-        self._labels = [
-            label_array(h) if isinstance(h, LabelledHead) else None for h in model.heads
-        ]
+        self._labels = list(map(label_array, model.heads))
 
     @staticmethod
     def of(model: Model) -> "PreparedModel":
@@ -60,19 +57,22 @@ class PreparedModel:
             ]
         algebra = OneRow(rows) if rows.n_rows == 1 else rows
         raw = self.raw_scores(rows, algebra)
-        linked: dict[int, list[Vector]] = {}
-        found = []
-        for head, score in wanted:
-            own, labels = raw[starts[head] : starts[head + 1]], self._labels[head]
-            if score is None:
-                assert labels is not None
-                chosen = formulas.choose(algebra, model.heads[head], own, range(len(labels)))
-                chosen = _column(chosen, rows.n_rows)
-                found.append(labels.take(chosen) if as_labels else chosen)
-            else:
-                linked[head] = linked.get(head) or formulas.link(algebra, model.heads[head], own)
-                found.append(_column(linked[head][score], rows.n_rows))
-        return found
+        scores = {head: raw[starts[head] : starts[head + 1]] for head, _ in wanted}
+        values = formulas.outputs(algebra, model, wanted, scores, lambda h: range(len(h.labels)))
+        columns = [_column(value, rows.n_rows) for value in values]
+        return [
+            self._labels[head].take(column) if score is None and as_labels else column
+            for column, (head, score) in zip(columns, wanted, strict=True)
+        ]
+
+    def scores(self, rows: ArrayRows, head: int) -> Array:
+        """(row, score): a head's probabilities, values or outcomes."""
+        wanted = [(head, score) for score in range(self._model.heads[head].width)]
+        return np.stack(self.outputs(rows, wanted), axis=1)
+
+    def choices(self, rows: ArrayRows, head: int) -> Array:
+        """The position of each row's class or treatment among a head's labels."""
+        return self.outputs(rows, [(head, None)], as_labels=False)[0]
 
     def raw_scores(self, rows: ArrayRows, algebra: Algebra) -> list[Vector]:
         """The scores before any link, of a model whose leaves do not simply hold its outputs."""
@@ -82,20 +82,22 @@ class PreparedModel:
 
     def leaves_by_tree(self, rows: ArrayRows) -> Array:
         """(tree, row): each row's leaf in each tree."""
-        if self._walk is None or not self._walk.takes(rows):
+        if not (flat := self._flat_for(rows)):
             return np.array([find_leaves(tree, rows) for tree in self._model.trees])
-        leaves = self._walk.by_piece(rows, lambda found, _: found)
-        return np.asarray(np.subtract(leaves, self._walk.roots[:, None], dtype=np.intp))
+        return np.asarray(np.subtract(flat.map_leaves(rows), flat.roots[:, None], dtype=np.intp))
 
     def _check(self, rows: ArrayRows) -> None:
         for refused, message in formulas.refusals(rows, self._model) if self._is_strict else ():
             if refused.any():
                 raise DuckoptError(message)
 
+    def _flat_for(self, rows: ArrayRows) -> FlatTrees | None:
+        return self._flat if self._flat and self._flat.accepts(rows) else None
+
     @cached_property
-    def _walk(self) -> Walk | None:
+    def _flat(self) -> FlatTrees | None:
         splits = {node.split for tree in self._model.trees for node in tree.nodes}
-        return Walk(self._model) if all(map(is_walkable, filter(None, splits))) else None
+        return FlatTrees(self._model) if all(map(can_flatten, filter(None, splits))) else None
 
     @cached_property
     def _scores(self) -> Array:
@@ -113,14 +115,13 @@ class PreparedModel:
     def _chosen(self) -> dict[int, Array]:
         """By labelled head, each node's label."""
         pairs = enumerate(zip(self._labels, self._choices, strict=True))
-        return {head: labels[own] for head, (labels, own) in pairs if labels is not None}
+        return {head: labels[own] for head, (labels, own) in pairs if len(labels)}
 
     def _leaves(self, rows: ArrayRows) -> Array:
         if rows.n_rows == 1:
             return np.array([OneRow(rows).leaf(self._model.trees[0])])
-        if self._walk is None or not self._walk.takes(rows):
-            return find_leaves(self._model.trees[0], rows)
-        return np.asarray(self._walk.by_piece(rows, lambda found, _: found)[0])
+        flat = self._flat_for(rows)
+        return flat.map_leaves(rows)[0] if flat else find_leaves(self._model.trees[0], rows)
 
     @cached_property
     def _forms(self) -> list[LinearForms]:
@@ -133,13 +134,13 @@ class PreparedModel:
         """The scores of a single tree whose leaves may be linear."""
         model, scores = self._model, range(self._starts[-1])
         is_large = rows.n_rows >= max(COMPILED_ROWS, COMPILED_STEPS / max(len(model.inputs), 1))
-        if is_large and self._forms and self._walk and self._walk.takes(rows):
+        if is_large and self._forms and (flat := self._flat_for(rows)):
             numbers = rows.numbers({term.feature for term in model.inputs}, len(model.features))
 
-            def compute(leaves: Array, piece: slice) -> Array:
-                return np.array([form.compute(numbers[piece], leaves[0]) for form in self._forms])
+            def compute(leaves: Array, block: slice) -> Array:
+                return np.array([form.compute(numbers[block], leaves[0]) for form in self._forms])
 
-            return list(self._walk.by_piece(rows, compute))
+            return list(flat.map_leaves(rows, compute))
         nodes, leaves = model.trees[0].nodes, self._leaves(rows)
         if rows.n_rows == 1:
             return [formulas.leaf_score(algebra, model, nodes[leaves[0]], one) for one in scores]
@@ -178,13 +179,13 @@ class PreparedModel:
                 parts = parts[::2] + parts[1::2]
             return np.asarray(parts[0])
 
-        if self._walk is None or not self._walk.takes(rows):
+        if not (flat := self._flat_for(rows)):
             sizes = np.cumsum([0, *(len(tree.nodes) for tree in self._model.trees[:-1])])
             sums = add_up(self.leaves_by_tree(rows) + sizes[:, None])
             return list(sums[:, 0].tolist() if rows.n_rows == 1 else sums)
         if rows.n_rows == 1:
-            return list(add_up(self._walk.leaves_of_one(rows)).tolist())
-        return list(self._walk.by_piece(rows, lambda found, _: add_up(found)))
+            return list(add_up(flat.leaves_of_one(rows)).tolist())
+        return list(flat.map_leaves(rows, lambda leaves, _: add_up(leaves)))
 
 
 def _column(values: Vector, n_rows: int) -> Array:

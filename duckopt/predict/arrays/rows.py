@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from duckopt.model.heads import LabelledHead
+from duckopt.model.heads import Head
 from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.tree import Tree
@@ -16,8 +16,8 @@ from duckopt.predict import formulas
 from duckopt.predict.formulas import Algebra, Vector
 
 Array = NDArray[Any]
-# Rows are routed in runs that stay in the processor's cache.
-_RUN = 2**14
+# Rows are routed in blocks that stay in the processor's cache.
+_BLOCK_ROWS = 2**14
 
 
 def to_array(column: Any) -> Array:
@@ -35,7 +35,7 @@ def to_array(column: Any) -> Array:
     return np.ma.array(values, mask=np.asarray(column.is_null()))
 
 
-def label_array(head: LabelledHead) -> Array:
+def label_array(head: Head) -> Array:
     """A head's labels in the target's own type."""
     if head.label_type.startswith("decimal"):
         return np.array([Decimal(str(label)) for label in head.labels], object)
@@ -61,7 +61,7 @@ class ArrayRows(Algebra):
         return ArrayRows(lambda feature: self.column(feature)[picks], len(picks))
 
     def between(self, start: int, stop: int) -> "ArrayRows":
-        """A run of the rows, without a copy."""
+        """A slice of the rows, without a copy."""
         if self.matrix is not None:
             return ArrayRows.of_matrix(self.matrix[start:stop])
         size = min(stop, self.n_rows) - start
@@ -92,10 +92,10 @@ class ArrayRows(Algebra):
         column = self.column(feature)
         values = np.ma.getdata(column)
         if values.dtype == object:
-            found = np.fromiter(map(set(levels).__contains__, values), bool, len(values))
+            is_listed = np.fromiter(map(set(levels).__contains__, values), bool, len(values))
         else:
-            found = np.isin(values, levels)
-        return found & ~np.ma.getmask(column)
+            is_listed = np.isin(values, levels)
+        return is_listed & ~np.ma.getmask(column)
 
     def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
         column = self.column(feature)
@@ -121,8 +121,8 @@ class ArrayRows(Algebra):
 def find_leaves(tree: Tree, rows: ArrayRows) -> NDArray[np.int64]:
     """Each row's leaf."""
     leaves = np.empty(rows.n_rows, np.int64)
-    starts = range(0, rows.n_rows, _RUN)
-    stack = [(0, np.arange(start, min(start + _RUN, rows.n_rows))) for start in starts]
+    starts = range(0, rows.n_rows, _BLOCK_ROWS)
+    stack = [(0, np.arange(start, min(start + _BLOCK_ROWS, rows.n_rows))) for start in starts]
     with np.errstate(invalid="ignore", over="ignore"):
         while stack:
             index, picks = stack.pop()
@@ -145,13 +145,10 @@ class ArrayScorer:
     def __init__(self, model: Model, rows: ArrayRows) -> None:
         from duckopt.predict.arrays.prepared import PreparedModel
 
-        self._model, self._rows, self._prepared = model, rows, PreparedModel.of(model)
+        self._rows, self._prepared = rows, PreparedModel.of(model)
 
     def scores(self, head: int) -> Array:
-        """(row, score): a head's probabilities, values or outcomes."""
-        wanted = [(head, score) for score in range(self._model.heads[head].width)]
-        return np.stack(self._prepared.outputs(self._rows, wanted), axis=1)
+        return self._prepared.scores(self._rows, head)
 
     def choices(self, head: int) -> Array:
-        """The position of each row's class or treatment among a head's labels."""
-        return self._prepared.outputs(self._rows, [(head, None)], as_labels=False)[0]
+        return self._prepared.choices(self._rows, head)

@@ -1,11 +1,11 @@
-"""A model's trees as flat arrays, which many rows walk through together.
+"""A model's trees as flat arrays, which many rows traverse together.
 
 Every test has one form, so a step needs no branch:
 
     departs = (sign * value >= bound) ^ table[offset + level]
 
-NaN never passes the comparison, and `table` turns the answer round for a subset's levels or a
-threshold's special codes. A leaf is its own child. The nodes of all trees are numbered in one run.
+NaN never passes the comparison, and `table` inverts the answer for a subset's levels or a
+threshold's special codes. A leaf is its own child. All trees share one numbering of nodes.
 """
 
 import math
@@ -27,14 +27,14 @@ COMPILED_ROWS, COMPILED_STEPS = 20_000, 1_000_000
 _LOADING_STEPS = 50_000_000
 # Once it is loaded, far fewer do.
 _KERNEL, _LOADED_STEPS = "duckopt_udfs.predictor", 20_000
-# Rows times trees in one piece, which stays in the processor's cache.
-_PIECE, _LEAST_ROWS, _MOST_ROWS = 2**16, 1024, 2**14
+# Rows times trees in one block, which stays in the processor's cache.
+_BLOCK, _MIN_ROWS, _MAX_ROWS = 2**16, 1024, 2**14
 _STEPS_PER_THREAD = 1_000_000
 _NEVER = (0, 1.0, math.nan, 0, 0)
 
 
-def is_walkable(split: Split) -> bool:
-    """Whether a split has the one form. A double cannot tell larger integers apart."""
+def can_flatten(split: Split) -> bool:
+    """Whether a split's test has that form. A double cannot tell larger integers apart."""
     if isinstance(split, Hyperplane):
         return all(term.level is None for term in split.inputs)
     if surrogates_of(split):
@@ -45,21 +45,21 @@ def is_walkable(split: Split) -> bool:
 
 
 def _children(model: Model, roots: Sequence[int]) -> Array:
-    """Per node, the child of the rows that stay with the missing, then that of those who depart."""
-    found: list[int] = []
+    """Per node, the child in the default direction, and then the other."""
+    children: list[int] = []
     for root, tree in zip(roots, model.trees, strict=True):
         for own, node in enumerate(tree.nodes, root):
             if node.split is None:
-                found += own, own
+                children += own, own
             elif node.split.missing_upper:
-                found += root + node.upper, own + 1
+                children += root + node.upper, own + 1
             else:
-                found += own + 1, root + node.upper
-    return np.array(found, np.uint32)
+                children += own + 1, root + node.upper
+    return np.array(children, np.uint32)
 
 
-class Walk:
-    """The arrays of a model whose splits are all walkable."""
+class FlatTrees:
+    """The arrays of a model whose splits can all be flattened."""
 
     def __init__(self, model: Model) -> None:
         self._features, self.n_columns = model.features, len(model.features)
@@ -125,12 +125,12 @@ class Walk:
         values = rows.numbers(self._numeric, self.n_columns)
         levels = np.zeros((rows.n_rows, len(self._coded) + 1 if self._coded else 0), np.uint32)
         for feature, (place, codes) in self._coded.items():
-            found = map(codes.get, rows.column(feature).tolist(), repeat(0))
-            levels[:, place] = np.fromiter(found, np.uint32, rows.n_rows)
+            row_codes = map(codes.get, rows.column(feature).tolist(), repeat(0))
+            levels[:, place] = np.fromiter(row_codes, np.uint32, rows.n_rows)
         return values, levels
 
-    def takes(self, rows: ArrayRows) -> bool:
-        """Whether these rows can walk. Hyperplanes need the kernel."""
+    def accepts(self, rows: ArrayRows) -> bool:
+        """Hyperplanes need the kernel, which only many rows are worth loading."""
         return self._forms is None or self._is_large(rows)
 
     def _is_large(self, rows: ArrayRows) -> bool:
@@ -139,19 +139,21 @@ class Walk:
             return n_steps >= _LOADED_STEPS and rows.n_rows > 1
         return n_steps >= (COMPILED_STEPS if rows.n_rows >= COMPILED_ROWS else _LOADING_STEPS)
 
-    def by_piece(self, rows: ArrayRows, read: Callable[[Array, slice], Array]) -> Array:
-        """What `read` makes of the (tree, row) leaves of each piece of the rows, side by side."""
+    def map_leaves(
+        self, rows: ArrayRows, read: Callable[[Array, slice], Array] = lambda leaves, _: leaves
+    ) -> Array:
+        """What `read` makes of the (tree, row) leaves of each block of the rows, side by side."""
         values, levels = self._inputs(rows)
         n_steps, is_large = rows.n_rows * self._n_steps, self._is_large(rows)
         find = self._through_planes if self._forms else self._compiled
         find = find if is_large else self._by_level
         # Enough rows pass through a large tree to repay bringing it into the cache.
-        least = max(_LEAST_ROWS, len(self.signs) // len(self.roots) // 4) if is_large else 1
-        size = min(max(_PIECE // len(self.roots), least), _MOST_ROWS)
+        least = max(_MIN_ROWS, len(self.signs) // len(self.roots) // 4) if is_large else 1
+        size = min(max(_BLOCK // len(self.roots), least), _MAX_ROWS)
 
         def work(start: int) -> Array:
-            piece = slice(start, start + size)
-            return read(find(values[piece], levels[piece]), piece)
+            block = slice(start, start + size)
+            return read(find(values[block], levels[block]), block)
 
         starts = range(0, max(rows.n_rows, 1), size)
         n_threads = min(os.cpu_count() or 1, n_steps // _STEPS_PER_THREAD) if is_large else 1

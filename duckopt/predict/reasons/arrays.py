@@ -8,27 +8,21 @@ import pyarrow as pa
 
 from duckopt.model.model import Model
 from duckopt.predict.arrays.prepared import PreparedModel
-from duckopt.predict.arrays.rows import Array, ArrayRows, ArrayScorer
+from duckopt.predict.arrays.rows import Array, ArrayRows
 from duckopt.predict.formulas import Vector
-from duckopt.predict.reasons.ranking import Reasons, Sheet
+from duckopt.predict.reasons.ranking import Lookup, Reasons
 
-# A run holds a leaf and a contribution for each of its rows and each tree.
-_RUN_CELLS = 2**21
+# A block holds a leaf and a contribution for each of its rows and each tree.
+_BLOCK_VALUES = 2**21
 
 
-class ArraySheet(Sheet):
+class ArrayLookup(Lookup):
     """Rows in memory."""
 
     def __init__(self, model: Model, rows: ArrayRows) -> None:
         self.rows = self._rows = rows
-        self._model, self._columns = model, dict[str, Vector]()
-        self.leaves = PreparedModel.of(model).leaves_by_tree(rows)
-
-    def __getitem__(self, name: str) -> Vector:
-        return self._columns[name]
-
-    def put(self, columns: Mapping[str, Vector]) -> None:
-        self._columns |= columns
+        self._prepared = PreparedModel.of(model)
+        self.leaves = self._prepared.leaves_by_tree(rows)
 
     def by_leaf(self, tree: int, values: Array) -> Vector:
         return values.take(self.leaves[tree])
@@ -40,20 +34,23 @@ class ArraySheet(Sheet):
         return pa.array(items, pa.string() if is_text else pa.float64()).take(places)
 
     def choice(self, head: int) -> Vector:
-        return ArrayScorer(self._model, self._rows).choices(head)
+        return self._prepared.choices(self._rows, head)
 
 
 def reason_columns(reasons: Reasons, rows: ArrayRows) -> pa.Table:
     """The rule and the reasons of each row, in row order."""
-    run, parts = min(max(_RUN_CELLS // len(reasons.model.trees), 1), 2**16), []
+    block, parts = min(max(_BLOCK_VALUES // len(reasons.model.trees), 1), 2**16), []
     constants = reasons.constants()
-    for start in range(0, max(rows.n_rows, 1), run):
-        some = rows.between(start, start + run)
-        sheet = ArraySheet(reasons.model, some)
-        columns = {name: sheet.by_position(sheet.leaves[0], v) for name, v in constants.items()}
+    for start in range(0, max(rows.n_rows, 1), block):
+        some = rows.between(start, start + block)
+        lookup = ArrayLookup(reasons.model, some)
+        columns = {name: lookup.by_position(lookup.leaves[0], v) for name, v in constants.items()}
         with np.errstate(invalid="ignore", over="ignore"):
-            for name, value in reasons.compute(sheet).items():
+            for name, value in reasons.compute(lookup).items():
                 is_ready = isinstance(value, pa.Array)
                 columns[name] = value if is_ready else np.broadcast_to(value, some.n_rows)
         parts.append(pa.table({reasons.request.prefix + n: v for n, v in columns.items()}))
     return pa.concat_tables(parts)
+
+
+ArraySheet = ArrayLookup

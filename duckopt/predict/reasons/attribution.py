@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from duckopt.errors import unknown
-from duckopt.model.heads import ClassHead, LabelledHead, ValueHead, label_text
+from duckopt.model.heads import label_text
 from duckopt.model.model import Column, Model
 from duckopt.model.splits import Hyperplane
 from duckopt.model.tree import Node, Tree
@@ -17,7 +17,7 @@ class Quantity(NamedTuple):
     weights: dict[int, float]
 
     def of(self, scores: tuple[float, ...], offset: int = 0) -> float:
-        """Its value, given the run of the model's scores that starts at `offset`."""
+        """Its value, given the model's scores from `offset`."""
         weights = self.weights.items()
         return sum(
             (w * scores[i - offset] for i, w in weights if 0 <= i - offset < len(scores)), 0.0
@@ -29,13 +29,13 @@ class Quantity(NamedTuple):
 
 
 def quantity_of(model: Model, column: Column) -> Quantity:
-    """An output column itself or, where a link bends it, the scale on which scores add up."""
+    """An output column on the scale of the raw scores, where contributions add up."""
     assert column.score is not None
     head, start = model.heads[column.head], model.starts()[column.head]
     own = start + column.score
-    if isinstance(head, ValueHead) and head.link == "exp":
+    if head.link == "exp":
         return Quantity(f"log_{column.name}", {own: 1.0})
-    if not isinstance(head, ClassHead) or head.link == "identity":
+    if head.link == "identity":
         return Quantity(column.name, {own: 1.0})
     label = head.infix + label_text(head.labels[column.score])
     if head.link == "logistic":
@@ -49,11 +49,8 @@ def quantity_of(model: Model, column: Column) -> Quantity:
 
 def main_columns(model: Model, head: int) -> list[Column]:
     """The outputs that say what a head predicts: one, or one per class or treatment."""
-    kind = model.heads[head]
     columns = [one for one in model.columns() if one.head == head and one.score is not None]
-    if isinstance(kind, ClassHead) and len(columns) == 2:
-        return columns[1:]
-    return columns if isinstance(kind, LabelledHead) else columns[:1]
+    return [columns[score] for score in model.heads[head].main_scores()]
 
 
 def columns_to_explain(model: Model, output: str | None) -> list[Column]:

@@ -23,11 +23,11 @@ from duckopt.predict.reasons.attribution import (
 
 # A contribution's key is its largest product with one of these. The largest key ranks first.
 RANKINGS = {"largest": (1, -1), "raising": (1,), "lowering": (-1,)}
-_ENSEMBLE_REASONS = 5
-_MOST_REASONS = 100
+_DEFAULT_ENSEMBLE_REASONS = 5
+_MAX_REASONS = 100
 _PLACEHOLDER = "{condition}"
 # The key of a feature that added nothing, or that already has its rank.
-_SPENT = -1e308
+_EXCLUDED = -1e308
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,10 @@ class Request:
     prefix: str = ""
 
 
-class Sheet(ABC):
-    """Rows, with named columns that are computed once and read many times."""
+class Lookup(ABC):
+    """Rows, and the lookups by leaf and by position that reasons need besides arithmetic."""
 
     rows: Algebra
-
-    @abstractmethod
-    def __getitem__(self, name: str) -> Vector:
-        """A column that was put."""
-
-    @abstractmethod
-    def put(self, columns: Mapping[str, Vector]) -> None:
-        """Add columns. Other values built so far cannot be used after this."""
 
     @abstractmethod
     def by_leaf(self, tree: int, values: Array) -> Vector:
@@ -78,7 +70,7 @@ class Reasons:
         self._quantities = [quantity_of(model, column) for column in columns]
         self._features = model.used_features()
         most = max(map(len, self._added[0][0])) if model.is_lookup else len(self._features)
-        default = min(most, _ENSEMBLE_REASONS) if model.is_ensemble else most
+        default = min(most, _DEFAULT_ENSEMBLE_REASONS) if model.is_ensemble else most
         self._count = request.n_reasons or max(default, 1)
         self._has_rest = request.n_reasons is not None or model.is_ensemble
 
@@ -106,12 +98,12 @@ class Reasons:
         if model.is_ensemble:
             return {}
         paths, wording = steps_to(tree), SqlWording(model.features)
-        found = {"rule": {leaf: wording.rule(paths[leaf]) for leaf in tree.leaves()}}
+        columns = {"rule": {leaf: wording.rule(paths[leaf]) for leaf in tree.leaves()}}
         if not model.is_lookup:
-            return found
+            return columns
         rows = {leaf: self._leaf_values(leaf, paths[leaf]) for leaf in tree.leaves()}
         names = enumerate(self.names())
-        return found | {name: {leaf: row[i] for leaf, row in rows.items()} for i, name in names}
+        return columns | {name: {leaf: row[i] for leaf, row in rows.items()} for i, name in names}
 
     def _leaf_values(self, leaf: int, steps: Sequence[Step]) -> list[Any]:
         model, node = self.model, self.model.trees[0].nodes[leaf]
@@ -139,72 +131,64 @@ class Reasons:
         words = wording.get(self.model.features[feature].name, _PLACEHOLDER)
         return words.replace(_PLACEHOLDER, condition)
 
-    def contributions(self, sheet: Sheet) -> list[Vector]:
+    def contributions(self, lookup: Lookup, chosen: Vector | None = None) -> list[Vector]:
         """What each of the model's used features adds to a row's explained value."""
-        self._put_own(sheet)
-        return [self._contribution(sheet, feature) for feature in self._features]
+        chosen = self._chosen(lookup) if chosen is None else chosen
+        zero, contributions = lookup.rows.number(0), []
+        for feature in self._features:
+            values = []
+            for quantity, tables in zip(self._quantities, self._tables, strict=True):
+                parts = [lookup.by_leaf(tree, table) for tree, table in tables[feature].items()]
+                parts += self._linear_parts(lookup, quantity, feature)
+                values.append(total(parts or [zero]))
+            contributions.append(_select(lookup.rows, chosen, values))
+        return contributions
 
-    def _put_own(self, sheet: Sheet) -> None:
-        sheet.put({"own": sheet.choice(self._head) if len(self._quantities) > 1 else _zero(sheet)})
+    def _chosen(self, lookup: Lookup) -> Vector:
+        """The position of the quantity that each row explains."""
+        if len(self._quantities) == 1:
+            return lookup.rows.number(0)
+        return lookup.rows.keep([lookup.choice(self._head)])[0]
 
-    def compute(self, sheet: Sheet, known: Sequence[Vector] | None = None) -> dict[str, Vector]:
+    def compute(self, lookup: Lookup, known: list[Vector] | None = None) -> dict[str, Vector]:
         """The columns that depend on more than a leaf: those of an ensemble or of linear leaves.
 
         `known` are the `contributions`, if they were computed elsewhere.
         """
         if self.model.is_lookup:
             return {}
-        parts = self.contributions(sheet) if known is None else known
-        sheet.put({f"added_{one}": part for one, part in zip(self._features, parts, strict=True)})
-        if known is not None:
-            self._put_own(sheet)
-        ranks = range(min(self._count, len(self._features)))
-        for rank in ranks:
-            self._pick(sheet, rank)
-        rows, zero = sheet.rows, _zero(sheet)
-        added = {one: sheet[f"added_{one}"] for one in self._features}
-        base = self._own(sheet, [rows.number(base_value(self.model, q)) for q in self._quantities])
+        rows, zero, chosen = lookup.rows, lookup.rows.number(0), self._chosen(lookup)
+        parts = rows.keep(self.contributions(lookup, chosen) if known is None else known)
+        added, ranked = dict(zip(self._features, parts, strict=True)), self._rank(rows, parts)
+        bases = [rows.number(base_value(self.model, quantity)) for quantity in self._quantities]
+        base = _select(rows, chosen, bases)
         outputs = dict(enumerate(quantity.name for quantity in self._quantities))
-        values = [sheet.by_position(sheet["own"], outputs), total([base, *added.values()]), base]
+        values = [lookup.by_position(chosen, outputs), total([base, *parts]), base]
         names = {one: self.model.features[one].name for one in self._features}
         words = {one: self._words(one, name) for one, name in names.items()}
-        picks = [sheet[f"pick_{rank}"] for rank in ranks]
-        for pick in picks + [rows.number(-1)] * (self._count - len(picks)):
-            part = rows.cases([(pick == one, value) for one, value in added.items()], zero)
-            values += [sheet.by_position(pick, words), sheet.by_position(pick, names), part]
+        for feature in ranked + [rows.number(-1)] * (self._count - len(ranked)):
+            part = rows.cases([(feature == one, value) for one, value in added.items()], zero)
+            values += [lookup.by_position(feature, words), lookup.by_position(feature, names), part]
         if self._has_rest:
-            rest = [rows.cases([(p == one, zero) for p in picks], v) for one, v in added.items()]
+            rest = [rows.cases([(f == one, zero) for f in ranked], v) for one, v in added.items()]
             values.append(total(rest or [zero]))
         return dict(zip(self.names(), values, strict=True))
-
-    def _own(self, sheet: Sheet, values: list[Vector]) -> Vector:
-        """Of a value per quantity, the one that each row explains."""
-        branches = [(sheet["own"] == index, value) for index, value in enumerate(values)]
-        return sheet.rows.cases(branches[:-1], values[-1])
 
     @cached_property
     def _tables(self) -> list[dict[int, dict[int, Array]]]:
         """Per quantity, by feature and by tree that uses it: what it has added at each node."""
-        found: list[dict[int, dict[int, Array]]] = []
+        tables: list[dict[int, dict[int, Array]]] = []
         for by_tree in self._added:
-            found.append({feature: {} for feature in self._features})
+            tables.append({feature: {} for feature in self._features})
             for tree, nodes in enumerate(by_tree):
                 for feature in {feature for node in nodes for feature in node}:
                     table = np.array([node.get(feature, 0.0) for node in nodes])
-                    found[-1][feature] |= {tree: table} if table.any() else {}
-        return found
+                    tables[-1][feature] |= {tree: table} if table.any() else {}
+        return tables
 
-    def _contribution(self, sheet: Sheet, feature: int) -> Vector:
-        values = []
-        for quantity, tables in zip(self._quantities, self._tables, strict=True):
-            parts = [sheet.by_leaf(tree, table) for tree, table in tables[feature].items()]
-            parts += self._linear_parts(sheet, quantity, feature)
-            values.append(total(parts or [_zero(sheet)]))
-        return self._own(sheet, values)
-
-    def _linear_parts(self, sheet: Sheet, quantity: Quantity, feature: int) -> list[Vector]:
+    def _linear_parts(self, lookup: Lookup, quantity: Quantity, feature: int) -> list[Vector]:
         """Each slope times how far the row is from the value that stands in for a missing one."""
-        rows, parts = sheet.rows, []
+        rows, zero, parts = lookup.rows, lookup.rows.number(0), []
         for index, term in enumerate(self.model.inputs):
             if term.feature != feature:
                 continue
@@ -212,40 +196,35 @@ class Reasons:
             slopes = [quantity.of(tuple(row[index] for row in node.slopes)) for node in nodes]
             distance = input_value(rows, term) - rows.number(term.fill)
             if term.level is None:
-                distance = rows.cases([(rows.is_missing(feature), _zero(sheet))], distance)
-            slope = sheet.by_leaf(0, np.array(slopes))
-            parts.append(rows.cases([(slope != 0, slope * distance)], _zero(sheet)))
+                distance = rows.cases([(rows.is_missing(feature), zero)], distance)
+            slope = lookup.by_leaf(0, np.array(slopes))
+            parts.append(rows.cases([(slope != 0, slope * distance)], zero))
         return parts
 
-    def _pick(self, sheet: Sheet, rank: int) -> None:
-        """Put the feature of this rank, or -1. Ties go to the first feature."""
-        rows = sheet.rows
-        spent = rows.number(_SPENT)
-        keys = {}
-        for one in self._features:
-            if rank:
-                is_out, key = sheet[f"pick_{rank - 1}"] == one, sheet[f"key_{rank - 1}_{one}"]
-            else:
-                part = sheet[f"added_{one}"]
-                is_out, key = part == 0, rows.greatest([part * sign for sign in self._signs])
-            keys[f"key_{rank}_{one}"] = rows.cases([(is_out, spent)], key)
-        sheet.put(keys)
-        sheet.put({f"best_{rank}": rows.greatest([sheet[name] for name in keys])})
-        best, none = sheet[f"best_{rank}"], rows.number(-1)
-        pairs = zip(keys, self._features, strict=True)
-        branches = [(sheet[name] >= best, rows.number(one)) for name, one in pairs]
-        sheet.put({f"pick_{rank}": rows.cases([(best <= spent, none), *branches], none)})
+    def _rank(self, rows: Algebra, parts: list[Vector]) -> list[Vector]:
+        """Per rank, its feature or -1. Ties go to the first feature."""
+        excluded, none, ranked = rows.number(_EXCLUDED), rows.number(-1), []
+        keys = [(part == 0, rows.greatest([part * sign for sign in self._signs])) for part in parts]
+        for _ in range(min(self._count, len(parts))):
+            left = rows.keep([rows.cases([(is_out, excluded)], key) for is_out, key in keys])
+            [best] = rows.keep([rows.greatest(left)])
+            pairs = list(zip(left, self._features, strict=True))
+            branches = [(key >= best, rows.number(feature)) for key, feature in pairs]
+            ranked += rows.keep([rows.cases([(best <= excluded, none), *branches], none)])
+            keys = [(ranked[-1] == feature, key) for key, feature in pairs]
+        return ranked
 
 
-def _zero(sheet: Sheet) -> Vector:
-    return sheet.rows.number(0)
+def _select(rows: Algebra, position: Vector, values: list[Vector]) -> Vector:
+    """Each row's value at its own position."""
+    return rows.cases([(position == i, value) for i, value in enumerate(values[:-1])], values[-1])
 
 
 def _check(model: Model, request: Request) -> None:
     count, wording = request.n_reasons, request.wording
-    if count is not None and (type(count) is not int or not 1 <= count <= _MOST_REASONS):
+    if count is not None and (type(count) is not int or not 1 <= count <= _MAX_REASONS):
         raise DuckoptError(
-            f"n_reasons must be a whole number from 1 to {_MOST_REASONS}, but is {count!r}."
+            f"n_reasons must be a whole number from 1 to {_MAX_REASONS}, but is {count!r}."
         )
     if request.rank not in RANKINGS:
         raise unknown("rank", request.rank, RANKINGS)

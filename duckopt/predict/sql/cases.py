@@ -47,11 +47,11 @@ def case_expression(
         while index not in results:
             split = tree.nodes[index].split
             assert split is not None
-            away, index = tree.children(index)[:: 1 if split.missing_upper else -1]
-            stays = nesting >= _MAX_NESTING and sizes[away] > sizes[index]
-            if stays:
-                away, index = index, away
-            branches.append((writer.test(split, stays), write(away, nesting + 1)))
+            other, index = tree.children(index)[:: 1 if split.missing_upper else -1]
+            is_negated = nesting >= _MAX_NESTING and sizes[other] > sizes[index]
+            if is_negated:
+                other, index = index, other
+            branches.append((writer.test(split, is_negated), write(other, nesting + 1)))
         leaf = writer.leaf(results[index])
         return writer.cases(branches, leaf, nesting) if branches else leaf
 
@@ -72,8 +72,8 @@ def leaf_parts(rows: TableRows, tree: Tree) -> Iterator[Vector]:
 
         def visit(index: int) -> Node:
             ids.append(index if index in own else -1)
-            is_apart = ends[index] <= own.start or index >= own.stop
-            return Node() if is_apart else tree.nodes[index]
+            is_outside = ends[index] <= own.start or index >= own.stop
+            return Node() if is_outside else tree.nodes[index]
 
         return case_expression(rows, tree.edit(visit), ids.__getitem__, integer)
 
@@ -86,9 +86,9 @@ class _Writer:
     def __init__(self, rows: TableRows, render: Callable[[Any], Vector]) -> None:
         self._rows, self._render = rows, render
 
-    def test(self, split: Split, stays: bool) -> Any:
-        """Whether a row departs from the missing values' side, or if `stays`, does not."""
-        return _negated(self._rows.departs(split), stays)
+    def test(self, split: Split, is_negated: bool) -> Any:
+        """Whether a row departs from the default direction or, if `is_negated`, does not."""
+        return _negated(self._rows.departs(split), is_negated)
 
     def leaf(self, result: Any) -> Any:
         return self._render(result)
@@ -101,7 +101,7 @@ class _Writer:
 
 
 class _TemplateWriter(_Writer):
-    """Makes each part a piece of one `Template`.
+    """Makes each part a piece of one SQL template.
 
     Ibis takes a millisecond per node. Here it writes one condition per feature and side, and each
     node fills in its number.
@@ -110,32 +110,32 @@ class _TemplateWriter(_Writer):
     def __init__(self, rows: TableRows, render: Callable[[Any], Vector]) -> None:
         super().__init__(rows, render)
         self._parts: dict[Hashable, tuple[int, Vector]] = {}
-        self._blanks: dict[tuple[int, bool, bool], int] = {}
+        self._with_slot: dict[tuple[int, bool, bool], int] = {}
         self._example: Any = None
 
-    def _place(self, part: Vector) -> int:
+    def _index(self, part: Vector) -> int:
         return self._parts.setdefault(expression_key(part), (len(self._parts), part))[0]
 
-    def _is_bare(self, split: Split) -> TypeGuard[Threshold]:
+    def _is_numeric(self, split: Split) -> TypeGuard[Threshold]:
         """Whether a split only compares a number."""
-        is_bare = isinstance(split, Threshold) and not (split.exceptions or split.surrogates)
-        return is_bare and self._rows.features[features_of(split)[0]].type in NUMBERS
+        is_plain = isinstance(split, Threshold) and not (split.exceptions or split.surrogates)
+        return is_plain and self._rows.features[features_of(split)[0]].type in NUMBERS
 
-    def test(self, split: Split, stays: bool) -> str:
-        if not self._is_bare(split):
-            return f"{{{self._place(super().test(split, stays))}[0]}}"
-        if (key := (split.feature, split.missing_upper, stays)) not in self._blanks:
+    def test(self, split: Split, is_negated: bool) -> str:
+        if not self._is_numeric(split):
+            return f"{{{self._index(super().test(split, is_negated))}[0]}}"
+        if (key := (split.feature, split.missing_upper, is_negated)) not in self._with_slot:
             condition = departs(self._rows, replace(split, value=SLOT))
-            self._blanks[key] = self._place(_negated(condition, stays))
-        place = self._blanks[key]
-        return f"{{{place}[0]}}{number_sql(split.value, self._rows.dialect)}{{{place}[1]}}"
+            self._with_slot[key] = self._index(_negated(condition, is_negated))
+        index = self._with_slot[key]
+        return f"{{{index}[0]}}{number_sql(split.value, self._rows.dialect)}{{{index}[1]}}"
 
     def leaf(self, result: Any) -> str:
         self._example = result
         if self._render is double or self._render is integer:
             number = float(result) if self._render is double else int(result)
             return number_sql(number, self._rows.dialect)
-        return f"{{{self._place(super().leaf(result))}[0]}}"
+        return f"{{{self._index(super().leaf(result))}[0]}}"
 
     def cases(self, branches: Sequence[tuple[str, str]], default: str, nesting: int) -> str:
         line = "\n" + "  " * nesting

@@ -1,22 +1,23 @@
 """A table's columns as the features of a model, in Ibis."""
 
 from collections.abc import Sequence
+from itertools import count
 
 import ibis
-import ibis.expr.operations as ops
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, find_column
 from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.model.splits import Split
 from duckopt.predict.formulas import Algebra, Vector, departs, total
+from duckopt.sqlgen import expressions
 from duckopt.sqlgen.dialects import Dialect, builtin, exact_text
 from duckopt.sqlgen.literals import double, is_among, literal
 from duckopt.sqlgen.types import IBIS_TYPES, Table, feature_type, is_missing
 
 _FLAG_TYPES = ("text", "boolean", "integer")
 _SPARK_COMPILED_TREES = 16
-_STAND_INS: dict[FeatureType, tuple[str, ...]] = {
+_COMPATIBLE_TYPES: dict[FeatureType, tuple[str, ...]] = {
     "integer": NUMBERS,
     "float": NUMBERS,
     "float32": NUMBERS,
@@ -37,7 +38,7 @@ class TableRows(Algebra):
         self._conditions: dict[Split, Vector] = {}
 
     def departs(self, split: Split) -> Vector:
-        """Whether a row takes the side that missing values do not. Each is built only once."""
+        """`formulas.departs`, built once per split."""
         if split not in self._conditions:
             self._conditions[split] = departs(self, split)
         return self._conditions[split]
@@ -54,30 +55,31 @@ class TableRows(Algebra):
         if name is None:
             raise DuckoptError(f"The data has no column {feature.name!r}, which the model needs.")
         column = self.table[name]
-        found = feature_type(column.type())
+        actual = feature_type(column.type())
         if column.type().is_null():
             return column.cast(IBIS_TYPES[feature.type])
-        if self.dialect.name == "pyspark" and (found, feature.type) == ("timestamp", "timestamptz"):
+        is_naive = (actual, feature.type) == ("timestamp", "timestamptz")
+        if is_naive and self.dialect.name == "pyspark":
             # Ibis shows Spark's instants as timestamps without a time zone.
             return column
-        if flags := flag_spellings(feature.levels) if found in _FLAG_TYPES else None:
-            text = ops.Cast(column, "string").to_expr()
+        if flags := flag_spellings(feature.levels) if actual in _FLAG_TYPES else None:
+            text = expressions.cast(column, "string")
             lowered = self._flags[feature.name] = text.lower()
             known = [(is_among(lowered, words), literal(one)) for one, words in flags.items()]
             return self.cases(known, text)
-        if found != feature.type and found not in _STAND_INS.get(feature.type, ()):
+        if actual != feature.type and actual not in _COMPATIBLE_TYPES.get(feature.type, ()):
             raise UnsupportedTypeError(
                 f"Column {name!r} has type {column.type()}, "
                 f"but the model was trained on {feature.type} values."
             )
         if feature.type == "text":
-            codes = respelt_numbers(feature.levels) if found == "integer" else {}
+            codes = respelt_numbers(feature.levels) if actual == "integer" else {}
             known = [(column == number, literal(level)) for number, level in codes.items()]
             return exact_text(self.cases(known, column.cast("string")), self.dialect)
         has_nanoseconds = column.type().is_timestamp() and (column.type().scale or 0) > 6
-        if feature.type in TIMES and (found != feature.type or has_nanoseconds):
+        if feature.type in TIMES and (actual != feature.type or has_nanoseconds):
             return column.cast(IBIS_TYPES[feature.type])
-        return column.cast("float64") if found in ("float", "float32") else column
+        return column.cast("float64") if actual in ("float", "float32") else column
 
     def number(self, value: float) -> Vector:
         return double(value)
@@ -110,32 +112,23 @@ class TableRows(Algebra):
     def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
         column, schema = self.column(feature), self.features[feature]
         bound = self._moment(schema, threshold) if schema.type in TIMES else literal(threshold)
-        return self._above(column, bound) if upper else ops.LessEqual(column, bound).to_expr()
+        return expressions.compare(column, bound, upper, self.dialect.has_nan)
 
-    def _moment(self, feature: Feature, count: float) -> Vector:
-        moment, dtype = feature.moment(count), ibis.dtype(IBIS_TYPES[feature.type])
+    def _moment(self, feature: Feature, ticks: float) -> Vector:
+        moment, dtype = feature.moment(ticks), ibis.dtype(IBIS_TYPES[feature.type])
         if self.dialect.name == "pyspark" and feature.type == "timestamp":
             # Ibis's literal would be an instant, and so depend on the session's time zone.
             return builtin("to_timestamp_ntz", ("string",), "timestamp")(str(moment))
         if self.dialect.name == "trino" and feature.type != "date":
             # Ibis's literal would keep only milliseconds.
-            return ops.Cast(str(moment), dtype.copy(scale=6)).to_expr()
+            return expressions.cast(str(moment), dtype.copy(scale=6))
         return ibis.literal(moment, type=dtype)
 
     def exceeds(self, value: Vector, threshold: float) -> Vector:
-        return self._above(value, double(threshold))
-
-    def _above(self, value: Vector, bound: Vector) -> Vector:
-        above = ops.Greater(value, bound)
-        if self.dialect.has_nan and value.type().is_floating():
-            above = ops.And(above, ops.Not(ops.IsNan(value)))
-        return above.to_expr()
+        return expressions.compare(value, double(threshold), True, self.dialect.has_nan)
 
     def cases(self, branches: Sequence[tuple[Vector, Vector]], default: Vector) -> Vector:
-        if not branches:
-            return default
-        conditions, results = zip(*branches, strict=True)
-        return ops.SearchedCase(conditions, results, default).to_expr()
+        return expressions.cases(branches, default)
 
     def add_trees(self, parts: Sequence[Vector]) -> Vector:
         if self.dialect.name != "pyspark" or len(parts) <= _SPARK_COMPILED_TREES:
@@ -151,6 +144,26 @@ class TableRows(Algebra):
 
     def greatest(self, values: Sequence[Vector]) -> Vector:
         return ibis.greatest(*values) if len(values) > 1 else values[0]
+
+
+class StagedRows(TableRows):
+    """Rows whose table gains a projection of working columns at each `keep`."""
+
+    def __init__(
+        self, table: Table, features: Sequence[Feature], dialect: Dialect, stem: str
+    ) -> None:
+        super().__init__(table, features, dialect)
+        self._names = (f"__duckopt_{stem}_{index}" for index in count())
+
+    def keep(self, values: list[Vector]) -> list[Vector]:
+        added = {next(self._names): value for value in values}
+        super().__init__(self.extend(self.table.columns, added), self.features, self.dialect)
+        return [expressions.column(self.table, name) for name in added]
+
+    def extend(self, kept: Sequence[str], added: dict[str, Vector]) -> Table:
+        """Some of the table's columns, and new ones, which may read any earlier projection."""
+        moved = {name: expressions.read_from(value, self.table) for name, value in added.items()}
+        return expressions.extend(self.table, kept, moved)
 
 
 def _spark_time_count(column: Vector, kind: FeatureType) -> Vector:

@@ -1,49 +1,50 @@
 """A model as Ibis expressions, and as SQL."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import ibis
-import ibis.expr.operations as ops
 
 from duckopt.errors import DuckoptError
-from duckopt.model.heads import LabelledHead
+from duckopt.model.heads import Head
 from duckopt.model.model import LEAF_ID, Column, Model
 from duckopt.model.spellings import flag_spellings
 from duckopt.model.tree import Tree
 from duckopt.predict import formulas
 from duckopt.predict.formulas import Vector
 from duckopt.predict.sql.cases import case_expression, leaf_expression
-from duckopt.predict.sql.columns import TableRows
+from duckopt.predict.sql.columns import StagedRows, TableRows
 from duckopt.sqlgen.dialects import Dialect, builtin
+from duckopt.sqlgen.expressions import cast, is_constant
 from duckopt.sqlgen.expressions import extend as extend
 from duckopt.sqlgen.expressions import project as project
 from duckopt.sqlgen.literals import double, is_among, literal
 from duckopt.sqlgen.types import Table
 
-# A list in each row, if the trees were walked elsewhere: the raw scores, then any contributions.
+# A list in each row, if a UDF traversed the trees: the raw scores, then any contributions.
 SUMS = "__duckopt_sums"
 CLASH = "The data already has a column '%s'. Pass `prefix` to rename the output columns."
 
 
-def label_literals(head: LabelledHead) -> list[Vector]:
+def label_literals(head: Head) -> list[Vector]:
     """A head's labels in the target's own type."""
     values = [literal(label) for label in head.labels]
     if head.label_type in ("string", "boolean"):
         return values
-    return [ops.Cast(value, head.label_type).to_expr() for value in values]
+    return [cast(value, head.label_type) for value in values]
 
 
-def label_place(head: LabelledHead, column: Vector) -> Vector:
+def label_place(head: Head, column: Vector) -> Vector:
     """A value's position among a head's labels, or their number. Its type may have changed."""
-    trained, found = ibis.dtype(head.label_type), column.type()
+    trained, actual = ibis.dtype(head.label_type), column.type()
     # Text such as True stands for the label 1.
-    is_bits = found.is_string() and trained.is_integer() and head.labels == (0, 1)
+    is_bits = actual.is_string() and trained.is_integer() and head.labels == (0, 1)
     if flags := flag_spellings(("no", "yes") if is_bits else head.labels):
-        lowered = ops.Cast(column, "string").to_expr().lower()
+        lowered = cast(column, "string").lower()
         tests = [is_among(lowered, words) for words in flags.values()]
     else:
-        if trained.is_string() or found.is_string() or trained.is_boolean() != found.is_boolean():
+        if trained.is_string() or actual.is_string() or trained.is_boolean() != actual.is_boolean():
             column = column.cast(trained)
         tests = [column == label for label in label_literals(head)]
     branches = [(test, place) for place, test in enumerate(tests)]
@@ -75,14 +76,12 @@ class TableScorer:
         if model.is_lookup:
             return [self._guard(self._look_up(column)) for column in columns]
         scores = {head: self.raw_scores(head) for head in {column.head for column in columns}}
-        return [finish(self.rows, model, column, scores[column.head]) for column in columns]
+        return _linked_outputs(self.rows, model, columns, scores)
 
     def _look_up(self, column: Column) -> Vector:
         tree, head = self._model.trees[0], self._model.heads[column.head]
         if column.score is not None:
-            score = self._model.starts()[column.head] + column.score
-            return case_expression(self.rows, tree, lambda i: tree.nodes[i].scores[score], double)
-        assert isinstance(head, LabelledHead)
+            return self._tree_score(tree, self._model.starts()[column.head] + column.score)
         choices = [node.choices[column.head] for node in tree.nodes]
         labels = label_literals(head)
         return case_expression(self.rows, tree, choices.__getitem__, labels.__getitem__)
@@ -113,18 +112,17 @@ class TableScorer:
         return self.rows.cases([(bad, stop(message)) for bad, message in self._refusals], value)
 
 
-def finish(rows: TableRows, model: Model, column: Column, scores: list[Vector]) -> Vector:
-    """An output column, from its head's raw scores."""
-    head = model.heads[column.head]
-    if column.score is not None:
-        return formulas.link(rows, head, scores)[column.score]
-    assert isinstance(head, LabelledHead)
-    return formulas.choose(rows, head, scores, label_literals(head))
+def _linked_outputs(
+    rows: TableRows, model: Model, columns: Sequence[Column], scores: dict[int, list[Vector]]
+) -> list[Vector]:
+    """Output columns, from the raw scores by head."""
+    wanted = [(column.head, column.score) for column in columns]
+    return formulas.outputs(rows, model, wanted, scores, label_literals)
 
 
 def as_column(table: Table, value: Vector, name: str) -> Vector:
     """A value with a row for each of the table's, even if it is a constant."""
-    if not value.op().relations:
+    if is_constant(value):
         value = ibis.ifelse(table[table.columns[0]].isnull(), value, value)
     return value.name(name)
 
@@ -145,8 +143,7 @@ def refuse_clashes(names: list[str], columns: Sequence[str]) -> list[str]:
 
 def arrow_type(model: Model, column: Column) -> Any:
     """An output column's type in Arrow."""
-    head = model.heads[column.head]
-    name = head.label_type if column.score is None and isinstance(head, LabelledHead) else "float64"
+    name = model.heads[column.head].label_type if column.score is None else "float64"
     return ibis.dtype(name).to_pyarrow()
 
 
@@ -158,15 +155,9 @@ def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") 
         values = [*scorer.outputs(columns), scorer.leaf_id()]
         return extend(table, table.columns, dict(zip(names, values, strict=True)))
 
-    # Each score gets a column of its own first, since several outputs read it.
+    rows = StagedRows(table, model.features, dialect, "score")
     raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
-    raw += [] if model.is_ensemble else [scorer.leaf_id()]
-    staging = {f"__duckopt_score_{index}": score for index, score in enumerate(raw)}
-    staged = extend(table, table.columns, staging)
-    scores, starts = [staged[name] for name in staging], model.starts()
-    values = [
-        finish(scorer.rows, model, column, scores[starts[column.head] : starts[column.head + 1]])
-        for column in columns
-    ]
-    values += scores[starts[-1] :]
-    return extend(staged, table.columns, dict(zip(names, values, strict=True)))
+    raw, starts = rows.keep(raw + ([] if model.is_ensemble else [scorer.leaf_id()])), model.starts()
+    scores = {head: raw[slice(*bounds)] for head, bounds in enumerate(pairwise(starts))}
+    values = _linked_outputs(rows, model, columns, scores) + raw[starts[-1] :]
+    return rows.extend(table.columns, dict(zip(names, values, strict=True)))

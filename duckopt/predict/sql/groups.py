@@ -6,12 +6,13 @@ import ibis
 
 from duckopt.model.model import Model
 from duckopt.predict.formulas import Vector
-from duckopt.predict.sql.compiler import TableScorer, extend, output_names
+from duckopt.predict.sql.compiler import TableScorer, output_names
 from duckopt.sqlgen.dialects import Dialect
+from duckopt.sqlgen.expressions import extend
 from duckopt.sqlgen.literals import integer
 from duckopt.sqlgen.types import Table
 
-# The place of a row's model, or NULL if it has none.
+# The position of a row's model, or NULL if it has none.
 GROUP = "__duckopt_group"
 
 

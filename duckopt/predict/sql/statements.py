@@ -14,7 +14,7 @@ from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.predict.sql.compiler import CLASH, output_names, score_table
 from duckopt.sqlgen.compiler import compile_over
 from duckopt.sqlgen.dialects import DUCKDB, Dialect, dialect_named
-from duckopt.sqlgen.quoting import is_plain, string
+from duckopt.sqlgen.quoting import is_plain, string, table_sql
 from duckopt.sqlgen.types import IBIS_TYPES, Table
 
 _PART = r'("(?:[^"]|"")+"|[^".]+)'
@@ -32,7 +32,7 @@ _MISREAD_TYPES = {
 
 def select_sql(model: Model, source: str, dialect: str, prefix: str = "") -> str:
     """The SELECT that adds the model's output columns to those of the table named `source`."""
-    return scoring_sql(model, table_named(source), dialect_named(dialect), prefix)
+    return scoring_sql(model, table_sql(source, dialect), dialect_named(dialect), prefix)
 
 
 def table_named(name: str) -> exp.Table:
@@ -126,6 +126,6 @@ def macro_sql(model: Model, name: str, prefix: str = "") -> str:
     """The statement that stores a model as a DuckDB table macro of a table's name."""
     features, outputs = features_read(model), output_names(model, prefix)
     rows = checked_source("query_table(__duckopt_table)", features, outputs)
-    query = scoring_sql(model, verbatim(rows), DUCKDB, prefix)
-    macro = table_named(name).sql("duckdb")
+    query = scoring_sql(model, f"({rows})", DUCKDB, prefix)
+    macro = table_sql(name)
     return f"CREATE OR REPLACE MACRO {macro}(__duckopt_table) AS TABLE\n{query}"
