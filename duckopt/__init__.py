@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from duckopt.learners import LEARNERS
+
 if TYPE_CHECKING:
     from duckopt.catalog.comparison import compare as compare
     from duckopt.catalog.resume import resume_from_checkpoint as resume_from_checkpoint
@@ -51,45 +53,32 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Each public name's module, imported on first use so that `import duckopt` is instant.
-_MODULES = {
-    "DuckoptError": "errors",
-    "All": "learners.feature_sets",
-    "Between": "learners.feature_sets",
-    "Not": "learners.feature_sets",
-    "OptimalTreeClassifier": "learners.optimal_classifier",
-    "OptimalTreeRegressor": "learners.optimal_regressor",
-    "OptimalTreeMultiClassifier": "learners.optimal_multi",
-    "OptimalTreeMultiRegressor": "learners.optimal_multi",
-    "OptimalTreeSurvivalLearner": "learners.optimal_survival",
-    "OptimalTreePrescriptionMinimizer": "learners.optimal_prescription",
-    "OptimalTreePrescriptionMaximizer": "learners.optimal_prescription",
-    "OptimalTreePolicyMinimizer": "learners.optimal_policy",
-    "OptimalTreePolicyMaximizer": "learners.optimal_policy",
-    "RewardEstimator": "learners.rewards",
-    "DecisionTreeClassifier": "learners.cart",
-    "DecisionTreeRegressor": "learners.cart",
-    "RandomForestClassifier": "learners.forest",
-    "RandomForestRegressor": "learners.forest",
-    "GradientBoostingClassifier": "learners.boosting",
-    "GradientBoostingRegressor": "learners.boosting",
-    "AdaBoostClassifier": "learners.adaboost",
-    "compare": "catalog.comparison",
-    "GridSearch": "learners.grid",
-    "resume_from_checkpoint": "catalog.resume",
-    "CsvFile": "io.csv.options",
-    "connect": "sql_functions.connection",
-    "register": "sql_functions.connection",
-    "from_json": "catalog.storage",
-    "read_json": "catalog.storage",
+_MODULES = LEARNERS | {
+    "DuckoptError": "duckopt.errors",
+    "All": "duckopt.learners.feature_sets",
+    "Between": "duckopt.learners.feature_sets",
+    "Not": "duckopt.learners.feature_sets",
+    "RewardEstimator": "duckopt.learners.rewards",
+    "compare": "duckopt.catalog.comparison",
+    "GridSearch": "duckopt.learners.grid",
+    "resume_from_checkpoint": "duckopt.catalog.resume",
+    "CsvFile": "duckopt.io.csv.options",
+    "connect": "duckopt.sql_functions.connection",
+    "register": "duckopt.sql_functions.connection",
+    "from_json": "duckopt.catalog.storage",
+    "read_json": "duckopt.catalog.storage",
 }
-__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'duckopt' has no attribute {name!r}")
-    return getattr(import_module(f"duckopt.{_MODULES[name]}"), name)
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'duckopt' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_MODULES})

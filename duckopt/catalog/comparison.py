@@ -5,17 +5,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from duckopt.catalog.recipe import COLUMNS, as_names, infer_task
+from duckopt.learners.base.estimator import Estimator, learner
 from duckopt.learners.base.learner import Learner
 from duckopt.learners.boosting import GradientBoostingClassifier, GradientBoostingRegressor
 from duckopt.learners.cart import DecisionTreeClassifier, DecisionTreeRegressor
 from duckopt.learners.forest import RandomForestClassifier, RandomForestRegressor
 from duckopt.learners.optimal_classifier import OptimalTreeClassifier
 from duckopt.learners.optimal_regressor import OptimalTreeRegressor
-from duckopt.learners.parameters.declaration import TEXT, check, declared
+from duckopt.learners.parameters.declaration import (
+    JOBS,
+    PART,
+    POSITIVE,
+    TEXT,
+    check,
+    one_of,
+    parameter,
+    whole,
+)
+from duckopt.model.limits import MAX_OPTIMAL_DEPTH
 from duckopt.model.model import Model
 
 if TYPE_CHECKING:
-    from duckopt.catalog.comparison_options import Comparison
     from duckopt.pushdown.training_data import TrainingData
 
 LEARNERS: dict[str, dict[str, type[Learner]]] = {
@@ -39,6 +50,22 @@ _ROWS_TO_STOP_EARLY = 2_000
 _FOREST_LEAVES = 4_000
 
 
+@learner
+class Comparison(Estimator):
+    """The options of `compare`. In Python, `sample_weight` may also be an array."""
+
+    task: str | None = parameter(None, one_of(*LEARNERS), "What to learn. None: by the target.")
+    features: Any = parameter(None, COLUMNS, "The columns to use. None: all the others.")
+    sample_weight: str | None = parameter(None, TEXT, "The column of each row's weight.")
+    max_depth: int | None = parameter(
+        None, whole(0, MAX_OPTIMAL_DEPTH), "The depth limit of the single trees. None: tuned."
+    )
+    holdout: float = parameter(HOLDOUT, PART, "The share of the rows to score on.")
+    time_limit: float | None = parameter(None, POSITIVE, "The most seconds for each learner.")
+    random_state: int = parameter(0, whole(0), "The seed of the holdout and of every learner.")
+    n_jobs: int | None = parameter(None, JOBS, "Threads. None or -1 uses all cores.")
+
+
 def compare(
     data: Any,
     target: Any,
@@ -57,8 +84,6 @@ def compare(
     Returns an Arrow table with a row for each: `learner`, `metric`, `score`, `auc`, `leaves` and
     the `seconds` of the fit. `target` and `sample_weight` are column names or arrays.
     """
-    from duckopt.catalog.comparison_options import Comparison
-    from duckopt.catalog.recipe import as_names, infer_task
     from duckopt.io.inputs import open_inputs
     from duckopt.pushdown.holdouts import divide
     from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
@@ -72,9 +97,7 @@ def compare(
         random_state=random_state,
         n_jobs=n_jobs,
     )
-    for one in declared(options):
-        if (value := getattr(options, one.name)) is not None or one.default is not None:
-            check(one.name, value, one.kind)
+    options.check_params()
     if target is None:
         check("The target", target, TEXT)
     with open_inputs(data, {"y": target, WEIGHT_ROLE: sample_weight}) as inputs:
@@ -88,7 +111,7 @@ def compare(
 
 
 def _fit_all(
-    training: "TrainingData", task: str, options: "Comparison"
+    training: "TrainingData", task: str, options: Comparison
 ) -> dict[str, tuple[Model, float]]:
     """Each learner's model, and the seconds that it took."""
     from duckopt.fit.runner import Runner
@@ -99,7 +122,7 @@ def _fit_all(
             random_state=options.random_state, time_limit=options.time_limit, **parameters
         )
         with Runner(options.n_jobs, options.time_limit) as runner:
-            return chosen._stamp(chosen._train(training, runner)), time.perf_counter() - start
+            return chosen._fit_to(training, runner).model_, time.perf_counter() - start
 
     n_rows, optimal = training.rows.n_rows, fit("optimal", max_depth=options.max_depth)
     n_leaves, least = len(optimal[0].trees[0].leaves()), optimal[0].summary.minbucket

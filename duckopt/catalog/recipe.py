@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Options that name a column for the argument of `fit` with that name. The target is the other one.
 _COLUMN_OPTIONS = ("times", "treatments")
-_CLASSES = [cls for cls in learner_classes().values() if hasattr(cls, "family")]
+_CLASSES = list(learner_classes().values())
 _FAMILIES = tuple(dict.fromkeys(cls.family for cls in _CLASSES))
 _TASKS = tuple(dict.fromkeys(cls.task for cls in _CLASSES))
 
@@ -76,11 +76,11 @@ class Setup:
 
 def all_parameters() -> dict[str, list[Parameter]]:
     """Each option of the setup and parameter of any learner, with its different declarations."""
-    found: dict[str, dict[str, Parameter]] = {}
+    by_name: dict[str, dict[str, Parameter]] = {}
     for cls in (Setup, *_CLASSES):
         for one in declared(cls):
-            found.setdefault(one.name, {}).setdefault(one.kind.description, one)
-    return {name: list(declarations.values()) for name, declarations in found.items()}
+            by_name.setdefault(one.name, {}).setdefault(one.kind.description, one)
+    return {name: list(declarations.values()) for name, declarations in by_name.items()}
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:

@@ -1,13 +1,9 @@
 """Going on with a fit that was stopped."""
 
-from contextvars import ContextVar
 from typing import Any
 
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike
-
-# Set while a fit may only continue a checkpoint, and not replace it.
-RESUMING = ContextVar("resuming", default=False)
 
 
 def resume_from_checkpoint(folder: PathLike, data: Any, *targets: Any, **arguments: Any) -> Any:
@@ -18,6 +14,7 @@ def resume_from_checkpoint(folder: PathLike, data: Any, *targets: Any, **argumen
     """
     from duckopt.catalog.storage import learner_classes
     from duckopt.fit.optimal.checkpoints import read_manifest
+    from duckopt.fit.tuning.selection import RESUMING
     from duckopt.learners.grid import GridSearch
 
     call = read_manifest(folder).call

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from duckopt.catalog import comparison
-from duckopt.catalog.comparison_options import Comparison
+from duckopt.catalog.comparison import Comparison
 from duckopt.cli.common import check_output, emit, opened, output_option, source_options
 from duckopt.cli.options import given_options, option_for
 from duckopt.cli.printing import as_csv, as_table

@@ -1,11 +1,16 @@
 """A learner's parameters as the training reads them: checked, and with features resolved."""
 
+import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from duckopt.model.model import Model
 from duckopt.model.schema import Feature
+from duckopt.model.spellings import warn_of_markers
 
 
 class FeatureRule(NamedTuple):
@@ -18,6 +23,8 @@ class FeatureRule(NamedTuple):
     cut_points: tuple[int | float, ...] | None = None
     # 1 if predictions may only rise with the feature, -1 if they may only fall.
     direction: int = 0
+    # A categoric feature with more levels gets a warning.
+    max_levels: float = math.inf
 
     @property
     def forced_upper(self) -> bool | None:
@@ -28,6 +35,19 @@ class FeatureRule(NamedTuple):
         """The feature with what scoring needs to know of this rule."""
         levels = self.special_codes or feature.levels
         return replace(feature, levels=levels, refuses_missing=self.missing == "none")
+
+
+def warn_of_levels(features: Sequence[Feature], rules: Sequence[FeatureRule]) -> None:
+    """Warn of categoric features that have too many levels, or that look like numbers."""
+    for feature, rule in zip(features, rules, strict=True):
+        if feature.scale == "categoric" and rule.can_split:
+            warn_of_markers(feature)
+            if (count := len(feature.levels)) > rule.max_levels:
+                warnings.warn(
+                    f"Column {feature.name!r} has {count:,} levels, and splits on that many "
+                    "overfit easily. Group them, or raise max_categoric_levels_before_warning.",
+                    stacklevel=2,
+                )
 
 
 class PlaneFamily(NamedTuple):
@@ -55,6 +75,7 @@ class Settings:
     rules: tuple[FeatureRule, ...]
     max_depth: int | None = None
     cp: float | None = None
+    max_leaves: int | None = None
     # In rows, and in the weights of `Rows`.
     minbucket: int = 1
     min_weight: float = 0.0
@@ -66,3 +87,18 @@ class Settings:
     root_feature: int | None = None
     seed: int = 0
     planes: PlaneSettings = field(default_factory=PlaneSettings)
+    max_cells: int | None = None
+    se_tolerance: float = 0.0
+    # Whether tuning may raise `minbucket`, which the user left open.
+    tunes_minbucket: bool = False
+    # The model to stay close to, and what each change to its splits must save of the objective.
+    earlier_model: Model | None = field(default=None, hash=False)
+    change_penalty: float = 0.0
+    # The checked `refit_learner`, and the features of its formulas.
+    refitter: Any = field(default=None, hash=False)
+    refit_features: tuple[int, ...] = ()
+
+    @property
+    def directions(self) -> dict[int, int]:
+        """The monotonic constraints, by feature."""
+        return {index: rule.direction for index, rule in enumerate(self.rules) if rule.direction}

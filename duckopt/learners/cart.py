@@ -122,7 +122,9 @@ class DecisionTreeLearner(CartLearner):
             task, rules = self._summed_task(training, task), self._feature_rules(training)
             cells = aggregate(training, task)
             rows = code_cells(cells, task, rules, self.max_bins and int(self.max_bins))
-            self._warn_of_levels(rows.features, rules)
+            from duckopt.fit.settings import warn_of_levels
+
+            warn_of_levels(rows.features, rules)
             grower, is_sampled = self._grower(rows, task, runner), cells.is_sampled
             tree, impurity = settle(
                 training, task, cells, grower, rules, self._grow(training, grower)[0]

@@ -127,10 +127,10 @@ def _select(value: Any, names: Sequence[str], option: str) -> set[int]:
 
 def by_feature(mapping: Any, names: Sequence[str], option: str) -> dict[int, Any]:
     """A FeatureMapping's value for each feature that it covers."""
-    found: dict[int, Any] = {}
+    values: dict[int, Any] = {}
     for key, value in pairs_of(mapping or {}):
         for index in select(key, names, option):
-            if index in found:
+            if index in values:
                 raise DuckoptError(f"{option} gives feature {names[index]!r} more than one value.")
-            found[index] = value
-    return found
+            values[index] = value
+    return values

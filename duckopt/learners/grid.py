@@ -1,14 +1,35 @@
 """Choosing a learner's parameters on held-out rows."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self
 
 from duckopt.errors import DuckoptError
+from duckopt.files import has_table_ending
+from duckopt.learners.base.docstrings import document_methods
 from duckopt.learners.base.learner import Learner
-from duckopt.learners.parameters.declaration import check, is_list, whole
+from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.base.predictor import pick_score
+from duckopt.learners.parameters.declaration import (
+    check,
+    declared,
+    is_list,
+    is_number,
+    json_form,
+    whole,
+)
+from duckopt.learners.parameters.weights import is_by_label
+
+if TYPE_CHECKING:
+    from duckopt.fit.runner import Runner
+    from duckopt.fit.tuning.folds import Validation
+    from duckopt.fit.tuning.grid import Point
+    from duckopt.pushdown.training_data import TrainingData
 
 _MAX_POINTS = 10_000
+# Under these, regression losses differ in kind, so only the squared error can compare them.
+_LOSS_PARAMETERS = {"criterion", "tweedie_variance_power", "hinge_epsilon"}
 
 
 class GridSearch:
@@ -16,6 +37,20 @@ class GridSearch:
 
     An optimal learner also tunes, at each point, a `cp` or `max_depth` that is left as None. Once
     fitted, a search has the methods and attributes of its `best_estimator_`.
+
+    Parameters
+    ----------
+    learner : one of duckopt's learners
+        Supplies the parameters that are not in the grid.
+    grid : keywords
+        The values to try, by parameter.
+
+    Examples
+    --------
+    >>> import duckopt
+    >>> grid = GridSearch(duckopt.DecisionTreeClassifier(), max_depth=[1, 3])
+    >>> grid.fit("examples/penguins.csv", "species").best_params_
+    {'max_depth': 3}
     """
 
     best_estimator_: Learner
@@ -39,10 +74,8 @@ class GridSearch:
         `validation` is a share to hold out, a column's name, a second table, or a tuple of a second
         table and its targets. By default a small table gets five folds and a large one a holdout.
         """
-        from duckopt.fit.tuning.grid import search
-
         options = {"validation": validation, "validation_criterion": validation_criterion}
-        return self._keep(*search(self, data, targets, arguments, options))
+        return self._search(data, targets, arguments, options)
 
     def fit_cv(
         self,
@@ -53,15 +86,9 @@ class GridSearch:
         **arguments: Any,
     ) -> Self:
         """As `fit`, by cross-validation."""
-        from duckopt.fit.tuning.grid import search
-
         check("n_folds", n_folds, whole(2, 100))
         options = {"n_folds": n_folds, "validation_criterion": validation_criterion}
-        return self._keep(*search(self, data, targets, arguments, options))
-
-    def _keep(self, best: Learner, parameters: dict[str, Any], results: Any) -> Self:
-        self.best_estimator_, self.best_params_, self.results_ = best, parameters, results
-        return self
+        return self._search(data, targets, arguments, options)
 
     def candidates(self) -> Sequence[Learner]:
         """An unfitted learner per point of the grid."""
@@ -71,10 +98,12 @@ class GridSearch:
         points = list(itertools.islice(itertools.product(*axes), _MAX_POINTS + 1))
         if not 0 < len(points) <= _MAX_POINTS:
             raise DuckoptError(f"A grid must have 1 to {_MAX_POINTS:,} points.")
-        found = [self.learner.with_params(**dict(zip(self.grid, p, strict=True))) for p in points]
-        for candidate in found:
+        learners = [
+            self.learner.with_params(**dict(zip(self.grid, p, strict=True))) for p in points
+        ]
+        for candidate in learners:
             candidate.check_params()
-        return found
+        return learners
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The learner and the grid. With `deep`, also the learner's own parameters."""
@@ -109,3 +138,136 @@ class GridSearch:
 
     def __str__(self) -> str:
         return str(self.best_estimator_) if "best_estimator_" in vars(self) else repr(self)
+
+    def _search(
+        self,
+        data: Any,
+        positional: Sequence[Any],
+        arguments: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> Self:
+        from duckopt.fit.tuning.grid import results_table
+        from duckopt.pushdown.holdouts import FLAG_COLUMN
+
+        candidates, learner = self.candidates(), self.learner
+        targets, weight, features = learner._bind(positional, arguments)
+        plan, validation = _plan(self, options), options.get("validation")
+        is_column = isinstance(validation, str) and not has_table_ending(validation)
+        with ExitStack() as stack:
+            if not (validation is None or is_number(validation) or is_column):
+                data, targets, weight = _stack(stack, learner, data, targets, weight, validation)
+                validation = FLAG_COLUMN
+            column = validation if isinstance(validation, str) else None
+            training, runner = stack.enter_context(
+                learner._training(data, targets, weight, features, column)
+            )
+            if isinstance(learner, OptimalTreeLearner):
+                stored = {name: value for name, value in options.items() if name != "validation"}
+                stored |= {"validation": plan.holdout} if plan.holdout else {}
+                best, points = self._search_on_cells(candidates, training, runner, plan, stored)
+                tuned = {"max_depth": best.max_depth_, "cp": best.cp_}
+            else:
+                (best, points), tuned = (
+                    self._search_by_refitting(candidates, training, runner, plan),
+                    {},
+                )
+        self.best_estimator_, self.results_ = best, results_table(points)
+        self.best_params_ = {name: getattr(best, name) for name in self.grid} | tuned
+        return self
+
+    def _search_on_cells(
+        self,
+        learners: Sequence[Any],
+        training: "TrainingData",
+        runner: "Runner",
+        plan: "Validation",
+        options: dict[str, Any],
+    ) -> tuple[Learner, list["Point"]]:
+        """Optimal trees share one aggregation, and those that differ only in depth one task."""
+        from duckopt.fit.tuning.grid import Point
+
+        with self.learner._prepare(training, runner) as training:
+            shared: dict[str, Any] = {}
+            candidates = []
+            for one in learners:
+                if (key := repr(one.stored_params() | {"max_depth": None})) not in shared:
+                    shared[key] = one._candidate(training)
+                candidates.append(shared[key]._replace(settings=one._settings(training)))
+            call = {"grid": json_form(self.grid), "options": options}
+            model, winner, trials = learners[0]._select(candidates, training, runner, plan, call)
+        points = [
+            Point(
+                self._point(learners[index])
+                | {"max_depth": trial.settings.max_depth, "cp": trial.choice.cp},
+                trial.choice.loss,
+                trial.choice.error,
+            )
+            for index, trial in trials
+        ]
+        return learners[winner]._adopt(learners[winner]._stamp(model)), points
+
+    def _search_by_refitting(
+        self,
+        learners: Sequence[Learner],
+        training: "TrainingData",
+        runner: "Runner",
+        plan: "Validation",
+    ) -> tuple[Learner, list["Point"]]:
+        from duckopt.fit.tuning.grid import cross_validate
+
+        def score(index: int, fitting: "TrainingData", held: "TrainingData") -> float:
+            with learners[index].with_params()._fit_to(fitting, runner)._metrics(held) as metrics:
+                return pick_score(metrics, plan.criterion)
+
+        by_class, points = (
+            self.learner.estimator_type == "classifier",
+            list(map(self._point, learners)),
+        )
+        results = cross_validate(training, runner, plan, by_class, points, score)
+        best = min(range(len(results)), key=lambda index: results[index].loss)
+        return learners[best]._fit_to(training, runner), results
+
+    def _point(self, learner: Learner) -> dict[str, Any]:
+        return {name: json_form(getattr(learner, name)) for name in self.grid}
+
+
+document_methods(GridSearch)
+
+
+def _plan(grid: GridSearch, options: Mapping[str, Any]) -> "Validation":
+    from duckopt.fit.tuning.folds import Validation
+
+    learner, criterion = grid.learner, options["validation_criterion"]
+    holdout = options.get("validation") if is_number(options.get("validation")) else None
+    if holdout is not None and not 0 < holdout < 1:
+        raise DuckoptError(f"A share for validation must lie between 0 and 1, but is {holdout}.")
+    if isinstance(learner, OptimalTreeLearner):
+        kind = next(one.kind for one in declared(learner) if one.name == "criterion")
+        is_auc = criterion == "auc" and learner.estimator_type == "classifier"
+        if not (criterion is None or is_auc or kind.accepts(criterion)):
+            also = ", or 'auc'" if learner.estimator_type == "classifier" else ""
+            raise DuckoptError(
+                f"validation_criterion must be {kind.description}{also}, but is {criterion!r}."
+            )
+        if learner.estimator_type == "regressor" and _LOSS_PARAMETERS & grid.grid.keys():
+            criterion = criterion or "mse"
+    return Validation(options.get("n_folds"), holdout, criterion, seed=learner.random_state)
+
+
+def _stack(
+    stack: ExitStack, learner: Learner, data: Any, targets: dict[str, Any], weight: Any, held: Any
+) -> tuple[Any, dict[str, Any], Any]:
+    """The training and validation tables as one, with the targets and weight as its columns."""
+    from duckopt.pushdown.holdouts import stacked
+    from duckopt.pushdown.training_data import WEIGHT_ROLE
+
+    second, *own = held if isinstance(held, tuple) else (held,)
+    by_label = is_by_label(weight)
+    given = [(targets, weight), learner._bind(own, {})[:2] if own else (targets, weight)]
+    roles = [
+        learner._arguments(named) | {WEIGHT_ROLE: None if by_label else weights}
+        for named, weights in given
+    ]
+    source, names = stack.enter_context(stacked([data, second], roles))
+    named = {role: names[role] if learner.roles.get(role) else names[role][0] for role in targets}
+    return source, named, names[WEIGHT_ROLE][0] if WEIGHT_ROLE in names else weight

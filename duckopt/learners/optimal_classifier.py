@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.learner import Classifier
+from duckopt.learners.base.optimal import CRITERION_DOC, REGRESSION_FEATURES_DOC, OptimalTreeLearner
+from duckopt.learners.feature_sets import FEATURE_SET
 from duckopt.learners.parameters.declaration import (
     is_mapping,
     is_number,
@@ -12,10 +14,9 @@ from duckopt.learners.parameters.declaration import (
     parameter,
     structure,
 )
-from duckopt.learners.parameters.linear_leaves import LinearLeafParameters
 
 if TYPE_CHECKING:
-    from duckopt.tasks.rows import Labels, Rows, Target
+    from duckopt.tasks.rows import Rows, Target
     from duckopt.tasks.task import Task
 
 
@@ -26,45 +27,41 @@ def is_cost_table(value: Any) -> bool:
 
 COSTS_DOC = "The cost of each decision. Those left out are 0 if right and 1 if wrong."
 _COSTS = structure("a mapping {true class: {predicted class: cost}}", is_cost_table)
-_CRITERIA = one_of("gini", "misclassification", "entropy")
+CRITERIA = one_of("gini", "misclassification", "entropy")
+WARM_CRITERION_DOC = "The loss that greedy starts minimise. None: entropy for entropy, else gini."
 
 
 @learner
-class ClassificationParameters(LinearLeafParameters):
-    """The parameters of a classification task."""
+class OptimalTreeClassifier(Classifier, OptimalTreeLearner):
+    """A classification tree whose splits are chosen together, and not one at a time.
 
-    estimator_type = "classifier"
-    task = "classification"
+    Examples
+    --------
+    >>> tree = OptimalTreeClassifier(max_depth=2, cp=0.01).fit("examples/penguins.csv", "species")
+    >>> tree.classes_.tolist()
+    ['Adelie', 'Chinstrap', 'Gentoo']
+    """
 
-    criterion: str = parameter("gini", _CRITERIA, "The loss that the tree minimises.")
-    ls_warmstart_criterion: str | None = parameter(
-        None,
-        _CRITERIA,
-        "The loss that greedy starts minimise. None: entropy for entropy, else gini.",
-    )
+    regression_features: Any = parameter(None, FEATURE_SET, REGRESSION_FEATURES_DOC)
+    criterion: str = parameter("gini", CRITERIA, CRITERION_DOC)
+    ls_warmstart_criterion: str | None = parameter(None, CRITERIA, WARM_CRITERION_DOC)
     costs: Any = parameter(None, _COSTS, COSTS_DOC)
 
-    def _target_task(self, rows: "Rows", target: "Target") -> "Task":
-        from duckopt.tasks.classification import Classification
-
-        labels = rows.labels(target)
-        return Classification(target, labels, self.criterion, self._cost_matrix(labels))
-
-    def _cost_matrix(self, labels: "Labels") -> Any:
-        import numpy as np
-
-        if self.costs is None:
-            return None
-        matrix = 1 - np.eye(len(labels.values))
-        for true, row in pairs_of(self.costs):
-            for predicted, cost in pairs_of(row):
-                matrix[labels.position(true, "costs"), labels.position(predicted, "costs")] = cost
-        return matrix
-
-
-@learner
-class OptimalTreeClassifier(Classifier, ClassificationParameters):
-    """A classification tree whose splits are chosen together, and not one at a time."""
-
     def _task(self, rows: "Rows") -> "Task":
-        return self._target_task(rows, rows.targets["y"][0])
+        return classification(rows, rows.targets["y"][0], self.criterion, self.costs)
+
+
+def classification(rows: "Rows", target: "Target", criterion: str, costs: Any) -> "Task":
+    """The task of one class target."""
+    import numpy as np
+
+    from duckopt.tasks.classification import Classification
+
+    labels = rows.labels(target)
+    if costs is None:
+        return Classification(target, labels, criterion)
+    matrix = 1 - np.eye(len(labels.values))
+    for true, row in pairs_of(costs):
+        for predicted, cost in pairs_of(row):
+            matrix[labels.position(true, "costs"), labels.position(predicted, "costs")] = cost
+    return Classification(target, labels, criterion, matrix)

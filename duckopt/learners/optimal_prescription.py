@@ -5,57 +5,29 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
-from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.base.lasso import LassoLearner
+from duckopt.learners.base.optimal import CRITERION_DOC
+from duckopt.learners.base.treatment import TreatmentLearner
 from duckopt.learners.parameters.declaration import COUNT_OR_SHARE, number, one_of, parameter
-from duckopt.learners.parameters.linear_leaves import LassoParameters
-from duckopt.model.heads import TreatmentHead
 
 if TYPE_CHECKING:
-    from duckopt.metrics.base import Metrics
+    import pyarrow as pa
+
     from duckopt.pushdown.training_data import TrainingData
-    from duckopt.sqlgen.dialects import Dialect
     from duckopt.tasks.linear import LinearLeaves
-    from duckopt.tasks.rows import Labels, Rows
+    from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
 
 
-def given_treatments(rows: "Rows") -> "Labels":
-    """The treatments in the rows, of which there must be several."""
-    [target] = rows.targets["treatments"]
-    labels = rows.labels(target, "Group the doses into a few treatments.")
-    if len(labels.values) < 2:
-        raise DuckoptError(
-            f"Column {target.name!r} has only the treatment {labels.values[0]!r}. "
-            "No other was ever seen, so there is nothing to choose."
-        )
-    return labels
-
-
 @learner
-class TreatmentLearner(OptimalTreeLearner):
-    """A tree whose `predict` gives a treatment."""
-
-    head_type = TreatmentHead
-
-    @property
-    def treatments_(self) -> Any:
-        """The treatments."""
-        return self._labels()
-
-    def predict_outcomes(self, data: Any) -> Any:
-        """The expected outcome of each treatment, in the order of `treatments_`."""
-        return self._scores(data)
-
-
-@learner
-class PrescriptionLearner(TreatmentLearner, LassoParameters):
+class PrescriptionLearner(TreatmentLearner, LassoLearner):
     """Each leaf fits the outcome of each treatment, and prescribes the best."""
 
     task = "prescription"
     roles: ClassVar[Mapping[str, bool]] = {"treatments": False, "outcomes": False}
 
     criterion: str = parameter(
-        "combined_performance", one_of("combined_performance"), "The loss that the tree minimises."
+        "combined_performance", one_of("combined_performance"), CRITERION_DOC
     )
     ls_warmstart_criterion: str | None = parameter(
         None,
@@ -102,19 +74,19 @@ class PrescriptionLearner(TreatmentLearner, LassoParameters):
 
     def evaluate(  # type: ignore[override]
         self, data: Any, treatments: Any = None, outcomes: Any = None, sample_weight: Any = None
-    ) -> Any:
+    ) -> "pa.Table":
         """An Arrow table of `metric` and `value`: the outcomes, and how well they are fitted."""
         return self._evaluate(data, {"treatments": treatments, "outcomes": outcomes}, sample_weight)
 
     def _task(self, rows: "Rows") -> "Task":
         from duckopt.tasks.prescription import Choices, Prescription
 
-        labels, [target] = given_treatments(rows), rows.targets["treatments"]
+        labels, [target] = rows.treatments(), rows.targets["treatments"]
         counted = rows.table.aggregate(by=[target.column.name("key")], n=rows.table.count())
         most = max(rows.fetch(counted)["n"].to_pylist())
         least = self._leaf_minimum(self.treatment_minbucket, rows.n_rows)
         if self.treatment_minbucket is None:
-            # The best of several means is flattered by chance, the more so the fewer rows each has.
+            # The best of several means is biased by selection, the more so the fewer rows each has.
             least = 1 if self.cp is not None else min(2 * least, most)
         elif least > most:
             raise DuckoptError(
@@ -132,25 +104,36 @@ class PrescriptionLearner(TreatmentLearner, LassoParameters):
         least = round(task.terms(task.criterion)[0].floor)
         if self.treatment_minbucket is None:
             # A formula on fewer rows than it has terms promises outcomes that nobody had.
-            rarest = int(given_treatments(training.rows).weights.min())
+            rarest = int(training.rows.treatments().weights.min())
             least = max(min(max(least, 3 * (len(linear.inputs) + 1)), rarest // 2), 1)
         return linear._replace(treatment_rows=least)
-
-    def _metrics(self, rows: "Rows", dialect: "Dialect") -> "Metrics":
-        from duckopt.metrics.treatment import PrescriptionMetrics
-
-        return PrescriptionMetrics(self.model_, rows, dialect)
 
 
 @learner
 class OptimalTreePrescriptionMinimizer(PrescriptionLearner):
-    """Prescribes the treatment with the lowest outcome, from observed treatments and outcomes."""
+    """Prescribes the treatment with the lowest outcome, from observed treatments and outcomes.
+
+    Examples
+    --------
+    >>> tree = OptimalTreePrescriptionMinimizer(max_depth=1, cp=0)
+    >>> tree = tree.fit([[0], [0], [1], [1]], ["a", "b", "a", "b"], outcomes=[3, 1, 1, 3])
+    >>> tree.predict([[0], [1]]).tolist()
+    ['b', 'a']
+    """
 
     maximizes = False
 
 
 @learner
 class OptimalTreePrescriptionMaximizer(PrescriptionLearner):
-    """Prescribes the treatment with the highest outcome, from observed treatments and outcomes."""
+    """Prescribes the treatment with the highest outcome, from observed treatments and outcomes.
+
+    Examples
+    --------
+    >>> tree = OptimalTreePrescriptionMaximizer(max_depth=1, cp=0)
+    >>> tree = tree.fit([[0], [0], [1], [1]], ["a", "b", "a", "b"], outcomes=[3, 1, 1, 3])
+    >>> tree.predict([[0], [1]]).tolist()
+    ['a', 'b']
+    """
 
     maximizes = True

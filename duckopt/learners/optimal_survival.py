@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
-from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.base.optimal import CRITERION_DOC, OptimalTreeLearner
 from duckopt.learners.parameters.declaration import (
     COUNT_OR_SHARE,
     FLAG,
@@ -21,12 +21,14 @@ from duckopt.learners.parameters.declaration import (
     whole,
 )
 from duckopt.model.heads import Output, SurvivalHead
-from duckopt.model.model import Column, Model
+from duckopt.model.model import Column
 
 if TYPE_CHECKING:
+    import ibis
+    import pyarrow as pa
+
     from duckopt.metrics.survival import SurvivalMetrics
-    from duckopt.pushdown.training_data import TrainingData
-    from duckopt.sqlgen.dialects import Dialect
+    from duckopt.predict.arrays.rows import Array
     from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
 
@@ -62,15 +64,21 @@ class SurvivalCurve:
 
 @learner
 class OptimalTreeSurvivalLearner(OptimalTreeLearner):
-    """A tree for censored times to an event. Each leaf has a hazard ratio and a curve."""
+    """A tree for censored times to an event. Each leaf has a hazard ratio and a curve.
+
+    Examples
+    --------
+    >>> tree = OptimalTreeSurvivalLearner(max_depth=1, cp=0)
+    >>> tree = tree.fit([[50], [55], [80], [85]], deaths=[0, 1, 1, 1], times=[9, 8, 2, 1])
+    >>> tree.predict([[52], [82]], t=5).tolist()
+    [1.0, 0.0]
+    """
 
     task = "survival"
     head_type = SurvivalHead
     roles: ClassVar[Mapping[str, bool]] = {"deaths": False, "times": False}
 
-    criterion: str = parameter(
-        "localfulllikelihood", _CRITERIA, "The loss that the tree minimises."
-    )
+    criterion: str = parameter("localfulllikelihood", _CRITERIA, CRITERION_DOC)
     ls_warmstart_criterion: str | None = parameter(
         None, _CRITERIA, "The loss that greedy starts minimise. None: the criterion."
     )
@@ -98,10 +106,10 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         *,
         features: Sequence[str] | None = None,
     ) -> Self:
-        """`deaths` is true or 1 where the event happened at `times`, else the row is censored."""
+        """Fit the tree to censored times."""
         return self._fit(data, {"deaths": deaths, "times": times}, sample_weight, features)
 
-    def predict(self, data: Any, t: Any = None) -> Any:
+    def predict(self, data: Any, t: Any = None) -> "Array | ibis.Column":
         """Each row's `SurvivalCurve`, or its probability of surviving beyond a time or several.
 
         For an Ibis table, a curve is an array of the probabilities at `times_`.
@@ -113,14 +121,14 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
             return self._curves(data)
         if not (times := _times("t", t)):
             raise DuckoptError("t must hold at least one time.")
-        found = self._look_up(data, list(map(self._head.at, times)))
-        return side_by_side(found) if is_list(t) else found[0]
+        columns = self._look_up(data, list(map(self._head.at, times)))
+        return side_by_side(columns) if is_list(t) else columns[0]
 
-    def predict_hazard(self, data: Any) -> Any:
+    def predict_hazard(self, data: Any) -> "Array | ibis.Column":
         """Each row's hazard, as a multiple of that of all the training rows together."""
         return self._look_up(data, self._head.outputs()[:1])[0]
 
-    def predict_expected_survival_time(self, data: Any) -> Any:
+    def predict_expected_survival_time(self, data: Any) -> "Array | ibis.Column":
         """The area under each row's curve, up to the longest time in the training rows."""
         self._head.require_curve()
         return self._look_up(data, self._head.outputs()[1:2])[0]
@@ -144,7 +152,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         return self.with_params(horizons=times)._adopt(model)
 
     @property
-    def times_(self) -> Any:
+    def times_(self) -> "Array":
         """The times at which the curves step."""
         import numpy as np
 
@@ -165,7 +173,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
 
     def evaluate(  # type: ignore[override]
         self, data: Any, deaths: Any = None, times: Any = None, sample_weight: Any = None
-    ) -> Any:
+    ) -> "pa.Table":
         """An Arrow table of `metric` and `value`, with Harrell's C and Brier scores."""
         return self._evaluate(data, {"deaths": deaths, "times": times}, sample_weight)
 
@@ -181,20 +189,15 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         """The mean Brier score over the times `t`, or at one time. Lower is better."""
         import numpy as np
 
-        from duckopt.metrics.survival import SurvivalMetrics
-
         grid = None if t is None else np.unique(np.array(_times("t", t), float))
         if grid is not None and not len(grid):
             raise DuckoptError("t must hold at least one time.")
         with self._measuring(data, {"deaths": deaths, "times": times}, sample_weight) as metrics:
-            assert isinstance(metrics, SurvivalMetrics)
-            return metrics.integrated_brier(grid)
+            return cast("SurvivalMetrics", metrics).integrated_brier(grid)
 
     @property
     def _head(self) -> SurvivalHead:
-        head = self.model_.heads[0]
-        assert isinstance(head, SurvivalHead)
-        return head
+        return cast(SurvivalHead, self.model_.heads[0])
 
     def _look_up(self, data: Any, wanted: list[Output]) -> list[Any]:
         """Some scores by leaf. Scoring them all would take memory for every point of the curves."""
@@ -229,6 +232,7 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
 
     def _task(self, rows: "Rows") -> "Task":
         from duckopt.tasks.survival import LOCAL, Survival
+        from duckopt.tasks.survival_curves import Curves
         from duckopt.tasks.timeline import Timeline
 
         timeline = Timeline(rows)
@@ -236,25 +240,9 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
             name = rows.targets["deaths"][0].name
             raise DuckoptError(f"Column {name!r} shows no deaths: every row is censored.")
         least = self._leaf_minimum(self.death_minbucket, timeline.n_deaths)
-        if least > timeline.n_deaths:
-            raise DuckoptError(
-                f"death_minbucket is {least:,}, but all rows have {timeline.n_deaths:,} deaths."
-            )
         criteria = [self.criterion, self.ls_warmstart_criterion or self.criterion]
-        return Survival(timeline, [*criteria, LOCAL] if self.monotonic_cst else criteria, least)
-
-    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
-        from duckopt.tasks.survival import Survival
-        from duckopt.tasks.survival_curves import with_curves
-
-        if self.skip_curve_fitting:
-            return model
-        assert isinstance(task, Survival)
+        criteria += [LOCAL] if self.monotonic_cst else []
         given = self.horizons
         horizons = None if given is None else list(dict.fromkeys(_times("horizons", given)))
-        return with_curves(model, training, task.timeline, self.max_curve_points, horizons)
-
-    def _metrics(self, rows: "Rows", dialect: "Dialect") -> "SurvivalMetrics":
-        from duckopt.metrics.survival import SurvivalMetrics
-
-        return SurvivalMetrics(self.model_, rows, dialect)
+        curves = None if self.skip_curve_fitting else Curves(self.max_curve_points, horizons)
+        return Survival(timeline, criteria, least, curves)

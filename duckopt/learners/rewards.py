@@ -1,11 +1,10 @@
 """Estimating what every treatment would have given, from what one treatment did."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import Estimator, learner
-from duckopt.learners.optimal_prescription import given_treatments
 from duckopt.learners.parameters.declaration import (
     FLAG,
     JOBS,
@@ -18,8 +17,10 @@ from duckopt.learners.parameters.declaration import (
 from duckopt.model.heads import TreatmentHead, label_text
 
 if TYPE_CHECKING:
-    from duckopt.predict.sql.columns import TableRows
-    from duckopt.tasks.rows import Expression, Rows, Target
+    import pandas as pd
+
+    from duckopt.fit.policy.crossfit import Observed
+    from duckopt.predict.arrays.rows import Array
 
 METHODS = one_of("doubly_robust", "direct_method", "inverse_propensity_weighting")
 # The key in a frame's `attrs` for the columns that its rewards came from. They are no features.
@@ -35,50 +36,18 @@ _MODEL = Kind(
 )
 
 
-class Observed(NamedTuple):
-    """Rows in memory: the features in Arrow, and the rest in NumPy."""
-
-    features: Any
-    # Positions among `head.labels`.
-    treatments: Any
-    outcomes: Any
-    weights: Any
-    head: TreatmentHead
-
-
-def observe(
-    rows: "Rows", outcome: "Target", columns: "TableRows", head: TreatmentHead, **more: "Expression"
-) -> tuple[Observed, Any]:
-    """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
-    import pyarrow as pa
-
-    from duckopt.predict.sql.compiler import label_place
-    from duckopt.tasks.rows import number
-
-    [treatment] = rows.targets["treatments"]
-    # This refuses text and infinity.
-    rows.scale(outcome)
-    features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
-    own = {"treatment": label_place(head, treatment.column), "outcome": number(outcome)}
-    own |= {} if rows.weight is None else {"weight": rows.weight}
-    query = rows.table.select(**features, **own, **more)
-    table = pa.Table.from_batches(rows.batches(query, rows.n_rows))
-    observed = Observed(
-        table.select(list(features)).rename_columns([one.name for one in columns.features]),
-        table["treatment"].to_numpy().astype(int),
-        table["outcome"].to_numpy(),
-        None if rows.weight is None else table["weight"].to_numpy(),
-        head,
-    )
-    return observed, table.select(list(more))
-
-
 @learner
 class RewardEstimator(Estimator):
     """Builds the rewards for a policy tree. No row's reward comes from a model that saw the row.
 
     After a fit, `treatments_` names the columns of `propensities_` and `predicted_outcomes_`.
     Either of those is None if the method has no use for it.
+
+    Examples
+    --------
+    >>> rewards = RewardEstimator().fit_predict("examples/penguins.csv", "island", "year")
+    >>> list(rewards.columns)
+    ['Biscoe', 'Dream', 'Torgersen']
     """
 
     method: str = parameter("doubly_robust", METHODS, "How outcomes and propensities combine.")
@@ -108,10 +77,11 @@ class RewardEstimator(Estimator):
         sample_weight: Any = None,
         *,
         features: Sequence[str] | None = None,
-    ) -> Any:
+    ) -> "pd.DataFrame":
         """A pandas frame with a row per row of the data, and a column per treatment."""
         import pandas as pd
 
+        from duckopt.fit.policy.crossfit import observe
         from duckopt.io.inputs import open_inputs
         from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
 
@@ -127,7 +97,7 @@ class RewardEstimator(Estimator):
                     "Every row gets rewards, so every row needs a treatment, an outcome and a "
                     "positive weight. Some are NULL, NaN or 0: leave those rows out first."
                 )
-            labels = given_treatments(rows)
+            labels = rows.treatments()
             head = TreatmentHead(labels.type, labels.values, maximize=True)
             observed, _ = observe(rows, rows.targets["outcomes"][0], training.columns, head)
         rewards = self.estimate(observed)
@@ -138,22 +108,22 @@ class RewardEstimator(Estimator):
         ]
         return frame
 
-    def estimate(self, observed: Observed) -> Any:
+    def estimate(self, observed: "Observed") -> "Array":
         """(row, treatment): the rewards of rows that are in memory already."""
         import numpy as np
 
         from duckopt.fit.policy.crossfit import CrossFit
         from duckopt.predict.arrays.rows import label_array
 
-        crossing = CrossFit(observed, self.n_folds, self.random_state, self.encode_features)
+        crossfit = CrossFit(observed, self.n_folds, self.random_state, self.encode_features)
         was_given = np.eye(len(observed.head.labels), dtype=bool)[observed.treatments]
         self.treatments_ = label_array(observed.head)
         self.propensities_ = self.predicted_outcomes_ = None
         rewards = np.zeros(was_given.shape)
         if self.method != "inverse_propensity_weighting":
-            rewards = self.predicted_outcomes_ = crossing.outcomes(self._outcome_model)
+            rewards = self.predicted_outcomes_ = crossfit.outcomes(self._outcome_model)
         if self.method != "direct_method":
-            self.propensities_ = crossing.propensities(self._propensity_model)
+            self.propensities_ = crossfit.propensities(self._propensity_model)
             floor = self.propensity_floor or np.average(was_given, 0, observed.weights) / 20
             errors = observed.outcomes[:, None] - rewards
             rewards = rewards + was_given * errors / np.maximum(self.propensities_, floor)
@@ -181,7 +151,7 @@ class RewardEstimator(Estimator):
 
         from duckopt.learners.forest import RandomForestClassifier
 
-        # A propensity is divided by, so it must be steady, which takes large leaves.
+        # Large leaves stabilise inverse-propensity weights.
         return RandomForestClassifier(
             n_estimators=30,
             min_samples_leaf=max(round(n_rows**0.5), 10),

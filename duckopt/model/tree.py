@@ -87,11 +87,11 @@ class Tree(Record, frozen=True):
 
     def nearest_nonempty(self, is_filled: Sequence[bool]) -> list[int]:
         """Per node, itself if it has rows, and else the nearest above it that has."""
-        found = list(range(len(self.nodes)))
+        nearest = list(range(len(self.nodes)))
         for index, _ in self.splits():
             for child in self.children(index):
-                found[child] = child if is_filled[child] else found[index]
-        return found
+                nearest[child] = child if is_filled[child] else nearest[index]
+        return nearest
 
     def edit(self, change: Callable[[int], int | Node]) -> "Tree":
         """Rebuild from the root. `change` gives a new node, or a descendant to move up."""

@@ -78,10 +78,12 @@ def profile(inputs: Inputs, features: Sequence[str] | None) -> TrainingData:
     rows = usable_rows(inputs, watched=names)
     source.check_text([feature.name for feature in described if feature.type == "text"])
     folds = [rows.table[argument.column] for argument in inputs.roles.get(FOLD_ROLE, ())]
-    found = TrainingData(source, rows, described, (), inputs.has_names, folds[0] if folds else None)
-    identifiers = _find_identifiers(found, may_leave_out=features is None)
+    counts = TrainingData(
+        source, rows, described, (), inputs.has_names, folds[0] if folds else None
+    )
+    identifiers = _find_identifiers(counts, may_leave_out=features is None)
     kept = tuple(feature for feature in described if feature.name not in identifiers)
-    return replace(found, features=kept, identifiers=identifiers)
+    return replace(counts, features=kept, identifiers=identifiers)
 
 
 def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
@@ -109,17 +111,17 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
         }
     if watched is not None and source.may_vary:
         arguments = [one.column for role in inputs.roles.values() for one in role]
-        found = aggregate_twice(source, metrics, [*watched, *arguments])
+        counts = aggregate_twice(source, metrics, [*watched, *arguments])
     else:
-        found = source.fetch(table.aggregate(**metrics)).to_pylist()[0]
-    if not found["n_rows"]:
+        counts = source.fetch(table.aggregate(**metrics)).to_pylist()[0]
+    if not counts["n_rows"]:
         raise DuckoptError("The data is empty: it has no rows.")
-    if not found["n_complete"]:
+    if not counts["n_complete"]:
         listed = ", ".join(repr(one.name) for one in targets)
         raise DuckoptError(f"No row has a value in {listed}: all are NULL or NaN.")
-    n_rows = found.get("n_usable", found["n_complete"])
-    unit = _weight_unit(weights[0].name, found) if weights else 1.0
-    kept = table if n_rows == found["n_rows"] else table.filter(usable)
+    n_rows = counts.get("n_usable", counts["n_complete"])
+    unit = _weight_unit(weights[0].name, counts) if weights else 1.0
+    kept = table if n_rows == counts["n_rows"] else table.filter(usable)
     return Rows(
         table=kept,
         fetch=source.fetch,
@@ -128,7 +130,7 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
         weight=_weight(kept, weights[0]) * double(1 / unit) if weights else None,
         weight_unit=unit,
         n_rows=n_rows,
-        n_rows_without_target=found["n_rows"] - found["n_complete"],
+        n_rows_without_target=counts["n_rows"] - counts["n_complete"],
         shared_labels=source.shared_labels,
     )
 
@@ -156,16 +158,18 @@ def _weight(table: Table, argument: Argument) -> Expression:
     return number(Target(argument.name, column))
 
 
-def _weight_unit(name: str, found: dict[str, float]) -> float:
-    if found["n_unweighed"]:
-        raise DuckoptError(f"The weights in {name!r} have {found['n_unweighed']:,} missing values.")
-    if found["least"] < 0:
-        raise DuckoptError(f"The weights in {name!r} cannot be negative: found {found['least']}.")
-    if not math.isfinite(found["sum"]):
+def _weight_unit(name: str, counts: dict[str, float]) -> float:
+    if counts["n_unweighed"]:
+        raise DuckoptError(
+            f"The weights in {name!r} have {counts['n_unweighed']:,} missing values."
+        )
+    if counts["least"] < 0:
+        raise DuckoptError(f"The weights in {name!r} cannot be negative: counts {counts['least']}.")
+    if not math.isfinite(counts["sum"]):
         raise DuckoptError(f"The weights in {name!r} must be finite.")
-    if not found["n_usable"]:
+    if not counts["n_usable"]:
         raise DuckoptError(f"The weights in {name!r} are all zero.")
-    return power_of_two(found["sum"] / found["n_usable"])
+    return power_of_two(counts["sum"] / counts["n_usable"])
 
 
 def _target(source: Source, table: Table, argument: Argument) -> Target:

@@ -35,8 +35,8 @@ class Classification(Task):
         self.statistics = (Statistic(key=target.column, levels=labels.keys),)
 
     def terms(self, criterion: str) -> list[Term]:
-        is_priced = criterion == "misclassification" and self._costs is not None
-        return [Term(losses.COST_MATRIX if is_priced else _KINDS[criterion], 0, self.n_classes)]
+        has_matrix = criterion == "misclassification" and self._costs is not None
+        return [Term(losses.COST_MATRIX if has_matrix else _KINDS[criterion], 0, self.n_classes)]
 
     def matrix(self) -> Floats:
         if self._costs is None:
@@ -59,13 +59,13 @@ class Classification(Task):
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         shares, held = self._shares(fitted), held[:, : self.n_classes]
         if criterion == "gini":
-            gradients = 1 - 2 * shares + (shares**2).sum(axis=1, keepdims=True)
+            unit_losses = 1 - 2 * shares + (shares**2).sum(axis=1, keepdims=True)
         elif criterion == "entropy":
-            gradients = -np.log(np.maximum(shares, _LEAST_PROBABILITY))
+            unit_losses = -np.log(np.maximum(shares, _LEAST_PROBABILITY))
         else:
             table = 1 - np.eye(self.n_classes) if self._costs is None else self.matrix()
-            gradients = table[self._choose(shares)]
-        return np.asarray((gradients * held).sum(axis=1))
+            unit_losses = table[self._choose(shares)]
+        return np.asarray((unit_losses * held).sum(axis=1))
 
     def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
         if criterion != "auc":

@@ -3,10 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from duckopt.model.heads import ClassHead, Head, ValueHead
 from duckopt.model.schema import Input
 from duckopt_udfs.common.layout import Floats
 
@@ -38,7 +36,7 @@ def shortest_within(values: ArrayLike, reaches: ArrayLike) -> Floats:
     """For each value, the decimal with the fewest digits that is at most its reach away."""
     values = np.asarray(values, np.float64)
     leading = np.floor(np.log10(np.maximum(np.abs(values), 1e-280)))
-    found, is_open = values, np.ones(values.shape, bool)
+    shortest, is_open = values, np.ones(values.shape, bool)
     for digits in range(-1, 16):
         # Powers of ten are exact, and their reciprocals are not.
         up, down = (
@@ -47,14 +45,7 @@ def shortest_within(values: ArrayLike, reaches: ArrayLike) -> Floats:
         )
         rounded = np.rint(values * up / down) * down / up + 0.0
         fits = is_open & (np.abs(rounded - values) <= reaches)
-        found, is_open = np.where(fits, rounded, found), is_open & ~fits
+        shortest, is_open = np.where(fits, rounded, shortest), is_open & ~fits
         if not is_open.any():
             break
-    return found
-
-
-def linked(head: Head, is_logarithmic: bool = False) -> Head:
-    """A head whose scores are formulas: of the log-odds of classes, or of a value's logarithm."""
-    if isinstance(head, ClassHead):
-        return replace(head, link="softmax")
-    return replace(head, link="exp") if is_logarithmic and isinstance(head, ValueHead) else head
+    return shortest

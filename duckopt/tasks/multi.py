@@ -8,7 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from duckopt.model.tree import Node, Tree
-from duckopt.tasks.rows import Expression, round_off
+from duckopt.predict.sql.columns import TableRows
+from duckopt.tasks.rows import Expression, Rows, round_off
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task, Term, is_negligible
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import Floats
@@ -55,8 +56,8 @@ class MultiTask(Task):
                 own = term._replace(
                     start=term.start + start, stop=term.stop + start, scale=term.scale * scale
                 )
-                is_priced = term.kind == losses.COST_MATRIX
-                terms.append(own._replace(parameter=first_row, floor=n_rows) if is_priced else own)
+                has_matrix = term.kind == losses.COST_MATRIX
+                terms.append(own._replace(parameter=first_row, floor=n_rows) if has_matrix else own)
             first_row += n_rows
         return terms
 
@@ -93,10 +94,10 @@ class MultiTask(Task):
         return [scale for part in self.parts for scale in part.target_scales()]
 
     def sampling_weight(self) -> Expression | None:
-        found = [one for part in self.parts if (one := part.sampling_weight()) is not None]
-        if len(found) < 2:
-            return found[0] if found else None
-        return ibis.greatest(*found)
+        values = [one for part in self.parts if (one := part.sampling_weight()) is not None]
+        if len(values) < 2:
+            return values[0] if values else None
+        return ibis.greatest(*values)
 
     def predict(self, sums: Floats) -> Node:
         nodes = [part.predict(own[0]) for part, own in self._split(sums[None])]
@@ -105,8 +106,13 @@ class MultiTask(Task):
             choices=tuple(choice for node in nodes for choice in node.choices),
         )
 
-    def join(self, tree: Tree, parts: Sequence[Tree]) -> Tree:
-        """A tree with the scores and losses that each part has fitted to its splits."""
+    def exact_leaves(self, tree: Tree, rows: Rows, columns: TableRows) -> Tree | None:
+        parts = []
+        for index, task in enumerate(self.parts):
+            alone = Tree(tuple(replace(node, scores=(node.scores[index],)) for node in tree.nodes))
+            if (exact := task.exact_leaves(alone, rows, columns)) is None:
+                return None
+            parts.append(exact)
         weights = self._weights * [part.nodes[0].loss > 0 for part in parts]
         weights /= weights.sum() or 1
         nodes = []
@@ -117,10 +123,10 @@ class MultiTask(Task):
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         pairs = zip(self._split(fitted), self._split(held), strict=True)
-        found = [part.held_out_loss(own, other, criterion) for (part, own), (_, other) in pairs]
-        return np.asarray(self.scales @ found)
+        values = [part.held_out_loss(own, other, criterion) for (part, own), (_, other) in pairs]
+        return np.asarray(self.scales @ values)
 
     def held_out_ranking(self, fitted: Floats, held: Floats, criterion: str) -> float | None:
         pairs = zip(self._split(fitted), self._split(held), strict=True)
-        found = [part.held_out_ranking(own, other, criterion) for (part, own), (_, other) in pairs]
-        return None if None in found else float(np.array(found, float) @ self._weights)
+        values = [part.held_out_ranking(own, other, criterion) for (part, own), (_, other) in pairs]
+        return None if None in values else float(np.array(values, float) @ self._weights)

@@ -1,19 +1,27 @@
 """Policy: a leaf sums each treatment's cost, and takes the cheapest."""
 
+import math
 from copy import copy
 from dataclasses import dataclass
 
 import ibis
 import numpy as np
+from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
 from duckopt.model.heads import TreatmentHead
-from duckopt.model.tree import Node
+from duckopt.model.model import Model
+from duckopt.model.tree import Node, Tree
+from duckopt.predict.sql.cases import case_expression, leaf_expression
+from duckopt.predict.sql.columns import TableRows
 from duckopt.sqlgen.literals import double
-from duckopt.tasks.rows import Expression, Rows, number, power_of_two, require_numbers
+from duckopt.tasks.estimates import estimate
+from duckopt.tasks.rows import Expression, Rows, number, power_of_two, require_numbers, round_off
 from duckopt.tasks.task import WEIGHT, Statistic, Task, Term
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import Floats, Ints
+
+_HELD_OUT = "Held out to rank the treatments"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,23 +54,23 @@ class Policy(Task):
     """Costs are relative to the first treatment's, so that what all rewards share costs no digits.
 
     `caps` holds the greatest share of the weight for each treatment. The search meets those
-    through `tolls`, which each unit of weight pays for its treatment.
+    through Lagrange `multipliers`, which each unit of weight pays for its treatment.
     """
 
     criterion = warm_criterion = validation_criterion = "reward"
 
     def __init__(self, rows: PolicyRows, caps: Floats) -> None:
-        head = rows.head
+        head, self._rows = rows.head, rows
         self.heads, self.caps, self.multipliers = (head,), caps, np.zeros(len(caps))
         self.size, self.is_capped = len(caps), bool((caps < 1).any())
         rewards = rewards_of(rows)
         most, least = ibis.greatest(*rewards), ibis.least(*rewards)
-        found = rows.aggregate(
+        sums = rows.aggregate(
             high=most.max(), low=least.min(), spread=rows.total(most - least), weight=rows.total()
         )
-        if not max(found["high"], -found["low"]) < 1e150:
+        if not max(sums["high"], -sums["low"]) < 1e150:
             raise DuckoptError("The rewards contain infinity or a number over 1e150.")
-        unit = power_of_two(max(found["spread"] / found["weight"], 1e-150))
+        unit = power_of_two(max(sums["spread"] / sums["weight"], 1e-150))
         self._unit = -unit if head.maximize else unit
         self._spread = (most - least) * double(1 / unit)
 
@@ -78,10 +86,10 @@ class Policy(Task):
         )
 
     def with_multipliers(self, multipliers: Floats) -> "Policy":
-        """The same task at other prices."""
-        priced = copy(self)
-        priced.multipliers = multipliers
-        return priced
+        """The same task with other multipliers."""
+        other = copy(self)
+        other.multipliers = multipliers
+        return other
 
     def terms(self, criterion: str) -> list[Term]:
         kind = losses.COST_MATRIX if self.is_capped else losses.CHEAPEST
@@ -91,7 +99,7 @@ class Policy(Task):
         return np.c_[np.eye(self.size), self.multipliers] if self.is_capped else super().matrix()
 
     def regrets(self, sums: Floats) -> Floats:
-        """(leaf, treatment): the loss of that choice, without its toll."""
+        """(leaf, treatment): the loss of that choice, without its multiplier."""
         return np.asarray(sums[:, : self.size] - sums[:, [self._least]])
 
     def omitted_loss(self, sums: Floats) -> Floats:
@@ -123,3 +131,49 @@ class Policy(Task):
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         costs = self.regrets(held) + held[:, [WEIGHT]] * self.multipliers
         return np.asarray(costs[np.arange(len(held)), self.choose(fitted)])
+
+    def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
+        summary, held = model.summary, self._rows.held_out
+        if held:
+            rows, columns = held, TableRows(held.table, model.features, columns.dialect)
+            notes = [note for note in summary.notes if not note.startswith(_HELD_OUT)]
+            summary = replace(summary, notes=(*notes, f"{_HELD_OUT}: {held.n_rows:,} rows"))
+        tree = with_rankings(model.trees[0], rows, columns, are_held_out=held is not None)
+        summary = replace(summary, targets={"rewards": self._rows.names})
+        return replace(model, trees=(tree,), summary=summary)
+
+
+def prescribed_reward(columns: TableRows, tree: Tree, rewards: list[Expression]) -> Expression:
+    """Each row's reward for the treatment of its leaf."""
+    return case_expression(columns, tree, lambda i: tree.nodes[i].choices[0], rewards.__getitem__)
+
+
+def with_rankings(tree: Tree, rows: Rows, columns: TableRows, are_held_out: bool) -> Tree:
+    """The tree with each leaf's estimates from these rows.
+
+    Per treatment there is the mean `outcome` and its `standard_error`, and the standard error of
+    its difference from the leaf's treatment, which pairs the two rewards of each row.
+    """
+    rewards, size = rewards_of(rows), len(tree.nodes[0].scores)
+    taken = prescribed_reward(columns, tree, rewards)
+    by_leaf = estimate(
+        rows,
+        [*rewards, *(reward - taken for reward in rewards)],
+        [*tree.nodes[0].scores, *[0.0] * size],
+        leaf_expression(columns, tree),
+    )
+    nodes = list(tree.nodes)
+    for leaf in tree.leaves():
+        n_rows, means, errors = by_leaf.get(leaf, (0, [math.nan] * size, [math.nan] * 2 * size))
+        figures = {
+            "outcome": means[:size],
+            "standard_error": round_off(errors[:size]),
+            "difference_error": round_off(errors[size:]),
+            "n_held_out" if are_held_out else "n_fitted": [n_rows],
+        }
+        details = {
+            name: tuple(None if math.isnan(value) else float(value) for value in values)
+            for name, values in figures.items()
+        }
+        nodes[leaf] = replace(nodes[leaf], details=details)
+    return replace(tree, nodes=tuple(nodes))

@@ -44,10 +44,10 @@ class Prescription(Task):
         groups = rows.table.aggregate(
             by=[treatment.column.name("key")], sum=rows.total(offset), square=rows.total(offset**2)
         )
-        found = rows.fetch(groups).sort_by("key")
+        by_treatment = rows.fetch(groups).sort_by("key")
         is_given, weight = labels.weights > 0, labels.weights.sum()
-        shift = float(found["sum"].to_numpy().sum() / weight)
-        deviation = math.sqrt(max(found["square"].to_numpy().sum() / weight - shift**2, 0))
+        shift = float(by_treatment["sum"].to_numpy().sum() / weight)
+        deviation = math.sqrt(max(by_treatment["square"].to_numpy().sum() / weight - shift**2, 0))
         self._unit = float(round_off(deviation or 1.0)) * (-1 if maximize else 1)
         # What the standardised outcomes and their squared errors count for.
         self._linear, self._square = factor / (1 if is_normalized else abs(self._unit)), 1 - factor
@@ -55,7 +55,7 @@ class Prescription(Task):
         self._scaled = offset * double(1 / self._unit) - double(self._shift)
         # What a leaf says of a treatment that none of its rows had.
         self._overall = np.zeros(self._size)
-        means = found["sum"].to_numpy() / labels.weights[is_given]
+        means = by_treatment["sum"].to_numpy() / labels.weights[is_given]
         self._overall[is_given] = means / self._unit - self._shift
         # With this many rows, one of the treatments must have enough to be prescribed.
         self._least_leaf = min(int(is_given.sum()) * (least_rows - 1) + 1, rows.n_rows)

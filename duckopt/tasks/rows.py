@@ -13,6 +13,7 @@ from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.model.heads import label_text
 from duckopt.model.limits import MAX_CLASSES
 from duckopt.model.schema import Level
+from duckopt.sqlgen.expressions import rebind
 from duckopt.sqlgen.literals import double
 from duckopt_udfs.common.layout import Floats
 
@@ -109,9 +110,7 @@ class Rows:
 
     def move(self, value: Expression | None, table: Expression) -> Expression:
         """A value of these rows, as one of another table that has the same columns."""
-        return (
-            None if value is None else value.op().replace({self.table.op(): table.op()}).to_expr()
-        )
+        return None if value is None else rebind(value, self.table, table)
 
     def labels(self, target: Target, advice: str = "Use a regressor for it.") -> Labels:
         """The classes or treatments in a target. `advice` is for one that is continuous."""
@@ -119,9 +118,9 @@ class Rows:
         if not (dtype.is_string() or dtype.is_boolean() or dtype.is_numeric() or dtype.is_date()):
             raise UnsupportedTypeError(f"Column {target.name!r} has type {dtype}: not a label.")
         groups = self.table.aggregate(by=[target.column.name("key")], weight=self.total())
-        found = self.fetch(groups.limit(MAX_CLASSES + 1)).sort_by("key")
-        keys = found["key"].combine_chunks()
-        weights = found["weight"].to_numpy().astype(np.float64)
+        result = self.fetch(groups.limit(MAX_CLASSES + 1)).sort_by("key")
+        keys = result["key"].combine_chunks()
+        weights = result["weight"].to_numpy().astype(np.float64)
         if target.name in self.shared_labels:
             shared = self.shared_labels[target.name].cast(keys.type)
             places = pc.index_in(keys, shared).to_numpy()
@@ -131,20 +130,31 @@ class Rows:
         name = "string" if dtype.is_string() else str(dtype.copy(nullable=True))
         return Labels(name, keys, tuple(values), weights)
 
+    def treatments(self) -> Labels:
+        """The treatments in the rows, of which there must be several."""
+        [target] = self.targets["treatments"]
+        labels = self.labels(target, "Group the doses into a few treatments.")
+        if len(labels.values) < 2:
+            raise DuckoptError(
+                f"Column {target.name!r} has only the treatment {labels.values[0]!r}. "
+                "No other was ever seen, so there is nothing to choose."
+            )
+        return labels
+
     def scale(self, target: Target) -> Scale:
         """The range, mean and spread of a numeric target."""
         require_numbers(target)
         column = number(target)
-        found = self.aggregate(
+        result = self.aggregate(
             low=column.min(), high=column.max(), sum=self.total(column), weight=self.total()
         )
-        low, high, mean = found["low"], found["high"], found["sum"] / found["weight"]
+        low, high, mean = result["low"], result["high"], result["sum"] / result["weight"]
         if not max(-low, high) < 1e150:
             raise DuckoptError(f"Column {target.name!r} contains infinity or a number over 1e150.")
         if low == high:
             return Scale(low, 1.0, low, high, low)
         spread = self.aggregate(sum=self.total((column - double(mean)).abs()))["sum"]
-        unit = power_of_two(max(spread / found["weight"], 1e-150))
+        unit = power_of_two(max(spread / result["weight"], 1e-150))
         return Scale(round(16 * mean / unit) * unit / 16, unit, low, high, mean)
 
 
@@ -182,3 +192,8 @@ def _check_labels(target: Target, values: list[Level], advice: str) -> None:
         raise DuckoptError(f"Unknown label type: column {target.name!r} is continuous. {advice}")
     if len(values) > MAX_CLASSES:
         raise DuckoptError(f"Column {target.name!r} has more than {MAX_CLASSES:,} distinct labels.")
+
+
+def floats(column: pa.ChunkedArray) -> Floats:
+    """A numeric column of a query's result."""
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), np.float64)

@@ -11,10 +11,13 @@ import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.model.heads import SurvivalHead
+from duckopt.model.model import Model
 from duckopt.model.tree import Node
+from duckopt.predict.sql.columns import TableRows
 from duckopt.sqlgen.literals import double
-from duckopt.tasks.rows import Expression
+from duckopt.tasks.rows import Expression, Rows
 from duckopt.tasks.statistics import tweedie_loss
+from duckopt.tasks.survival_curves import Curves, with_curves
 from duckopt.tasks.task import Minimum, Statistic, Task, Term
 from duckopt.tasks.timeline import Timeline
 from duckopt_udfs.common import losses
@@ -29,11 +32,14 @@ _PRIOR = 0.5
 
 
 class Survival(Task):
-    """Its leaves predict the hazard ratio. Curves come later, from `survival_curves`."""
+    """Its leaves predict the hazard ratio. With `curves`, they also get Kaplan-Meier curves."""
 
-    def __init__(self, timeline: Timeline, criteria: Sequence[str], least_deaths: int) -> None:
+    def __init__(
+        self, timeline: Timeline, criteria: Sequence[str], least_deaths: int, curves: Curves | None
+    ) -> None:
         """`criteria` are the tree's own, the warm start's, and any whose sums the search needs."""
         self.criterion, self.warm_criterion = criteria[:2]
+        self._curves = curves
         self.validation_criterion = self.criterion
         self.heads = (SurvivalHead(has_curve=False),)
         self.timeline, self._least_deaths = timeline, least_deaths
@@ -103,6 +109,16 @@ class Survival(Task):
 
     def minimums(self) -> list[Minimum]:
         return [Minimum((self.searched == self._n_deaths) * 1.0, self._least_deaths)]
+
+    def check_minimums(self) -> None:
+        if (least := self._least_deaths) > (n_deaths := self.timeline.n_deaths):
+            raise DuckoptError(
+                f"death_minbucket is {least:,}, but all rows have {n_deaths:,} deaths."
+            )
+
+    def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
+        curves = self._curves
+        return model if curves is None else with_curves(model, columns, self.timeline, curves)
 
     def sampling_weight(self) -> Expression | None:
         """Deaths carry most of the information, so rare ones get about a quarter of a sample."""

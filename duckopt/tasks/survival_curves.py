@@ -1,6 +1,7 @@
 """Giving each node of a survival tree its Kaplan-Meier curve, from one query."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from duckopt.model.heads import SurvivalHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 from duckopt.predict.sql.cases import leaf_expression
-from duckopt.pushdown.training_data import TrainingData
+from duckopt.predict.sql.columns import TableRows
 from duckopt.tasks.timeline import LifeTable, Timeline
 from duckopt_udfs.common.layout import Floats
 
@@ -17,16 +18,17 @@ from duckopt_udfs.common.layout import Floats
 _KEPT = 4
 
 
-def with_curves(
-    model: Model,
-    training: TrainingData,
-    timeline: Timeline,
-    n_points: int,
-    horizons: Sequence[float] | None,
-) -> Model:
+class Curves(NamedTuple):
+    """About how many times a curve keeps, and the horizons. None: the follow-up's quartiles."""
+
+    n_points: int
+    horizons: Sequence[float] | None
+
+
+def with_curves(model: Model, columns: TableRows, timeline: Timeline, curves: Curves) -> Model:
     """The model with curves at the times of death, or at about `n_points` of them."""
-    [tree] = model.trees
-    counts = timeline.count(leaf_expression(training.columns, tree))
+    [tree], (n_points, horizons) = model.trees, curves
+    counts = timeline.count(leaf_expression(columns, tree))
     whole = counts.table()
     horizons = _round_quartiles(whole) if horizons is None else horizons
     # The last death before each horizon stays, so that those outputs are exact.

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.model.heads import Head
-from duckopt.model.tree import Node
+from duckopt.model.model import Model
+from duckopt.model.tree import Node, Tree
+from duckopt.predict.sql.columns import TableRows
 from duckopt.tasks.linear import LinearLeaves
-from duckopt.tasks.rows import Expression
+from duckopt.tasks.rows import Expression, Rows
 from duckopt_udfs.common.layout import TERM, Floats, Ints, Loss, new_lanes
 from duckopt_udfs.common.losses import leaf_costs, leaf_gradients
 
@@ -46,7 +48,7 @@ class Term(NamedTuple):
 
 
 class Minimum(NamedTuple):
-    """Every leaf needs `tally @ searched sums` to reach `least`."""
+    """Every leaf needs `coefficients @ searched sums` to reach `least`."""
 
     coefficients: Floats
     least: float
@@ -74,11 +76,13 @@ class Task(ABC):
     validation_criterion: str
     heads: tuple[Head, ...]
     statistics: tuple[Statistic, ...]
-    # False if adding a cell can lower a leaf's cost by more than the cell's floor. Scans then prove
-    # nothing.
+    # False if adding a cell can lower a leaf's cost by more than the cell's lower bound. Scans
+    # then prove nothing.
     is_concave: bool = True
-    # Which of a leaf's scores monotonic constraints hold in order. See `ratio_tallies`.
+    # Which of a leaf's scores monotonic constraints hold in order. See `ratio_coefficients`.
     ordered_score: int = 0
+    # Whether caps on the treatments tie the leaves together.
+    is_capped: bool = False
     # Set if each leaf is to have a formula. The sums then give only its counts and its mean.
     linear: LinearLeaves | None = None
 
@@ -98,6 +102,17 @@ class Task(ABC):
         """A whole tree's held-out loss, for a criterion that is no sum over leaves. Else None."""
         return None
 
+    def check_minimums(self) -> None:  # noqa: B027
+        """Raise if even all rows together miss one of the task's own leaf minimums."""
+
+    def exact_leaves(self, tree: Tree, rows: Rows, columns: TableRows) -> Tree | None:
+        """The tree with its best predictions and their losses, if the sums only come close."""
+        return None
+
+    def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
+        """Add to a finished model what the sums do not give, such as curves or standard errors."""
+        return model
+
     def matrix(self) -> Floats:
         """(action, sum): the table that a COST_MATRIX term reads."""
         return np.zeros((0, 0))
@@ -115,7 +130,7 @@ class Task(ABC):
         return None
 
     def ratio_coefficients(self) -> Floats | None:
-        """(2, searched sum): tallies whose ratio rises with the prediction, if it is one number."""
+        """(2, searched sum): linear forms whose ratio rises with a one-number prediction."""
         return None
 
     def lower_bounds(self, searched: Floats) -> Floats:
@@ -169,7 +184,7 @@ class Task(ABC):
         return self.costs(sums[:, self.searched]) + self.omitted_loss(sums)
 
     def gradients(self, sums: Floats) -> Floats:
-        """Per leaf, what a unit of each sum costs under the leaf's prediction."""
+        """Per leaf, the gradient of its cost with respect to each sum."""
         searched = np.ascontiguousarray(sums[:, self.searched])
         slopes, size = np.zeros_like(searched), searched.shape[1]
         leaf_gradients(self.kernel_loss(), new_lanes(size, size + 1), searched, slopes)

@@ -6,6 +6,7 @@ import ibis
 import numpy as np
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
+from duckopt.sqlgen.expressions import is_constant
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows, number, round_off
 from duckopt_udfs.common.layout import Floats, Ints
@@ -93,20 +94,20 @@ class Timeline:
                 "of each follow-up as a number."
             )
         self.rows, self.died, self.time = rows, number(deaths), number(times)
-        found = rows.aggregate(
+        sums = rows.aggregate(
             first=self.time.min(),
             last=self.time.max(),
             stray=self.died.max(where=(self.died != 0) & (self.died != 1)),
             n_deaths=self.died.sum(),
         )
-        if found["stray"] is not None:
-            raise DuckoptError(_not_deaths(deaths.name, f"{found['stray']:g}"))
-        if found["first"] < 0:
-            raise DuckoptError(f"Column {times.name!r} has a negative time: {found['first']:g}.")
-        if not found["last"] < 1e150:
+        if sums["stray"] is not None:
+            raise DuckoptError(_not_deaths(deaths.name, f"{sums['stray']:g}"))
+        if sums["first"] < 0:
+            raise DuckoptError(f"Column {times.name!r} has a negative time: {sums['first']:g}.")
+        if not sums["last"] < 1e150:
             raise DuckoptError(f"Column {times.name!r} contains infinity or a number over 1e150.")
-        self.last: float = found["last"]
-        self.n_deaths = round(found["n_deaths"])
+        self.last: float = sums["last"]
+        self.n_deaths = round(sums["n_deaths"])
 
     def _tick(self) -> Expression:
         return (self.time * double(_TICKS**2 / max(self.last, 1e-150))).sqrt().floor()
@@ -118,17 +119,17 @@ class Timeline:
 
     def _count(self, moment: Expression, group: Expression | None) -> tuple[Counts, Floats]:
         rows, keys = self.rows, [moment.name("moment")]
-        if group is not None and group.op().relations:
+        if group is not None and not is_constant(group):
             keys.append(group.name("part"))
         metrics = {"time": self.time.max(), "deaths": rows.total(self.died), "exits": rows.total()}
         result = rows.fetch(rows.table.aggregate(by=keys, **metrics))
-        found = {name: result[name].to_numpy().astype(np.float64) for name in result.column_names}
-        moments, places = np.unique(found["moment"], return_inverse=True)
+        sums = {name: result[name].to_numpy().astype(np.float64) for name in result.column_names}
+        moments, places = np.unique(sums["moment"], return_inverse=True)
         times = np.zeros(len(moments))
-        np.maximum.at(times, places, found["time"])
-        groups = found.get("part", np.zeros(len(places))).astype(np.int64)
+        np.maximum.at(times, places, sums["time"])
+        groups = sums.get("part", np.zeros(len(places))).astype(np.int64)
         order = np.lexsort((places, groups))
-        deaths, exits = (round_off(found[name][order]) for name in ("deaths", "exits"))
+        deaths, exits = (round_off(sums[name][order]) for name in ("deaths", "exits"))
         return Counts(times, groups[order], places[order], deaths, exits), moments
 
     def baseline(self) -> "Baseline":
@@ -169,8 +170,8 @@ def _array(values: Floats) -> Expression:
     return parse_array(ibis.literal(array_text(values)))
 
 
-def _not_deaths(name: str, found: str) -> str:
+def _not_deaths(name: str, sums: str) -> str:
     return (
         f"Column {name!r} must be true or 1 for a death and false or 0 for a censored row, "
-        f"but holds {found}."
+        f"but holds {sums}."
     )

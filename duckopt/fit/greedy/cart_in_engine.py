@@ -18,8 +18,6 @@ from duckopt.model.tree import Tree
 from duckopt.pushdown.aggregation import cell_budget
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.training_data import TrainingData
-from duckopt.tasks.hinge import Hinge
-from duckopt.tasks.medians import fit_medians
 from duckopt.tasks.regression import Tweedie
 from duckopt.tasks.task import WEIGHT, Minimum, Task
 
@@ -62,8 +60,7 @@ def settle(
     summed = node_statistics.repair(node_statistics.sum([tree])[0], limits)
     tree, fewest = node_statistics.annotate(summed), wanted.growth.min_rows_to_split
     tree = collapse(tree, {index for index, one in enumerate(tree.nodes) if one.n_rows < fewest})
-    if isinstance(task, Hinge):
-        tree = fit_medians(tree, training, task.scale, 0.0)
+    tree = task.exact_leaves(tree, training.rows, training.columns) or tree
     impurity = task.baseline(summed.sums[0]) * grower.impurity.unit / summed.sums[0, WEIGHT]
     if wanted.growth.min_gain and impurity > 0:
         least_gain = wanted.growth.min_gain / impurity - TOLERANCE

@@ -2,31 +2,63 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.base.learner import Learner
-from duckopt.model.heads import label_text
+from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.predict.arrays.rows import to_array
+from duckopt.predict.sql.columns import TableRows
+from duckopt.predict.sql.compiler import label_place
+from duckopt.tasks.rows import Expression, Rows, Target, number
 from duckopt_udfs.common.layout import Floats, Ints
 
-if TYPE_CHECKING:
-    from duckopt.learners.rewards import Observed
-
 # Gives the estimator to copy, for a number of training rows.
-Maker = Callable[[int], Any]
+Factory = Callable[[int], Any]
 # Rarer levels share one column.
 _ENCODED_LEVELS = 100
 
 
-class CrossFit:
-    """Rows are sorted by value before they are dealt into folds, so their order changes nothing."""
+class Observed(NamedTuple):
+    """Rows in memory: the features in Arrow, and the rest in NumPy."""
 
-    def __init__(self, observed: "Observed", n_folds: int, seed: int, encodes: bool) -> None:
+    features: Any
+    # Positions among `head.labels`.
+    treatments: Any
+    outcomes: Any
+    weights: Any
+    head: TreatmentHead
+
+
+def observe(
+    rows: Rows, outcome: Target, columns: TableRows, head: TreatmentHead, **more: Expression
+) -> tuple[Observed, Any]:
+    """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
+    [treatment] = rows.targets["treatments"]
+    # This refuses text and infinity.
+    rows.scale(outcome)
+    features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
+    own = {"treatment": label_place(head, treatment.column), "outcome": number(outcome)}
+    own |= {} if rows.weight is None else {"weight": rows.weight}
+    query = rows.table.select(**features, **own, **more)
+    table = pa.Table.from_batches(rows.batches(query, rows.n_rows))
+    observed = Observed(
+        table.select(list(features)).rename_columns([one.name for one in columns.features]),
+        table["treatment"].to_numpy().astype(int),
+        table["outcome"].to_numpy(),
+        None if rows.weight is None else table["weight"].to_numpy(),
+        head,
+    )
+    return observed, table.select(list(more))
+
+
+class CrossFit:
+    """Rows are sorted by value before they get their folds, so their order changes nothing."""
+
+    def __init__(self, observed: Observed, n_folds: int, seed: int, encodes: bool) -> None:
         self._observed, self._encodes = observed, encodes
         self._size = len(observed.head.labels)
         counts = np.bincount(observed.treatments, minlength=self._size)
@@ -46,38 +78,38 @@ class CrossFit:
         # Each fold's rows to fit on, and its rows to predict.
         self._folds = [(order[places != one], order[places == one]) for one in np.unique(places)]
 
-    def outcomes(self, maker: Maker) -> Floats:
+    def outcomes(self, factory: Factory) -> Floats:
         """(row, treatment): the expected outcome, from a model of that treatment's rows."""
         observed = self._observed
-        found = np.empty((len(observed.outcomes), self._size))
+        predicted = np.empty((len(observed.outcomes), self._size))
         for fitted, held in self._folds:
             for treatment in range(self._size):
                 own = fitted[observed.treatments[fitted] == treatment]
                 if np.ptp(observed.outcomes[own]) == 0:
-                    found[held, treatment] = observed.outcomes[own[0]]
+                    predicted[held, treatment] = observed.outcomes[own[0]]
                     continue
-                model = self._fit(maker(len(own)), own, observed.outcomes)
+                model = self._fit(factory(len(own)), own, observed.outcomes)
                 rows = self._features(model, held)
-                found[held, treatment] = (
+                predicted[held, treatment] = (
                     model.predict_proba(rows) @ np.asarray(model.classes_, float)
                     if hasattr(model, "predict_proba")
                     else np.ravel(model.predict(rows))
                 )
-        return found
+        return predicted
 
-    def propensities(self, maker: Maker) -> Floats:
+    def propensities(self, factory: Factory) -> Floats:
         """(row, treatment): the chance of being given it."""
-        found = np.empty((len(self._observed.outcomes), self._size))
+        predicted = np.empty((len(self._observed.outcomes), self._size))
         for fitted, held in self._folds:
-            model = self._fit(maker(len(fitted)), fitted, self._observed.treatments)
-            found[held] = model.predict_proba(self._features(model, held))
-        return found
+            model = self._fit(factory(len(fitted)), fitted, self._observed.treatments)
+            predicted[held] = model.predict_proba(self._features(model, held))
+        return predicted
 
     def _fit(self, estimator: Any, picks: Ints, target: Any) -> Any:
         weights = self._observed.weights
         options = {} if weights is None else {"sample_weight": weights[picks]}
         rows = self._features(estimator, picks)
-        if isinstance(estimator, Learner):
+        if _is_own(estimator):
             options["features"] = rows.column_names
             return estimator.with_params().fit(rows, target[picks], **options)
 
@@ -95,14 +127,19 @@ class CrossFit:
         return model.fit(rows, target[picks], **{prefix + key: v for key, v in options.items()})
 
     def _features(self, estimator: Any, picks: Ints) -> Any:
-        if self._encodes and not isinstance(estimator, Learner):
+        if self._encodes and not _is_own(estimator):
             return self._matrix[picks]
         rows = self._observed.features.take(picks)
-        return rows if isinstance(estimator, Learner) else rows.to_pandas()
+        return rows if _is_own(estimator) else rows.to_pandas()
 
     @cached_property
     def _matrix(self) -> Floats:
         return np.column_stack([_encode(column) for column in self._observed.features.columns])
+
+
+def _is_own(estimator: Any) -> bool:
+    """Whether an estimator is one of duckopt's, which read any type of column."""
+    return hasattr(estimator, "with_params")
 
 
 def _encode(column: pa.ChunkedArray) -> Floats:

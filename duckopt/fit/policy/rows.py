@@ -1,25 +1,52 @@
 """The rows of a policy: with the rewards that were given, or with estimates of them."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
+from typing import cast
 
 import numpy as np
 
 from duckopt.errors import DuckoptError
+from duckopt.fit.policy.crossfit import Observed, observe
+from duckopt.fit.runner import Runner
 from duckopt.io.sources import open_source
-from duckopt.learners.rewards import RewardEstimator, observe
 from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.pushdown.hashing import chance
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.policy import PolicyRows, rewards_of
 from duckopt.tasks.rows import Rows, Target
+from duckopt_udfs.common.layout import Floats
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Keeps the draw apart from the one that samples cells.
 _HOLDOUT_SALT = 6
+
+
+Estimate = Callable[[Observed], Floats]
+
+
+@contextmanager
+def with_rewards(
+    training: TrainingData,
+    runner: Runner,
+    maximize: bool,
+    estimate: Estimate,
+    held_share: float,
+    seed: int,
+) -> Iterator[TrainingData]:
+    """The rows with a reward per treatment, less a share that is held out to rank those."""
+    with ExitStack() as stack:
+        if given := training.rows.targets.get("treatments"):
+            labels = training.rows.treatments()
+            head = TreatmentHead(labels.type, labels.values, maximize, given[0].name)
+            runner.stage("Estimating rewards")
+            training = stack.enter_context(with_estimated_rewards(training, head, estimate))
+        else:
+            training = _with_given_rewards(training, maximize)
+        yield _holding_out(training, held_share, seed) if held_share else training
 
 
 def _policy_rows(rows: Rows, head: TreatmentHead, names: tuple[str, ...]) -> PolicyRows:
@@ -27,7 +54,7 @@ def _policy_rows(rows: Rows, head: TreatmentHead, names: tuple[str, ...]) -> Pol
     return PolicyRows(**own, head=head, names=names)
 
 
-def with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
+def _with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
     """Treatments are the columns' names, which count as numbers if all are, or their positions."""
     targets = training.rows.targets["rewards"]
     if len(targets) < 2:
@@ -46,13 +73,13 @@ def with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
 
 @contextmanager
 def with_estimated_rewards(
-    training: TrainingData, head: TreatmentHead, estimator: RewardEstimator
+    training: TrainingData, head: TreatmentHead, estimate: Estimate
 ) -> Iterator[TrainingData]:
     """A copy in memory of rows with `treatments`, whose one reward becomes one per treatment."""
     rows, more = training.rows, {} if training.fold is None else {"fold": training.fold}
     [outcome] = rows.targets["rewards"]
     observed, carried = observe(rows, outcome, training.columns, head, **more)
-    rewards, table = estimator.estimate(observed), observed.features
+    rewards, table = estimate(observed), observed.features
     names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
     added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
     added |= {} if rows.weight is None else {"__duckopt_weight": observed.weights}
@@ -77,10 +104,9 @@ def with_estimated_rewards(
         )
 
 
-def holding_out(training: TrainingData, share: float, seed: int) -> TrainingData:
+def _holding_out(training: TrainingData, share: float, seed: int) -> TrainingData:
     """Set about a share of the rows aside. Equal rows go together, whatever their order."""
-    rows = training.rows
-    assert isinstance(rows, PolicyRows)
+    rows = cast(PolicyRows, training.rows)
     values = [*map(training.columns.column, range(len(training.features))), *rewards_of(rows)]
     is_held = chance(values, training.source.dialect, _HOLDOUT_SALT + seed) < double(share)
     kept, held = rows.where(~is_held), rows.where(is_held)

@@ -1,28 +1,32 @@
-"""Fitting the best of several optimal learners. A plain fit is the case of one."""
+"""Fitting the best of several candidate settings. A plain fit is the case of one."""
 
 import warnings
 from collections.abc import Hashable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import NamedTuple
 
-from duckopt.catalog.resume import RESUMING
 from duckopt.errors import DuckoptError
 from duckopt.fit.assembly import assemble_model
-from duckopt.fit.optimal.checkpoints import Checkpoint
-from duckopt.fit.optimal.encoding import Encoding, minimums
+from duckopt.fit.completion import complete_model
+from duckopt.fit.finalize.constraints import leaf_minimums
+from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
-from duckopt.fit.runner import Runner
-from duckopt.fit.settings import Settings
+from duckopt.fit.optimal.search import SearchResult, fit_tree
+from duckopt.fit.optimal.warm_start import WarmStart
+from duckopt.fit.settings import Settings, warn_of_levels
 from duckopt.fit.tuning.folds import Validation
 from duckopt.fit.tuning.tuner import Trial, Tuner, best_trial, gain, tuning_curves
-from duckopt.learners.base.optimal import OptimalTreeLearner
 from duckopt.model.model import Model
-from duckopt.model.serial import encode
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.holdouts import with_numbered_folds
 from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.expressions import expression_key
 from duckopt.tasks.task import Task
+
+# Set while a fit may only continue a checkpoint, and not replace it.
+RESUMING = ContextVar("resuming", default=False)
 
 # Under a time limit, tuning leaves the rest to the final search.
 _TUNING_SHARE = 0.6
@@ -31,134 +35,178 @@ _MANY_LEVELS = 12
 # Where a tree saves less than this share of a single leaf's held-out loss, small leaves are mostly
 # chance. Much larger ones are then preferred, if they keep this share of the saving.
 _NOISY, _NEARLY_AS_GOOD = 0.3, 0.9
+# Tuning may find that no split pays at a cap's multiplier, although the cap needs one.
+_MOST_TUNED_CAPPED_CP = 0.01
 
-Trials = list[tuple[OptimalTreeLearner, Trial]]
+
+class Candidate(NamedTuple):
+    """A task with the settings to fit it by. Tuning chooses whatever those leave open."""
+
+    task: Task
+    settings: Settings
 
 
-class Outcome(NamedTuple):
-    """The winner's model, and each validated candidate with its trial."""
+# Each validated trial, with the position of its candidate.
+Trials = list[tuple[int, Trial]]
+
+
+class Selection(NamedTuple):
+    """The model of the candidate at position `winner`, and how all of them validated."""
 
     model: Model
-    winner: OptimalTreeLearner
+    winner: int
     trials: Trials
 
 
-class _Aggregates:
-    """Encodings of one table. Candidates whose tasks sum the same statistics share the cells."""
+def fit_optimal(
+    training: TrainingData,
+    candidates: Sequence[Candidate],
+    jobs: JobRunner,
+    plan: Validation | None = None,
+) -> Selection:
+    """Validate the candidates, tuning what they leave open, and fit the best on all rows.
 
-    def __init__(self, training: TrainingData, job_runner: JobRunner) -> None:
-        self._training, self._job_runner = training, job_runner
+    With no `plan`, a lone candidate that leaves nothing open is not validated.
+    """
+    training = with_numbered_folds(training)
+    selector, (_, settings), winner = _Selector(training, jobs), candidates[0], 0
+    encoding = selector.encode(candidates[0])
+    trials: Trials = []
+    best: Trial | None = None
+    notes: list[str] = []
+    with jobs.runner.time_share(_TUNING_SHARE):
+        if plan is not None:
+            trials = selector.validate(candidates, plan)
+            winner, best = _best_of(trials)
+        elif settings.max_depth is None or settings.cp is None:
+            trials, best, notes = selector.tune(candidates[0])
+    if best is not None:
+        encoding, settings = best.encoding, best.settings
+    warn_of_levels(encoding.features, settings.rules)
+    if encoding.task.is_capped and candidates[winner].settings.cp is None:
+        settings = replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CAPPED_CP))
+    result = _search(training, encoding, settings, jobs, best)
+    if jobs.checkpoint:
+        jobs.checkpoint.finish()
+    facts = {
+        "status": result.status,
+        "objective": result.objective,
+        "cp": result.cp,
+        "max_depth": settings.max_depth,
+        "minbucket": settings.minbucket,
+        "sampled": encoding.table.is_sampled,
+        "notes": (*notes, *_report(jobs.failures)),
+        "curves": tuning_curves(best, [trial for _, trial in trials]) if best else None,
+    }
+    task, trees = encoding.task, {"trees": (result.tree,), "alternatives": result.alternatives}
+    model = assemble_model(training, encoding.features, facts, heads=task.heads, **trees)
+    return Selection(complete_model(model, training, task, settings), winner, trials)
+
+
+def _search(
+    training: TrainingData,
+    encoding: Encoding,
+    settings: Settings,
+    jobs: JobRunner,
+    best: Trial | None,
+) -> SearchResult:
+    """The final search, on all rows."""
+    starts, earlier = best.candidates if best else [], settings.earlier_model
+    if not encoding.task.is_capped:
+        warm = None if earlier is None else WarmStart(earlier, settings.change_penalty)
+        return fit_tree(training, encoding, settings, jobs, starts, warm)
+    from duckopt.fit.policy.caps import fit_capped
+
+    if earlier is not None:
+        raise DuckoptError("warm_start cannot be combined with max_treatment_share.")
+    return fit_capped(training, encoding, settings, jobs, starts)
+
+
+class _Selector:
+    """Validates candidates on one table. Those whose tasks sum the same statistics share cells."""
+
+    def __init__(self, training: TrainingData, jobs: JobRunner) -> None:
+        self._training, self._jobs = training, jobs
         self._cells: dict[Hashable, CellTable] = {}
-        self.encode = cache(self._encode)
+        self._encodings: dict[Candidate, Encoding] = {}
 
-    def _encode(self, candidate: OptimalTreeLearner) -> tuple[Encoding, Settings]:
-        task, settings = candidate._leaf_task(self._training), candidate._settings(self._training)
-        key = (candidate.max_cells, _statistics_key(task))
-        if key not in self._cells:
-            self._cells[key] = aggregate(self._training, task, candidate.max_cells)
+    def encode(self, candidate: Candidate) -> Encoding:
+        """The problem that tuning and the final search both solve."""
+        if candidate in self._encodings:
+            return self._encodings[candidate]
+        task, settings = candidate
+        task.check_minimums()
+        statistics = [(expression_key(s.value), expression_key(s.key)) for s in task.statistics]
+        if (key := (settings.max_cells, *statistics)) not in self._cells:
+            self._cells[key] = aggregate(self._training, task, settings.max_cells)
         cells = self._cells[key]
-        if self._job_runner.checkpoint:
-            self._job_runner.checkpoint.open(cells)
-        if not cells.is_sampled and any(t @ cells.total < n for t, n in minimums(task, settings)):
+        if self._jobs.checkpoint:
+            self._jobs.checkpoint.open(cells)
+        if not cells.is_sampled and any(
+            t @ cells.total < n for t, n in leaf_minimums(task, settings)
+        ):
             raise DuckoptError(
                 "Even a single leaf with all the rows is smaller than minbucket, "
                 "or than another minimum for a leaf."
             )
-        return candidate._encode(cells, task, settings, self._job_runner), settings
+        encoding = Encoding(cells, task, settings)
+        if task.is_capped:
+            from duckopt.fit.policy.caps import with_pilot_multipliers
+
+            encoding = with_pilot_multipliers(encoding, settings, self._jobs)
+        return self._encodings.setdefault(candidate, encoding)
+
+    def validate(self, candidates: Sequence[Candidate], plan: Validation) -> Trials:
+        """Candidates that differ only in a given depth share one search, which deepens."""
+        families: dict[Hashable, dict[int | None, int]] = {}
+        for index, (task, settings) in enumerate(candidates):
+            key = (task, replace(settings, max_depth=settings.max_depth is None))
+            families.setdefault(key, {})[settings.max_depth] = index
+        # Losses compare only under one criterion and seed, so the first candidate's hold for all.
+        criterion = plan.criterion or candidates[0].task.validation_criterion
+        plan = plan._replace(criterion=criterion, seed=candidates[0].settings.seed)
+        trials = []
+        for family in families.values():
+            first = next(iter(family.values()))
+            encoding, settings = self.encode(candidates[first]), candidates[first].settings
+            tuner = Tuner(encoding, plan._replace(se_tolerance=settings.se_tolerance), self._jobs)
+            for trial in tuner.trials(settings, [one for one in family if one is not None] or None):
+                trials.append((family.get(trial.settings.max_depth, first), trial))
+            if self._jobs.runner.is_out_of_time():
+                break
+        return trials
+
+    def tune(self, candidate: Candidate) -> tuple[Trials, Trial, list[str]]:
+        """Automatic tuning, with its notes. With cp open, it tries two guards on overfitting."""
+        (task, settings), encoding = candidate, self.encode(candidate)
+        candidates, wide = [candidate], _wide_features(encoding, settings)
+        if wide and settings.cp is None:
+            pairs = zip(settings.rules, encoding.features, strict=True)
+            rules = [
+                rule._replace(can_split=False) if f.name in wide else rule for rule, f in pairs
+            ]
+            candidates.append(Candidate(task, replace(settings, rules=tuple(rules))))
+        trials = self.validate(candidates, Validation())
+        winner, best = _best_of(trials)
+        n_rows, saved = encoding.table.counts.sum(), gain(best.curve) if best.curve else 1.0
+        large = round(min(2 * n_rows**0.5, n_rows / 20))
+        is_open = settings.cp is None and settings.tunes_minbucket and large > settings.minbucket
+        if is_open and saved < _NOISY and not self._jobs.runner.halt[0]:
+            larger = Candidate(task, replace(candidates[winner].settings, minbucket=large))
+            other = _best_of(others := self.validate([larger], Validation()))[1]
+            if other.curve and gain(other.curve) >= _NEARLY_AS_GOOD * saved:
+                trials, best = others, other
+        notes = [f"Not used, since their many levels overfit: {', '.join(wide)}"]
+        return trials, best, notes if winner else []
 
 
-def _statistics_key(task: Task) -> Hashable:
-    return tuple(
-        tuple(None if part is None else part.op() for part in (one.value, one.key))
-        for one in task.statistics
-    )
-
-
-def fit_candidates(
-    candidates: Sequence[OptimalTreeLearner],
-    training: TrainingData,
-    runner: Runner,
-    plan: Validation | None = None,
-    search: dict[str, Any] | None = None,
-) -> Outcome:
-    """Validate the candidates, tuning what they leave open, and fit the best on all rows.
-
-    With no `plan`, a lone candidate that leaves nothing open is not validated. `search` is what a
-    checkpoint needs to know of a grid.
-    """
-    winner, training = candidates[0], with_numbered_folds(training)
-    job_runner = JobRunner(runner, _checkpoint(winner, training, search), winner.ls_ignore_errors)
-    aggregates = _Aggregates(training, job_runner)
-    encoding, settings = aggregates.encode(winner)
-    trials: Trials = []
-    best: Trial | None = None
-    notes: list[str] = []
-    with runner.time_share(_TUNING_SHARE):
-        if plan is not None:
-            trials = _validate(candidates, aggregates, job_runner, plan)
-            winner, best = _best_of(trials)
-        elif settings.max_depth is None or settings.cp is None:
-            trials, best, notes = _tune_alone(winner, aggregates, job_runner)
-    if best is not None:
-        encoding, settings = best.encoding, best.settings
-    starts = best.candidates if best else []
-    winner._warn_of_levels(encoding.features, settings.rules)
-    fitted = winner._fit_tree(training, encoding, settings, job_runner, starts)
-    if job_runner.checkpoint:
-        job_runner.checkpoint.finish()
-    facts = {
-        "status": fitted.status,
-        "objective": fitted.objective,
-        "cp": fitted.cp,
-        "max_depth": settings.max_depth,
-        "minbucket": settings.minbucket,
-        "sampled": encoding.table.is_sampled,
-        "notes": (*notes, *_report(job_runner.failures)),
-        "curves": tuning_curves(best, [trial for _, trial in trials]) if best else None,
-    }
-    model = assemble_model(
-        training,
-        encoding.features,
-        facts,
-        heads=encoding.task.heads,
-        trees=(fitted.tree,),
-        alternatives=fitted.alternatives,
-    )
-    return Outcome(winner._stamp(winner._finish(model, training, encoding.task)), winner, trials)
-
-
-def _best_of(trials: Trials) -> tuple[OptimalTreeLearner, Trial]:
+def _best_of(trials: Trials) -> tuple[int, Trial]:
     best = best_trial([trial for _, trial in trials])
     return next(pair for pair in trials if pair[1] is best)
 
 
-def _tune_alone(
-    learner: OptimalTreeLearner, aggregates: _Aggregates, job_runner: JobRunner
-) -> tuple[Trials, Trial, list[str]]:
-    """Automatic tuning, with its notes. With cp open, it also tries two guards on overfitting."""
-    encoding, settings = aggregates.encode(learner)
-    candidates, wide = [learner], _wide_features(encoding, settings)
-    if wide and settings.cp is None:
-        kept = [mapper.index for mapper in encoding.mappers if mapper.feature.name not in wide]
-        candidates.append(learner.with_params(split_features=kept))
-    trials = _validate(candidates, aggregates, job_runner, Validation())
-    winner, best = _best_of(trials)
-    notes = [f"Not used, since their many levels overfit: {', '.join(wide)}"]
-    n_rows, saved = encoding.table.counts.sum(), gain(best.curve) if best.curve else 1.0
-    large = round(min(2 * n_rows**0.5, n_rows / 20))
-    is_open = settings.cp is None and learner.minbucket is None and learner.estimator_type
-    if is_open and saved < _NOISY and large > settings.minbucket and not job_runner.runner.halt[0]:
-        others = _validate(
-            [winner.with_params(minbucket=large)], aggregates, job_runner, Validation()
-        )
-        sturdy = _best_of(others)[1]
-        if sturdy.curve and gain(sturdy.curve) >= _NEARLY_AS_GOOD * saved:
-            trials, best = others, sturdy
-    return trials, best, [] if winner is learner else notes
-
-
 def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:
-    """Features with so many subsets that a chance fit to one can outbid every real split."""
+    """Features with so many subsets that a chance fit to one can beat every real split."""
     return [
         mapper.feature.name
         for mapper in encoding.mappers
@@ -168,55 +216,9 @@ def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:
     ]
 
 
-def _checkpoint(
-    learner: OptimalTreeLearner, training: TrainingData, search: Any
-) -> Checkpoint | None:
-    if learner.checkpoint_dir is None:
-        return None
-    earlier = learner._earlier_model()
-    call = {
-        "learner": type(learner).__name__,
-        "parameters": learner.stored_params() | {"warm_start": earlier and encode(earlier)},
-        "targets": {
-            role: [one.name for one in ones] for role, ones in training.rows.targets.items()
-        },
-        "search": search,
-    }
-    return Checkpoint(learner.checkpoint_dir, learner.checkpoint_interval, call, RESUMING.get())
-
-
 def _report(failures: Sequence[str]) -> tuple[str, ...]:
     if not failures:
         return ()
     note = f"Skipped {len(failures)} of the search's restarts, which failed with {min(failures)}"
     warnings.warn(note, stacklevel=2)
     return (note,)
-
-
-def _validate(
-    candidates: Sequence[OptimalTreeLearner],
-    aggregates: _Aggregates,
-    job_runner: JobRunner,
-    plan: Validation,
-) -> Trials:
-    """Candidates that differ only in depth form a family, which deepens one search."""
-    families: dict[str, dict[int | None, OptimalTreeLearner]] = {}
-    for candidate in candidates:
-        others = candidate.stored_params() | {"max_depth": candidate.max_depth is None}
-        families.setdefault(repr(others), {})[candidate.max_depth] = candidate
-    trials = []
-    for family in families.values():
-        head = next(iter(family.values()))
-        encoding, settings = aggregates.encode(head)
-        # Losses compare only under one criterion, so the first candidate's holds for all.
-        plan = plan._replace(criterion=plan.criterion or encoding.task.validation_criterion)
-        own = plan._replace(
-            se_tolerance=head.cp_tuning_se_tolerance, seed=candidates[0].random_state
-        )
-        depths = [depth for depth in family if depth is not None]
-        depths = depths or ([] if settings.max_depth is None else [settings.max_depth])
-        for trial in Tuner(encoding, own, job_runner).trials(settings, depths or None):
-            trials.append((family.get(trial.settings.max_depth, head), trial))
-        if job_runner.runner.is_out_of_time():
-            break
-    return trials

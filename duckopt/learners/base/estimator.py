@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from duckopt.errors import DuckoptError, unknown
+from duckopt.learners.base.docstrings import document
 from duckopt.learners.parameters.declaration import check, declared, json_form
-from duckopt.model.model import Model
 
 Class = TypeVar("Class", bound=type)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 def learner(cls: Class) -> Class:
-    """Turn a class's declared parameters into its keyword arguments."""
-    return dataclass(kw_only=True, eq=False, repr=False)(cls)  # type: ignore[return-value]
+    """Turn a class's declared parameters into its keyword arguments, and document them."""
+    document(dataclass(kw_only=True, eq=False, repr=False)(cls))
+    return cls
 
 
 class UnknownParameterError(DuckoptError, TypeError):
@@ -22,7 +23,7 @@ class UnknownParameterError(DuckoptError, TypeError):
 
 @learner
 class Estimator:
-    """Parameters, and the model that they were last fitted to."""
+    """An object with declared parameters."""
 
     # "classifier" or "regressor", for scikit-learn's tools.
     estimator_type: ClassVar[str | None] = None
@@ -42,11 +43,11 @@ class Estimator:
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters by name. With `deep`, also those of a parameter that is an estimator."""
-        found = {one.name: getattr(self, one.name) for one in declared(self)}
-        for name, value in list(found.items()) if deep else ():
+        values = {one.name: getattr(self, one.name) for one in declared(self)}
+        for name, value in list(values.items()) if deep else ():
             if hasattr(value, "get_params") and not isinstance(value, type):
-                found |= {f"{name}__{key}": item for key, item in value.get_params().items()}
-        return found
+                values |= {f"{name}__{key}": item for key, item in value.get_params().items()}
+        return values
 
     def set_params(self, **parameters: Any) -> Self:
         """Change parameters. They take effect at the next fit."""
@@ -74,22 +75,6 @@ class Estimator:
         """The parameters that can change the model, in their JSON form."""
         return {p.name: json_form(getattr(self, p.name)) for p in declared(self) if p.is_stored}
 
-    @property
-    def model_(self) -> Model:
-        """The fitted model, as immutable data."""
-        if "_model" not in vars(self):
-            from sklearn.exceptions import NotFittedError
-
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
-        return self._model
-
-    def _adopt(self, model: Model) -> Self:
-        self._model = model
-        return self
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
-
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import ClassifierTags, InputTags, RegressorTags, Tags, TargetTags
 
@@ -100,20 +85,6 @@ class Estimator:
             regressor_tags=RegressorTags() if self.estimator_type == "regressor" else None,
             input_tags=InputTags(allow_nan=True, string=True),
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the model's JSON, so that it opens wherever a model file does."""
-        from duckopt.model.serial import encode
-
-        state = dict(vars(self))
-        return state | {"_model": encode(state["_model"])} if "_model" in state else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from duckopt.model.serial import decode
-
-        vars(self).update(state)
-        if "_model" in state:
-            self._adopt(decode(state["_model"]))
 
     def __repr__(self) -> str:
         values = [(one, repr(getattr(self, one.name))) for one in declared(self)]

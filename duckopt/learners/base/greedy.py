@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base.estimator import learner
+from duckopt.learners.base.learner import Learner
 from duckopt.learners.parameters.declaration import (
     COUNT_OR_SHARE,
     RELATIVE,
@@ -16,7 +17,6 @@ from duckopt.learners.parameters.declaration import (
     structure,
     whole,
 )
-from duckopt.learners.parameters.feature_rules import SplittingLearner
 from duckopt.model.limits import MAX_TREE_DEPTH
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
@@ -56,7 +56,7 @@ FEATURE_COUNT_DOC = "How many features, drawn at random, each split may choose f
 
 
 @learner
-class GreedyLearner(SplittingLearner):
+class GreedyLearner(Learner):
     """A learner whose trees grow one best split at a time, on all rows."""
 
     max_depth: int | None = parameter(None, DEPTH, DEPTH_DOC)
@@ -92,7 +92,9 @@ class GreedyLearner(SplittingLearner):
 
         rules = self._feature_rules(training)
         rows = read_rows(training, task, rules, self.max_bins and int(self.max_bins), runner)
-        self._warn_of_levels(rows.features, rules)
+        from duckopt.fit.settings import warn_of_levels
+
+        warn_of_levels(rows.features, rules)
         return rows
 
     def _min_rows(self, n_rows: int) -> int:

@@ -1,10 +1,9 @@
-"""What all learners share: the steps of a fit, its facts, and saving."""
+"""The base class of all learners: their common parameters, `fit`, and the reports."""
 
 import dataclasses
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
@@ -12,39 +11,50 @@ from msgspec.structs import replace
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike, write_text
 from duckopt.learners.base.estimator import learner
-from duckopt.learners.base.evaluator import Evaluator
-from duckopt.learners.base.explainer import Explainer
-from duckopt.learners.parameters.declaration import (
-    FLAG,
-    JOBS,
-    POSITIVE,
-    is_list,
-    is_mapping,
-    is_number,
-    pairs_of,
-    parameter,
-    whole,
+from duckopt.learners.base.predictor import Predictor
+from duckopt.learners.feature_sets import FEATURE_SET
+from duckopt.learners.parameters.declaration import FLAG, JOBS, POSITIVE, is_list, parameter, whole
+from duckopt.learners.parameters.feature_rules import (
+    CUT_POINTS,
+    MISSING_MODES,
+    SPECIAL_CODES,
+    feature_rules,
 )
+from duckopt.learners.parameters.weights import is_by_label, weigh_labels
 from duckopt.model.heads import ClassHead, ValueHead
-from duckopt.model.model import Model, Status
-from duckopt.model.serial import encode
+from duckopt.model.model import Model
 
 if TYPE_CHECKING:
+    import ibis
+    import pyarrow as pa
+
     from duckopt.fit.runner import Runner
+    from duckopt.fit.settings import FeatureRule
     from duckopt.io.sources import Types
+    from duckopt.metrics.roc import Roc
+    from duckopt.predict.arrays.rows import Array
     from duckopt.pushdown.training_data import TrainingData
+    from duckopt.report.drift import Drift
+    from duckopt.report.nodes import NodeView
+    from duckopt.report.plot.picture import Picture
+    from duckopt.report.stability import Stability
+
+# A notebook shows as many levels as keep to this many leaves.
+_NOTEBOOK_LEAVES = 32
+# The SQL of more leaves would take seconds to compile, and nobody would read it.
+_PAGE_SQL_LEAVES = 2_000
 
 
 @learner
-class Learner(Explainer, Evaluator, ABC):
-    """A learner turns a profiled table into a model, in `_train`."""
+class Learner(Predictor):
+    """A learner is its parameters, and in `_train` one call into `duckopt.fit`."""
 
     # What SQL, dbt and the command line choose it by: `learner`, `task` and `maximize`.
     family: ClassVar[str]
     task: ClassVar[str]
     maximizes: ClassVar[bool | None] = None
-    # None for a classifier or a regressor.
-    head_type: ClassVar[type | None] = None
+    # The class of its models' heads.
+    head_type: ClassVar[type] = ValueHead
 
     random_state: int = parameter(0, whole(0), "The seed of every random choice.")
     n_jobs: int | None = parameter(
@@ -59,13 +69,25 @@ class Learner(Explainer, Evaluator, ABC):
     treat_unknown_level_missing: bool = parameter(
         True, FLAG, "Score a level that training never saw as missing. If false, it is an error."
     )
-
-    @classmethod
-    def fits_heads(cls, model: Model) -> bool:
-        """Whether a model has the heads that this learner's methods read."""
-        kind = cls.head_type or (ClassHead if cls.estimator_type == "classifier" else ValueHead)
-        names = model.summary.targets.values()
-        return all(names) and all(isinstance(head, kind) for head in model.heads)
+    missingdatamode: Any = parameter(
+        "separate_class",
+        MISSING_MODES,
+        "Where a split sends missing values: the better side, a fixed side, or none (an error).",
+    )
+    split_features: Any = parameter(None, FEATURE_SET, "The features to split on. None: all.")
+    special_codes: Any = parameter(
+        None,
+        SPECIAL_CODES,
+        "Values of a numeric feature that are codes, not amounts. Each takes a side of its own.",
+    )
+    cut_points: Any = parameter(
+        None,
+        CUT_POINTS,
+        "The only thresholds that a feature may be split at.",
+    )
+    max_categoric_levels_before_warning: int = parameter(
+        100, whole(0), "Warn of a categoric feature with more levels: subsets of many overfit."
+    )
 
     def fit(
         self,
@@ -75,8 +97,235 @@ class Learner(Explainer, Evaluator, ABC):
         *,
         features: Sequence[str] | None = None,
     ) -> Self:
-        """Fit to a table, array or file. `y` and `sample_weight` are column names or arrays."""
+        """Fit the model to a table, array or file."""
         return self._fit(data, {"y": y}, sample_weight, features)
+
+    def __str__(self) -> str:
+        from duckopt.report.text import describe
+
+        return describe(self.model_) if self.__sklearn_is_fitted__() else repr(self)
+
+    def rules(
+        self,
+        holdout: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        confidence: float = 0.95,
+    ) -> "pa.Table":
+        """An Arrow table with a row per leaf: its id, its SQL condition, its rows and outputs.
+
+        Labelled rows in `holdout` add their own figures, with confidence intervals.
+        """
+        from duckopt.report.rules import rules_table
+
+        if holdout is None:
+            return rules_table(self.model_)
+        from duckopt.report.holdout import measure_holdout
+
+        self._require_single_tree("rules with a holdout")
+        with self._measuring(holdout, {"y": y}, sample_weight) as metrics:
+            estimates = measure_holdout(self.model_, metrics, confidence)
+        return estimates.beside(rules_table(self.model_))
+
+    def nodes(self, *, tree: int = 0) -> list["NodeView"]:
+        """Each node's split and statistics. A node's id is its place in the list."""
+        from duckopt.report.nodes import member, node_views
+
+        return node_views(member(self.model_, tree))
+
+    def decision_path(self, data: Any, *, tree: int = 0) -> Any:
+        """The nodes that each row passes: a sparse matrix of rows by nodes, as in scikit-learn.
+
+        An Ibis table gives a lazy column of lists of ids.
+        """
+        from duckopt.predict.reasons.outputs import decision_paths
+        from duckopt.report.nodes import member
+
+        return decision_paths(member(self.model_, tree), data)
+
+    def set_threshold(
+        self, threshold: float, label: Any = None, *, target: str | None = None
+    ) -> Self:
+        """Predict `label` wherever its probability is at least `threshold`, until the next fit."""
+        from duckopt.report.threshold import with_threshold
+
+        return self._adopt(with_threshold(self.model_, threshold, label, target))
+
+    def explain(
+        self,
+        data: Any,
+        *,
+        output: str | None = None,
+        n_reasons: int | None = None,
+        wording: Mapping[str, str] | None = None,
+        rank: str = "largest",
+        prefix: str = "",
+    ) -> "pa.Table | ibis.Table":
+        """`predict_table` with each row's rule and the reasons that sum to its prediction."""
+        from duckopt.predict.reasons.outputs import explained
+        from duckopt.predict.reasons.ranking import Request
+
+        return explained(self.model_, data, Request(output, n_reasons, wording, rank, prefix))
+
+    def explain_sql(self, source: str, dialect: str = "duckdb", **options: Any) -> str:
+        """The SELECT that gives `explain`, with the same options, of the table named `source`."""
+        from duckopt.predict.reasons.ranking import Request
+        from duckopt.predict.reasons.sql import explaining_sql
+        from duckopt.sqlgen.dialects import dialect_named
+        from duckopt.sqlgen.quoting import table_sql
+
+        request = Request(**options)
+        return explaining_sql(
+            self.model_, table_sql(source, dialect), dialect_named(dialect), request
+        )
+
+    def stability(self, tolerance: float = 0.05) -> "Stability":
+        """How often each feature and split appears among the near-best trees, and the next best.
+
+        Near is within `tolerance` of the objective. An ensemble counts over its own trees.
+        """
+        from duckopt.report.stability import measure_stability
+
+        return measure_stability(self.model_, tolerance, lambda one: self.with_params()._adopt(one))
+
+    def drift(self, data: Any, *, tree: int = 0) -> "Drift":
+        """The leaves' shares of new rows against training, and the population stability index."""
+        from duckopt.io.sources import open_source
+        from duckopt.predict.outputs import feature_types, match_columns
+        from duckopt.report.drift import measure_drift
+        from duckopt.report.nodes import member
+
+        model = member(self.model_, tree)
+        with open_source(match_columns(model, data), types=feature_types(model)) as source:
+            return measure_drift(model, source)
+
+    def plot(
+        self, path: PathLike | None = None, *, max_depth: int | None = None, tree: int = 0
+    ) -> "Picture":
+        """Draw the tree, down to `max_depth`."""
+        from duckopt.report.nodes import member
+        from duckopt.report.plot.diagram import Diagram, heading
+
+        diagram = Diagram(member(self.model_, tree))
+        return diagram.picture(*heading(self.model_, tree), max_depth).saved(path)
+
+    def plot_importance(self, path: PathLike | None = None) -> "Picture":
+        """Draw each feature's share of the fall in loss."""
+        from duckopt.report.plot.charts import importance_chart
+
+        return importance_chart(self.model_).saved(path)
+
+    def plot_tuning(self, path: PathLike | None = None) -> "Picture":
+        """Draw the validation loss by cp and by depth."""
+        from duckopt.report.plot.charts import tuning_chart
+
+        if (picture := tuning_chart(self.model_)) is None:
+            raise DuckoptError("This model has no tuning curve: neither cp nor depth was tuned.")
+        return picture.saved(path)
+
+    def plot_learning(self, path: PathLike | None = None) -> "Picture":
+        """Draw a boosted model's loss after each round."""
+        from duckopt.report.plot.charts import learning_chart
+
+        if (picture := learning_chart(self.model_)) is None:
+            raise DuckoptError("This model has no learning curve: only boosting has rounds.")
+        return picture.saved(path)
+
+    def plot_roc(self, data: Any, path: PathLike | None = None, **options: Any) -> "Picture":
+        """Draw what `roc_curve` gives for the same options."""
+        from duckopt.report.plot.charts import roc_chart
+
+        return roc_chart(self._rocs(data, **options)).saved(path)
+
+    def roc_curve(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        label: Any = None,
+        target: str | None = None,
+    ) -> "pa.Table":
+        """An Arrow table of ROC points: for `label`, the second of two classes, or each class."""
+        from duckopt.metrics.roc import roc_table
+
+        return roc_table(self._rocs(data, y, sample_weight, label, target))
+
+    def _rocs(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        label: Any = None,
+        target: str | None = None,
+    ) -> list["Roc"]:
+        from duckopt.metrics.roc import roc_curves
+
+        with self._measuring(data, {"y": y}, sample_weight) as metrics:
+            return roc_curves(self.model_, metrics, label, target)
+
+    def to_dot(self, *, tree: int = 0) -> str:
+        """The tree in Graphviz's DOT language."""
+        from duckopt.report.nodes import member
+        from duckopt.report.plot.dot import dot_text
+
+        return dot_text(member(self.model_, tree))
+
+    def write_dot(self, path: PathLike, *, tree: int = 0) -> None:
+        """Save `to_dot`."""
+        write_text(path, self.to_dot(tree=tree) + "\n")
+
+    def to_html(
+        self,
+        holdout: Any = None,
+        *,
+        sample_weight: Any = None,
+        title: str | None = None,
+        tree: int = 0,
+        source: str = "source",
+        dialect: str = "duckdb",
+    ) -> str:
+        """A page that needs no network. Labelled rows in `holdout` add their figures to it."""
+        from duckopt.report.html.page import Report, page_html
+
+        model = self.model_
+        is_small = sum(len(one.leaves()) for one in model.trees) <= _PAGE_SQL_LEAVES
+        sql = self.to_sql(source, dialect) if is_small else None
+        measured = {} if holdout is None else self._measure_for_page(holdout, sample_weight)
+        return page_html(Report(model, tree, title, sql, **measured))
+
+    def write_html(self, path: PathLike, holdout: Any = None, **options: Any) -> None:
+        """Save what `to_html` gives for the same options."""
+        write_text(path, self.to_html(holdout, **options) + "\n")
+
+    def _measure_for_page(self, data: Any, sample_weight: Any) -> dict[str, Any]:
+        from duckopt.metrics.roc import roc_curves
+        from duckopt.report.holdout import measure_holdout
+
+        model = self.model_
+        with self._measuring(data, {}, sample_weight) as metrics:
+            figures = {"n_rows": metrics.unscored.n_rows, **metrics.report()}
+            measured: dict[str, Any] = {"metrics": list(figures.items())}
+            if not model.is_ensemble:
+                measured["holdout"] = measure_holdout(model, metrics, 0.95)
+            # There is an AUC exactly when the rows hold more than one class.
+            if isinstance(model.heads[0], ClassHead) and figures.get("auc", -1) >= 0:
+                measured["rocs"] = roc_curves(model, metrics, None, None)
+        return measured
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """In a notebook: a single tree's picture, or an ensemble's importances."""
+        if not self.__sklearn_is_fitted__():
+            return {"text/plain": repr(self)}
+        from duckopt.report.plot.diagram import depth_for
+
+        model = self.model_
+        if model.is_ensemble:
+            picture = self.plot_importance()
+        else:
+            picture = self.plot(max_depth=depth_for(model.trees[0], _NOTEBOOK_LEAVES))
+        return {"text/plain": str(self), "image/svg+xml": picture.to_svg()}
 
     def _fit(
         self,
@@ -86,11 +335,20 @@ class Learner(Explainer, Evaluator, ABC):
         features: Sequence[str] | None,
     ) -> Self:
         with self._training(data, targets, sample_weight, features) as (training, runner):
-            return self._adopt(self._stamp(self._train(training, runner)))
+            return self._fit_to(training, runner)
 
-    @abstractmethod
+    def _fit_to(self, training: "TrainingData", runner: "Runner") -> Self:
+        with self._prepare(training, runner) as prepared:
+            return self._adopt(self._stamp(self._train(prepared, runner)))
+
+    def _prepare(
+        self, training: "TrainingData", runner: "Runner"
+    ) -> AbstractContextManager["TrainingData"]:
+        """The training data with anything that the learner derives from it before the fit."""
+        return nullcontext(training)
+
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
-        """Aggregate, search and finish."""
+        raise NotImplementedError
 
     @contextmanager
     def _training(
@@ -111,16 +369,23 @@ class Learner(Explainer, Evaluator, ABC):
         names = [features] if isinstance(features, str) else features
         if names is not None and not (is_list(names) and all(isinstance(n, str) for n in names)):
             raise DuckoptError(f"features must be a list of column names, but is {features!r}.")
-        by_label = self._is_by_label(sample_weight)
+        by_label = is_by_label(sample_weight)
         weight = None if by_label else sample_weight
         roles = self._arguments(targets) | {WEIGHT_ROLE: weight, FOLD_ROLE: validation}
         with (
             Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
             open_inputs(data, roles, types) as inputs,
         ):
-            attended = dataclasses.replace(inputs, source=runner.monitor(inputs.source))
-            training = profile(attended, None if names is None else list(names))
-            yield (self._weigh_labels(training, sample_weight) if by_label else training), runner
+            monitored = dataclasses.replace(inputs, source=runner.monitor(inputs.source))
+            training = profile(monitored, None if names is None else list(names))
+            yield (
+                (
+                    weigh_labels(training, sample_weight, self.estimator_type == "classifier")
+                    if by_label
+                    else training
+                ),
+                runner,
+            )
 
     def _bind(
         self, positional: Sequence[Any], named: Mapping[str, Any]
@@ -136,29 +401,15 @@ class Learner(Explainer, Evaluator, ABC):
         weight, features = given.pop("sample_weight", None), given.pop("features", None)
         return dict.fromkeys(self.roles) | given, weight, features
 
-    @staticmethod
-    def _is_by_label(weight: Any) -> bool:
-        return isinstance(weight, Mapping) or (isinstance(weight, str) and weight == "autobalance")
-
-    def _weigh_labels(self, training: "TrainingData", weights: Any) -> "TrainingData":
-        """Apply a weight per class: those given, or those that make the classes equal."""
-        from duckopt.sqlgen.literals import double, literal
-
-        if self.estimator_type != "classifier" or len(training.rows.targets["y"]) > 1:
-            raise DuckoptError("Weights by label need a classifier with one target.")
-        [target] = training.rows.targets["y"]
-        labels = training.rows.labels(target)
-        if weights == "autobalance":
-            present = labels.weights[labels.weights > 0]
-            factors = [present.mean() / own if own else 1.0 for own in labels.weights]
-        elif is_mapping(weights, lambda value: is_number(value) and value > 0):
-            given = {labels.position(key, "sample_weight"): v for key, v in pairs_of(weights)}
-            factors = [given.get(index, 1.0) for index in range(len(labels.values))]
-        else:
-            raise DuckoptError("Each weight by label in sample_weight must be a positive number.")
-        keys = map(literal, labels.keys.to_pylist())
-        branches = [(target.column == key, double(f)) for key, f in zip(keys, factors, strict=True)]
-        return training.reweigh(training.columns.cases(branches, double(1)))
+    def _feature_rules(self, training: "TrainingData") -> tuple["FeatureRule", ...]:
+        return feature_rules(
+            training,
+            self.missingdatamode,
+            self.split_features,
+            self.special_codes,
+            self.cut_points,
+            self.max_categoric_levels_before_warning,
+        )
 
     def _stamp(self, model: Model) -> Model:
         """A model from `fit/`, with this learner's name and parameters."""
@@ -172,65 +423,6 @@ class Learner(Explainer, Evaluator, ABC):
         name, parameters = type(self).__name__, self.stored_params()
         return replace(model, learner=name, parameters=parameters, features=features)
 
-    def to_json(self) -> str:
-        """The model as JSON text, which `duckopt.from_json` reads."""
-        return encode(self.model_)
-
-    def write_json(self, path: PathLike) -> None:
-        """Save the model for `duckopt.read_json`. The file is replaced whole or not at all."""
-        write_text(path, self.to_json() + "\n")
-
-    def get_n_leaves(self) -> int:
-        """The number of leaves, in all trees."""
-        return sum(len(tree.leaves()) for tree in self.model_.trees)
-
-    def get_depth(self) -> int:
-        """The most splits on any path."""
-        return max(tree.depth() for tree in self.model_.trees)
-
-    @property
-    def status_(self) -> Status:
-        """`optimal` only if that is proved, else `local_optimum`, `greedy` or `time_limit`."""
-        return self.model_.summary.status
-
-    @property
-    def objective_(self) -> float:
-        """The loss on all training rows over that of a single leaf, plus cp times complexity."""
-        return self.model_.summary.objective
-
-    @property
-    def cp_(self) -> float:
-        """The cp that was given or tuned."""
-        return self.model_.summary.cp
-
-    @property
-    def max_depth_(self) -> int | None:
-        """The depth limit that was given or tuned."""
-        return self.model_.summary.max_depth
-
-    @property
-    def feature_importances_(self) -> Any:
-        """Each feature's share of the fall in loss, in the order of the features."""
-        import numpy as np
-
-        from duckopt.report.importance import importances
-
-        return np.array(importances(self.model_))
-
-    @property
-    def n_features_in_(self) -> int:
-        """The number of features."""
-        return len(self.model_.features)
-
-    @property
-    def feature_names_in_(self) -> Any:
-        """The features' names, if the data had any."""
-        import numpy as np
-
-        if not self.model_.summary.named_features:
-            raise AttributeError("This learner was fitted on an array, which has no names.")
-        return np.array([feature.name for feature in self.model_.features], object)
-
 
 @learner
 class Classifier(Learner):
@@ -238,12 +430,13 @@ class Classifier(Learner):
 
     estimator_type = "classifier"
     task = "classification"
+    head_type = ClassHead
 
     @property
-    def classes_(self) -> Any:
+    def classes_(self) -> "Array":
         """The classes, sorted."""
         return self._labels()
 
-    def predict_proba(self, data: Any) -> Any:
+    def predict_proba(self, data: Any) -> "Array":
         """A column per class, in the order of `classes_`."""
         return self._scores(data)

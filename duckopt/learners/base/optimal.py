@@ -6,9 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
-from duckopt.learners.feature_sets import FEATURE, by_feature, feature_mapping, select
+from duckopt.learners.base.learner import Learner
+from duckopt.learners.feature_sets import FEATURE, All, feature_mapping, select
 from duckopt.learners.parameters.declaration import (
     COUNT_OR_SHARE,
     FLAG,
@@ -25,23 +28,35 @@ from duckopt.learners.parameters.declaration import (
     structure,
     whole,
 )
-from duckopt.learners.parameters.leaf_formulas import FormulaLearner
+from duckopt.learners.parameters.feature_rules import monotonic_directions
+from duckopt.learners.parameters.hyperplanes import (
+    HYPERPLANE_CONFIG,
+    formula_obstacle,
+    plane_families,
+    usable,
+)
 from duckopt.model.limits import MAX_OPTIMAL_DEPTH
 from duckopt.model.model import Model
-from duckopt.model.schema import Feature
+from duckopt.model.serial import decode, encode
+from duckopt.model.storage import read_model
 
 if TYPE_CHECKING:
-    from duckopt.fit.optimal.candidate_tree import CandidateTree
-    from duckopt.fit.optimal.encoding import Encoding
-    from duckopt.fit.optimal.jobs import JobRunner
-    from duckopt.fit.optimal.search import SearchResult
     from duckopt.fit.runner import Runner
     from duckopt.fit.settings import Settings
-    from duckopt.pushdown.cells import CellTable
+    from duckopt.fit.tuning.folds import Validation
+    from duckopt.fit.tuning.selection import Candidate, Selection
     from duckopt.pushdown.training_data import TrainingData
+    from duckopt.tasks.linear import LinearLeaves
+    from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
 
-
+CRITERION_DOC = "The loss that the tree minimises."
+REGRESSION_FEATURES_DOC = "The features of a linear formula in each leaf. None: constant leaves."
+_REFITTER = Kind(
+    "text",
+    "'lasso', 'logistic' or a linear model of scikit-learn",
+    lambda value: isinstance(value, str) or hasattr(value, "fit"),
+)
 PATH = Kind("text", "a path", lambda value: isinstance(value, str | os.PathLike))
 
 
@@ -54,11 +69,25 @@ def _is_model(value: Any) -> bool:
 
 
 @learner
-class OptimalTreeLearner(FormulaLearner):
+class OptimalTreeLearner(Learner):
     """Minimises `loss(tree) / loss(single leaf) + cp * complexity` by local search."""
 
     family = "optimal"
 
+    hyperplane_config: Any = parameter(
+        None,
+        HYPERPLANE_CONFIG,
+        "Allows splits on a weighted sum of features. The simplest is {'sparsity': 'all'}.",
+    )
+    ls_num_hyper_restarts: int = parameter(
+        5, whole(1), "The random planes that each search for a hyperplane starts from."
+    )
+    normalize_X: bool = parameter(
+        True, FLAG, "Fit hyperplanes and penalise leaf slopes as if all features had one spread."
+    )
+    refit_learner: Any = parameter(
+        None, _REFITTER, "A linear or logistic model to fit in each leaf of the finished tree."
+    )
     max_depth: int | None = parameter(
         None, whole(0, MAX_OPTIMAL_DEPTH), "The most splits on any path. None: tuned."
     )
@@ -130,15 +159,20 @@ class OptimalTreeLearner(FormulaLearner):
         Takes the arguments of `fit`, and parameters to change, such as `criterion`. A leaf that no
         row reaches predicts as its parent does.
         """
-        from duckopt.fit.refit import refit_leaves
+        from duckopt.fit.refit import refit_leaves, with_model_features
+        from duckopt.predict.outputs import feature_types, match_columns
 
         own = {one.name: arguments.pop(one.name) for one in declared(self) if one.name in arguments}
+        changed, model = self.with_params(**own), self.model_
         given, weight, _ = self._bind(targets, arguments)
-        for role, names in self.model_.summary.targets.items():
-            if given[role] is None:
-                given[role] = list(names) if self.roles[role] else names[0]
-        model = refit_leaves(self.with_params(**own), self.model_, data, given, weight)
-        return self.set_params(**own)._adopt(model)
+        data, names = match_columns(model, data), [feature.name for feature in model.features]
+        opened = changed._training(
+            data, self._or_fitted(given), weight, names, types=feature_types(model)
+        )
+        with opened as (training, runner), changed._prepare(training, runner) as training:
+            training = with_model_features(training, model)
+            model = refit_leaves(model, training, *changed._candidate(training))
+        return self.set_params(**own)._adopt(replace(model, parameters=changed.stored_params()))
 
     def prune(
         self,
@@ -152,7 +186,7 @@ class OptimalTreeLearner(FormulaLearner):
 
         With validation data and the other arguments of `score`, prune as far as scores best.
         """
-        from duckopt.fit.refit import pruned, pruned_by_score
+        from duckopt.fit.refit import prune_by_score, prune_model
 
         if is_number(data):
             data, cp = None, data
@@ -160,66 +194,68 @@ class OptimalTreeLearner(FormulaLearner):
             raise DuckoptError("prune takes cp, max_depth, or validation data with its targets.")
         check("cp", cp or 0, number(0))
         check("max_depth", max_depth or 0, whole(0))
-        cut = self.with_params()._adopt(pruned(self, cp, max_depth))
+        directions = monotonic_directions(self.monotonic_cst, self.model_.features)
+        keeps_root = self.root_feature is not None
+        model = prune_model(self.model_, directions, keeps_root, cp, max_depth)
+        # A minimizer's score is its mean outcome.
+        sign = -1 if self.maximizes is False and arguments.get("criterion") != "r2" else 1
+
+        def score(pruned: Model) -> float:
+            return sign * self.with_params()._adopt(pruned).score(data, *targets, **arguments)
+
+        is_scored = data is not None
         return self._adopt(
-            cut.model_ if data is None else pruned_by_score(cut, data, targets, arguments)
+            prune_by_score(model, directions, keeps_root, score) if is_scored else model
         )
 
-    def _earlier_model(self) -> Model | None:
-        """The model that `warm_start` stands for."""
-        from duckopt.catalog.storage import from_json, read_json
-
-        given = self.warm_start
-        if given is None or is_flag(given):
-            return self.model_ if given and self.__sklearn_is_fitted__() else None
-        if isinstance(given, Mapping):
-            given = json.dumps(given)
-        if isinstance(given, str | os.PathLike):
-            given = (
-                from_json(str(given)) if str(given).lstrip().startswith("{") else read_json(given)
-            )
-        model: Model = given.model_
-        if model.is_ensemble:
-            raise DuckoptError("warm_start needs a single tree, and this model has many.")
-        return model
-
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
-        from duckopt.fit.tuning.selection import fit_candidates
+        return self._select([self._candidate(training)], training, runner).model
 
-        return fit_candidates([self], training, runner).model
-
-    def _encode(
-        self, cells: "CellTable", task: "Task", settings: "Settings", job_runner: "JobRunner"
-    ) -> "Encoding":
-        """The problem that tuning and the final search both solve."""
-        from duckopt.fit.optimal.encoding import Encoding
-
-        return Encoding(cells, task, settings)
-
-    def _fit_tree(
+    def _select(
         self,
+        candidates: Sequence["Candidate"],
         training: "TrainingData",
-        encoding: "Encoding",
-        settings: "Settings",
-        job_runner: "JobRunner",
-        starts: Sequence["CandidateTree"],
-    ) -> "SearchResult":
-        """The final search, on all rows."""
-        from duckopt.fit.optimal.search import fit_tree
-        from duckopt.fit.optimal.warm_start import WarmStart
+        runner: "Runner",
+        plan: "Validation | None" = None,
+        grid: dict[str, Any] | None = None,
+    ) -> "Selection":
+        """Fit the best candidate. `grid` is what a checkpoint needs to repeat a grid search."""
+        from duckopt.fit.optimal.checkpoints import Checkpoint
+        from duckopt.fit.optimal.jobs import JobRunner
+        from duckopt.fit.tuning.selection import RESUMING, fit_optimal
 
-        earlier, penalty = self._earlier_model(), self.warm_start_penalty
-        penalty = max(10 / training.rows.n_rows, 0.002) if penalty is None else penalty
-        warm = None if earlier is None else WarmStart(earlier, penalty)
-        return fit_tree(training, encoding, settings, job_runner, starts, warm)
+        checkpoint = None
+        if self.checkpoint_dir is not None:
+            earlier, targets = self._earlier_model(), training.rows.targets.items()
+            call = {
+                "learner": type(self).__name__,
+                "parameters": self.stored_params() | {"warm_start": earlier and encode(earlier)},
+                "targets": {role: [one.name for one in columns] for role, columns in targets},
+                "search": grid,
+            }
+            checkpoint = Checkpoint(
+                self.checkpoint_dir, self.checkpoint_interval, call, RESUMING.get()
+            )
+        jobs = JobRunner(runner, checkpoint, self.ls_ignore_errors)
+        return fit_optimal(training, candidates, jobs, plan)
 
-    def _finish(self, model: Model, training: "TrainingData", task: "Task") -> Model:
-        """Add what the sums alone do not give, whenever the leaves have been fitted."""
-        return self._with_formulas(model, training, task, self.max_cells)
+    def _task(self, rows: "Rows") -> "Task":
+        """Set up the task on the training rows."""
+        raise NotImplementedError
+
+    def _candidate(self, training: "TrainingData") -> "Candidate":
+        """The task, with linear leaves if the parameters ask for them, and the settings."""
+        from duckopt.fit.tuning.selection import Candidate
+
+        settings, task = self._settings(training), self._task(training.rows)
+        task.linear = self._linear_leaves(training, task)
+        if task.linear:
+            task.heads = tuple(head.with_formulas() for head in task.heads)
+        return Candidate(task, settings)
 
     def _settings(self, training: "TrainingData") -> "Settings":
         """The parameters, resolved against the data."""
-        from duckopt.fit.settings import Settings
+        from duckopt.fit.settings import PlaneSettings, Settings
 
         rows, names = training.rows, [feature.name for feature in training.features]
         least = self.weighted_minbucket or 0.0
@@ -232,11 +268,13 @@ class OptimalTreeLearner(FormulaLearner):
         if earlier := self._earlier_model():
             depth = earlier.summary.max_depth if depth is None else depth
             cp = earlier.summary.cp if cp is None else cp
-        directions = self._directions(training.features)
+        directions = monotonic_directions(self.monotonic_cst, training.features)
         rules = tuple(
             rule._replace(direction=directions.get(index, 0))
             for index, rule in enumerate(self._feature_rules(training))
         )
+        families = plane_families(self.hyperplane_config, training.features, rules)
+        penalty = self.warm_start_penalty
         return Settings(
             rules=rules,
             max_depth=None if depth is None else min(int(depth), MAX_OPTIMAL_DEPTH),
@@ -250,21 +288,67 @@ class OptimalTreeLearner(FormulaLearner):
             warm_criterion=getattr(self, "ls_warmstart_criterion", None),
             root_feature=root[0] if root else None,
             seed=int(self.random_state),
-            planes=self._plane_settings(training.features, rules),
+            planes=PlaneSettings(families, int(self.ls_num_hyper_restarts), bool(self.normalize_X)),
+            max_cells=self.max_cells,
+            se_tolerance=self.cp_tuning_se_tolerance,
+            tunes_minbucket=self.minbucket is None and self.estimator_type is not None,
+            earlier_model=earlier,
+            change_penalty=max(10 / rows.n_rows, 0.002) if penalty is None else penalty,
+            **self._refit_settings(training),
         )
 
-    def _directions(self, features: Sequence[Feature]) -> dict[int, int]:
-        """The monotonic constraints, by feature."""
-        given = by_feature(self.monotonic_cst, [one.name for one in features], "monotonic_cst")
-        directions = {index: int(sign) for index, sign in given.items() if sign}
-        for index in directions:
-            if features[index].scale == "categoric":
-                name = features[index].name
-                raise DuckoptError(f"monotonic_cst cannot apply to {name!r}, which has no order.")
-        return directions
+    def _earlier_model(self) -> Model | None:
+        """The model that `warm_start` stands for."""
+        given = self.warm_start
+        if given is None or is_flag(given):
+            return self.model_ if given and self.__sklearn_is_fitted__() else None
+        if isinstance(given, Mapping):
+            given = json.dumps(given)
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            model = decode(given)
+        else:
+            model = read_model(given) if isinstance(given, str | os.PathLike) else given.model_
+        if model.is_ensemble:
+            raise DuckoptError("warm_start needs a single tree, and this model has many.")
+        return model
 
     def _leaf_minimum(self, given: float | None, n_rows: float) -> int:
         """A minimum like `minbucket` as a count, given the number of rows that it draws on."""
         if given is not None:
             return max(1, math.ceil(round(count_of(given, n_rows), 9)))
         return 1 if self.cp is not None else max(1, round(n_rows ** (1 / 3) / 2))
+
+    def _linear_leaves(self, training: "TrainingData", task: "Task") -> "LinearLeaves | None":
+        from duckopt.pushdown.moments import describe_leaves
+
+        features = self._leaf_features(training, None)
+        return describe_leaves(training, task, features) if features else None
+
+    def _leaf_features(self, training: "TrainingData", default: Any) -> tuple[int, ...]:
+        """The features that leaves' formulas may read: `regression_features`, or else a default."""
+        given = getattr(self, "regression_features", None)
+        is_unset = given is None or (isinstance(given, list | tuple) and not given)
+        if is_unset and default is None:
+            return ()
+        if self.monotonic_cst:
+            raise DuckoptError(
+                "monotonic_cst needs constant leaves: no regression_features or refit_learner."
+            )
+        obstacles = list(map(formula_obstacle, training.features, self._feature_rules(training)))
+        chosen = default if is_unset else given
+        return usable(chosen, training.features, obstacles, "regression_features")
+
+    def _refit_settings(self, training: "TrainingData") -> dict[str, Any]:
+        if self.refit_learner is None:
+            return {}
+        from duckopt.fit.finalize.refit_learner import check_refitter
+
+        if self.estimator_type is None:
+            raise DuckoptError(
+                f"refit_learner needs a class or a number to fit, so it cannot serve {self.task}."
+            )
+        if getattr(self, "criterion", None) == "hinge":
+            raise DuckoptError("refit_learner needs the criterion 'mse' or 'tweedie', not 'hinge'.")
+        features, has_classes = self._leaf_features(training, All()), self.task == "classification"
+        refitter = check_refitter(self.refit_learner, has_classes, len(features))
+        return {"refitter": refitter, "refit_features": features}

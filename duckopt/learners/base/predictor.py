@@ -1,33 +1,84 @@
-"""Scoring with a fitted learner."""
+"""A fitted model's predictions, metrics and facts."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, overload
 
-from duckopt.errors import DuckoptError
+from duckopt.errors import DuckoptError, unknown
+from duckopt.files import PathLike, write_text
 from duckopt.learners.base.estimator import Estimator, learner
-from duckopt.model.heads import LabelledHead
+from duckopt.model.model import Model, Status
+from duckopt.model.serial import decode, encode
+
+if TYPE_CHECKING:
+    import ibis
+    import pyarrow as pa
+
+    from duckopt.metrics.base import Metrics
+    from duckopt.predict.arrays.rows import Array
+    from duckopt.pushdown.training_data import TrainingData
+
+
+class IbisTable(Protocol):
+    """What tells an Ibis table from other data, for a type checker."""
+
+    def to_pyarrow_batches(self) -> Any: ...
 
 
 @learner
 class Predictor(Estimator):
     """Results are NumPy arrays in row order, or lazy columns if the data is an Ibis table."""
 
-    def predict(self, data: Any) -> Any:
+    # What `fit` takes after the data, and whether each stands for several columns.
+    roles: ClassVar[Mapping[str, bool]] = {"y": False}
+
+    @property
+    def model_(self) -> Model:
+        """The fitted model, as immutable data."""
+        if "_model" not in vars(self):
+            from sklearn.exceptions import NotFittedError
+
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
+        return self._model
+
+    def _adopt(self, model: Model) -> Self:
+        self._model = model
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_model" in vars(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the model's JSON, so that it opens wherever a model file does."""
+        state = dict(vars(self))
+        return state | {"_model": encode(state["_model"])} if "_model" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_model" in state:
+            self._adopt(decode(state["_model"]))
+
+    @overload
+    def predict(self, data: IbisTable) -> "ibis.Column": ...
+    @overload
+    def predict(self, data: object) -> "Array": ...
+    def predict(self, data: Any) -> "Array | ibis.Column":
         """Each row's class, value or treatment. Several targets give a column each."""
         from duckopt.predict import outputs
 
         model = self.model_
         firsts = {column.head: column for column in reversed(model.columns())}
-        found = outputs.compute(model, data, [firsts[head] for head in range(len(model.heads))])
-        return found[0] if len(found) == 1 else outputs.side_by_side(found)
+        columns = outputs.compute(model, data, [firsts[head] for head in range(len(model.heads))])
+        return columns[0] if len(columns) == 1 else outputs.side_by_side(columns)
 
-    def apply(self, data: Any) -> Any:
+    def apply(self, data: Any) -> "Array | ibis.Column":
         """The id of each row's leaf."""
         from duckopt.predict import outputs
 
         self._require_single_tree("apply")
         return outputs.leaf_ids(self.model_, data)
 
-    def predict_table(self, data: Any, *, prefix: str = "") -> Any:
+    def predict_table(self, data: Any, *, prefix: str = "") -> "pa.Table | ibis.Table":
         """The data with the output columns added: lazy for an Ibis table, and else in Arrow."""
         from duckopt.predict import outputs
 
@@ -40,10 +91,7 @@ class Predictor(Estimator):
         return select_sql(self.model_, source, dialect, prefix)
 
     def deploy(self, con: Any, name: str, *, prefix: str = "") -> None:
-        """Store the model in a DuckDB database, where `FROM name('table')` needs no Python.
-
-        `con` is a DuckDB connection or an Ibis one. A macro of that name is replaced.
-        """
+        """Store the model in a DuckDB database, where `FROM name('table')` needs no Python."""
         import duckdb
 
         from duckopt.io.backends.duckdb import plain_errors
@@ -55,22 +103,180 @@ class Predictor(Estimator):
         with plain_errors():
             connection.execute(macro_sql(self.model_, name, prefix)).fetchall()
 
-    def _scores(self, data: Any, head: int = 0) -> Any:
+    def score(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        criterion: str | None = None,
+    ) -> float:
+        """One number, where higher is better: by default the accuracy, or R squared."""
+        return self._score(data, {"y": y}, sample_weight, criterion)
+
+    def evaluate(self, data: Any, y: Any = None, sample_weight: Any = None) -> "pa.Table":
+        """An Arrow table of `metric` and `value`. An undefined metric is NULL."""
+        return self._evaluate(data, {"y": y}, sample_weight)
+
+    def to_json(self) -> str:
+        """The model as JSON text, which `duckopt.from_json` reads."""
+        return encode(self.model_)
+
+    def write_json(self, path: PathLike) -> None:
+        """Save the model for `duckopt.read_json`. The file is replaced whole or not at all."""
+        write_text(path, self.to_json() + "\n")
+
+    def get_n_leaves(self) -> int:
+        """The number of leaves, in all trees."""
+        return sum(len(tree.leaves()) for tree in self.model_.trees)
+
+    def get_depth(self) -> int:
+        """The most splits on any path."""
+        return max(tree.depth() for tree in self.model_.trees)
+
+    @property
+    def status_(self) -> Status:
+        """`optimal` only if that is proved, else `local_optimum`, `greedy` or `time_limit`."""
+        return self.model_.summary.status
+
+    @property
+    def objective_(self) -> float:
+        """The loss on all training rows over that of a single leaf, plus cp times complexity."""
+        return self.model_.summary.objective
+
+    @property
+    def cp_(self) -> float:
+        """The cp that was given or tuned."""
+        return self.model_.summary.cp
+
+    @property
+    def max_depth_(self) -> int | None:
+        """The depth limit that was given or tuned."""
+        return self.model_.summary.max_depth
+
+    @property
+    def feature_importances_(self) -> "Array":
+        """Each feature's share of the fall in loss, in the order of the features."""
+        import numpy as np
+
+        from duckopt.report.importance import importances
+
+        return np.array(importances(self.model_))
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features."""
+        return len(self.model_.features)
+
+    @property
+    def feature_names_in_(self) -> "Array":
+        """The features' names, if the data had any."""
+        import numpy as np
+
+        if not self.model_.summary.named_features:
+            raise AttributeError("This learner was fitted on an array, which has no names.")
+        return np.array([feature.name for feature in self.model_.features], object)
+
+    def _scores(self, data: Any, head: int = 0) -> "Array":
         """A head's scores: a matrix, or a list of lazy columns."""
         from duckopt.predict import outputs
 
         columns = [
             one for one in self.model_.columns() if one.head == head and one.score is not None
         ]
-        return outputs.side_by_side(outputs.compute(self.model_, data, columns))
+        scores: Array = outputs.side_by_side(outputs.compute(self.model_, data, columns))
+        return scores
 
-    def _labels(self, head: int = 0) -> Any:
+    def _labels(self, head: int = 0) -> "Array":
         from duckopt.predict.arrays.rows import label_array
 
-        found = self.model_.heads[head]
-        assert isinstance(found, LabelledHead)
-        return label_array(found)
+        labelled: Any = self.model_.heads[head]
+        return label_array(labelled)
 
     def _require_single_tree(self, what: str) -> None:
         if self.model_.is_ensemble:
             raise DuckoptError(f"{what} needs a single tree, and this model has many.")
+
+    def _evaluate(self, data: Any, targets: Mapping[str, Any], sample_weight: Any) -> Any:
+        import pyarrow as pa
+
+        with self._measuring(data, targets, sample_weight) as metrics:
+            figures = {"n_rows": metrics.unscored.n_rows, **metrics.report()}
+        values = pa.array(map(float, figures.values()), pa.float64(), from_pandas=True)
+        return pa.table({"metric": list(figures), "value": values})
+
+    def _score(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any, criterion: str | None
+    ) -> float:
+        with self._measuring(data, targets, sample_weight) as metrics:
+            return pick_score(metrics, criterion)
+
+    @contextmanager
+    def _measuring(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any
+    ) -> Iterator["Metrics"]:
+        """The metrics of the model on labelled rows."""
+        from duckopt.io.inputs import open_inputs
+        from duckopt.predict.outputs import feature_types, match_columns
+        from duckopt.pushdown.training_data import WEIGHT_ROLE, TrainingData, usable_rows
+
+        model = self.model_
+        roles = self._arguments(self._or_fitted(targets)) | {WEIGHT_ROLE: sample_weight}
+        with (
+            open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs,
+            self._metrics(
+                TrainingData(inputs.source, usable_rows(inputs), model.features)
+            ) as metrics,
+        ):
+            yield metrics
+
+    @contextmanager
+    def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:
+        from duckopt.fit.policy.rows import in_order_of
+        from duckopt.learners.optimal_multi import task_weights
+        from duckopt.metrics.multi import MultiMetrics, metrics_for
+        from duckopt.metrics.survival import SurvivalMetrics
+        from duckopt.metrics.treatment import PolicyMetrics, PrescriptionMetrics
+
+        model: Any = self.model_
+        rows, dialect = labelled.rows, labelled.source.dialect
+        if "rewards" in self.roles:
+            yield PolicyMetrics(model, in_order_of(model.heads[0], rows), dialect)
+        elif "y" not in self.roles:
+            kind = SurvivalMetrics if "deaths" in self.roles else PrescriptionMetrics
+            yield kind(model, rows, dialect)
+        elif self.roles["y"]:
+            names = list(model.summary.targets["y"])
+            weights = task_weights(model.parameters["task_weights"], names)
+            yield MultiMetrics(model, rows, dialect, weights)
+        else:
+            yield metrics_for(model, rows, dialect)
+
+    def _or_fitted(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """The targets by role, with the columns of the fit in place of those not given."""
+        return {
+            role: (list(names) if self.roles[role] else names[0])
+            if targets.get(role) is None
+            else targets[role]
+            for role, names in self.model_.summary.targets.items()
+        }
+
+    def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """The targets by role, as `open_inputs` takes them."""
+        from duckopt.io.inputs import MultiColumn
+
+        for role, value in targets.items():
+            if value is None:
+                name = type(self).__name__
+                raise DuckoptError(
+                    f"{name} requires {role} to be passed, but the target {role} is None."
+                )
+        return {role: MultiColumn(v) if self.roles[role] else v for role, v in targets.items()}
+
+
+def pick_score(metrics: "Metrics", criterion: str | None) -> float:
+    """The score by a criterion, or else the task's usual one."""
+    scores = metrics.scores()
+    if criterion is not None and criterion not in scores:
+        raise unknown("criterion", criterion, scores)
+    return scores[criterion or next(iter(scores))]()

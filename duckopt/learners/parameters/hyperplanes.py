@@ -6,25 +6,20 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from duckopt.errors import DuckoptError, unknown
-from duckopt.learners.base.estimator import learner
 from duckopt.learners.feature_sets import FEATURE_SET, All, select
 from duckopt.learners.parameters.declaration import (
-    FLAG,
     RELATIVE,
     check,
     is_list,
     is_number,
     is_whole,
     json_form,
-    parameter,
     structure,
-    whole,
 )
-from duckopt.learners.parameters.feature_rules import SplittingLearner
 from duckopt.model.schema import TIMES, Feature
 
 if TYPE_CHECKING:
-    from duckopt.fit.settings import FeatureRule, PlaneFamily, PlaneSettings
+    from duckopt.fit.settings import FeatureRule, PlaneFamily
 
 
 def _is_sparsity(value: Any) -> bool:
@@ -85,38 +80,22 @@ def _plane_obstacle(feature: Feature, rule: "FeatureRule") -> str | None:
         "it has a monotonic constraint": rule.direction,
         "it may be split only at its cut_points": rule.cut_points is not None,
     }
-    found = next((reason for reason, holds in reasons.items() if holds), None)
-    return found or formula_obstacle(feature, rule)
+    reason_given = next((reason for reason, holds in reasons.items() if holds), None)
+    return reason_given or formula_obstacle(feature, rule)
 
 
-@learner
-class HyperplaneParameters(SplittingLearner):
-    """A learner whose splits may compare a weighted sum of features."""
+HYPERPLANE_CONFIG = structure(
+    f"a mapping with keys among {', '.join(_KEYS)}, or a list of those", _are_configs
+)
 
-    hyperplane_config: Any = parameter(
-        None,
-        structure(
-            f"a mapping with keys among {', '.join(_KEYS)}, or a list of those", _are_configs
-        ),
-        "Allows splits on a weighted sum of features. The simplest is {'sparsity': 'all'}.",
-    )
-    ls_num_hyper_restarts: int = parameter(
-        5, whole(1), "The random planes that each search for a hyperplane starts from."
-    )
-    normalize_X: bool = parameter(
-        True, FLAG, "Fit hyperplanes and penalise leaf slopes as if all features had one spread."
-    )
 
-    def _plane_settings(
-        self, features: Sequence[Feature], rules: Sequence["FeatureRule"]
-    ) -> "PlaneSettings":
-        from duckopt.fit.settings import PlaneSettings
-
-        given = self.hyperplane_config
-        configs = [given] if isinstance(given, Mapping) else given or []
-        obstacles = list(map(_plane_obstacle, features, rules))
-        families = tuple(_family(config, features, obstacles) for config in configs)
-        return PlaneSettings(families, int(self.ls_num_hyper_restarts), bool(self.normalize_X))
+def plane_families(
+    given: Any, features: Sequence[Feature], rules: Sequence["FeatureRule"]
+) -> tuple["PlaneFamily", ...]:
+    """The configurations in a `hyperplane_config`, resolved against the features."""
+    configs = [given] if isinstance(given, Mapping) else given or []
+    obstacles = list(map(_plane_obstacle, features, rules))
+    return tuple(_family(config, features, obstacles) for config in configs)
 
 
 def _family(

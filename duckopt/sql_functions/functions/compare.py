@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from duckopt.catalog.comparison import compare
-from duckopt.catalog.comparison_options import Comparison
+from duckopt.catalog.comparison import Comparison, compare
 from duckopt.io.sources import Source
 from duckopt.learners.parameters.declaration import TEXT, check, declared
 from duckopt.sql_functions.table_function import from_rows

@@ -1,10 +1,10 @@
-"""The parameters of leaves that the search itself fits as formulas: LDA, and the lasso."""
+"""The parameters of leaves that the search fits as lasso regressions."""
 
 from typing import TYPE_CHECKING, Any
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
-from duckopt.learners.base.optimal import OptimalTreeLearner
+from duckopt.learners.base.optimal import REGRESSION_FEATURES_DOC, OptimalTreeLearner
 from duckopt.learners.feature_sets import FEATURE_SET
 from duckopt.learners.parameters.declaration import FLAG, number, one_of, parameter
 
@@ -15,26 +15,10 @@ if TYPE_CHECKING:
 
 
 @learner
-class LinearLeafParameters(OptimalTreeLearner):
-    """A learner whose leaves may be linear in some features."""
+class LassoLearner(OptimalTreeLearner):
+    """An optimal learner whose leaves may be lasso regressions."""
 
-    regression_features: Any = parameter(
-        None, FEATURE_SET, "The features of a linear formula in each leaf. None: constant leaves."
-    )
-
-    def _linear_leaves(self, training: "TrainingData", task: "Task") -> "LinearLeaves | None":
-        features = self._leaf_features(training, None)
-        if not features:
-            return None
-        from duckopt.pushdown.moments import describe_leaves
-
-        return describe_leaves(training, task, features)
-
-
-@learner
-class LassoParameters(LinearLeafParameters):
-    """A learner whose leaves may be lasso regressions."""
-
+    regression_features: Any = parameter(None, FEATURE_SET, REGRESSION_FEATURES_DOC)
     regression_lambda: float = parameter(
         0.01, number(0), "What the objective pays for the summed sizes of each leaf's slopes."
     )

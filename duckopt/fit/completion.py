@@ -1,0 +1,55 @@
+"""The last steps of an optimal tree's fit or refit, which the leaves' sums alone do not give."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from duckopt.fit.finalize.monotonic import enforce_monotonicity
+from duckopt.fit.finalize.node_statistics import NodeStatistics
+from duckopt.fit.finalize.pruning import objective
+from duckopt.fit.settings import Settings
+from duckopt.model.model import Model
+from duckopt.model.tree import Tree
+from duckopt.pushdown.aggregation import aggregate
+from duckopt.pushdown.moments import describe_leaves
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.tasks.task import Task
+
+
+def complete_model(model: Model, training: TrainingData, task: Task, settings: Settings) -> Model:
+    """The model with its exact leaves, their formulas, and the task's own estimates."""
+    model = replace(model, inputs=task.linear.inputs if task.linear else ())
+    if exact := task.exact_leaves(model.trees[0], training.rows, training.columns):
+        model = with_tree(model, exact, settings.directions)
+    if task.is_capped:
+        from duckopt.fit.policy.caps import assign
+
+        statistics = NodeStatistics(training, task)
+        tree = assign(statistics, statistics.sum(model.trees)[0], cp=None)
+        summary = replace(model.summary, objective=objective(tree, model.summary.cp))
+        model = replace(model, trees=(tree,), summary=summary)
+    if settings.refitter is not None:
+        model = _with_refitted_formulas(model, training, task, settings)
+    return task.add_estimates(model, training.rows, training.columns)
+
+
+def with_tree(model: Model, tree: Tree, directions: Mapping[int, int]) -> Model:
+    """The model with a changed tree, which keeps its monotonic constraints but no proof."""
+    tree = enforce_monotonicity(tree, model.features, directions, model.heads[0].monotonic_score)
+    summary = model.summary.of_other_tree(objective(tree, model.summary.cp))
+    return replace(model, trees=(tree,), summary=summary, alternatives=())
+
+
+def _with_refitted_formulas(
+    model: Model, training: TrainingData, task: Task, settings: Settings
+) -> Model:
+    from duckopt.fit.finalize.refit_learner import refit
+
+    training = dataclasses.replace(training, features=model.features)
+    linear = task.linear or describe_leaves(training, task, settings.refit_features)
+    if linear is None:
+        return model
+    cells, inputs = aggregate(training, task, settings.max_cells), linear.inputs
+    tree, heads, _ = refit(training, task, cells, model.trees[0], inputs, settings.refitter)
+    return with_tree(replace(model, heads=heads, inputs=inputs), tree, {})
