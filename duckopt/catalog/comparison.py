@@ -145,7 +145,7 @@ def _fit_all(
 def _table(fits: dict[str, tuple[Model, float]], held: "TrainingData") -> Any:
     import pyarrow as pa
 
-    from duckopt.metrics.multi import metrics_for
+    from duckopt.metrics.dispatch import metrics_for
 
     models = [model for model, _ in fits.values()]
     measured = [metrics_for(model, held.rows, held.source.dialect).scores() for model in models]

@@ -61,13 +61,7 @@ def _multi_task(rows: "Rows", parts: Sequence["Task"], given: Any) -> "Task":
     from duckopt.sqlgen.literals import integer
     from duckopt.tasks.multi import MultiTask
 
-    task = MultiTask(parts, task_weights(given, [target.name for target in rows.targets["y"]]))
-    task.balance(sum_by(rows, task, [integer(0)])[1][0])
-    return task
-
-
-def task_weights(given: Any, names: list[str]) -> list[float]:
-    """A weight per target."""
+    names = [target.name for target in rows.targets["y"]]
     weights = {} if given is None else given
     if is_mapping(weights, _is_weight):
         named = _by_target(weights, names, "task_weights")
@@ -77,7 +71,9 @@ def task_weights(given: Any, names: list[str]) -> list[float]:
             f"task_weights needs a weight for each of the {len(names)} targets, not all of "
             f"them 0, but is {given!r}."
         )
-    return [float(weight) for weight in weights]
+    task = MultiTask(parts, [float(weight) for weight in weights])
+    task.balance(sum_by(rows, task, [integer(0)])[1][0])
+    return task
 
 
 @learner

@@ -16,9 +16,9 @@ from duckopt.predict.batches import feature_columns, is_too_large_for_sql, rows_
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.columns import TableRows
 from duckopt.predict.sql.compiler import TableScorer, score_table
-from duckopt.pushdown.estimates import estimate
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.expressions import project
+from duckopt.tasks.estimates import estimate
 from duckopt.tasks.rows import Expression, Rows, number
 
 # By criterion. Each is computed only when called.

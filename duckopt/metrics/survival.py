@@ -8,7 +8,7 @@ import numpy as np
 from duckopt.metrics.base import Metrics, Scorers, skill
 from duckopt.metrics.intervals import Interval, LeafIntervals, normal_interval
 from duckopt.model.heads import SurvivalHead
-from duckopt.pushdown.estimates import estimate
+from duckopt.tasks.estimates import estimate
 from duckopt.tasks.survival import BRIER, GRID_TIMES, LIKELIHOOD, LOCAL
 from duckopt.tasks.timeline import Counts, LifeTable, Timeline
 from duckopt_udfs.common.layout import Flags, Floats

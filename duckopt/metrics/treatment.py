@@ -13,9 +13,9 @@ from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.model.model import Model
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.compiler import label_place
-from duckopt.pushdown.estimates import estimate
 from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.literals import double
+from duckopt.tasks.estimates import estimate
 from duckopt.tasks.policy import rewards_of
 from duckopt.tasks.rows import Expression, Rows, number
 

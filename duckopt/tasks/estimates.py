@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duckopt.sqlgen.expressions import is_constant
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.rows import Expression, Rows
 from duckopt_udfs.common.layout import Floats
@@ -16,6 +17,8 @@ class Estimates(NamedTuple):
     n_rows: int
     means: Floats
     errors: Floats
+    # Kish's effective sample size.
+    size: float
 
 
 def estimate(
@@ -26,7 +29,7 @@ def estimate(
     `centres` are near the means, which keeps the squares from cancelling. Unequal weights count as
     fewer rows, by Kish's formula, so their scale does not matter.
     """
-    weight, keys = rows.weight, [] if group is None or not group.op().relations else ["part"]
+    weight, keys = rows.weight, [] if group is None or is_constant(group) else ["part"]
     metrics = {"n": rows.table.count(), "weight": rows.total(), "squared": rows.total(weight)}
     for index, (value, centre) in enumerate(zip(values, centres, strict=True)):
         offset = value - double(centre)
@@ -36,14 +39,14 @@ def estimate(
         }
     result = rows.fetch(rows.table.aggregate(by=[group.name(key) for key in keys], **metrics))
     estimates = {}
-    for found in result.to_pylist():
+    for sums in result.to_pylist():
         means, squares = (
-            np.array([found[f"{name}{index}"] for index in range(len(values))]) / found["weight"]
+            np.array([sums[f"{name}{index}"] for index in range(len(values))]) / sums["weight"]
             for name in ("sum", "square")
         )
-        freedom = found["weight"] ** 2 / found["squared"] - 1
+        freedom = sums["weight"] ** 2 / sums["squared"] - 1
         errors = np.sqrt(
             np.maximum(squares - means**2, 0) / (freedom if freedom > 1e-9 else np.nan)
         )
-        estimates[found.get("part", 0)] = Estimates(found["n"], means + centres, errors)
+        estimates[sums.get("part", 0)] = Estimates(sums["n"], means + centres, errors, freedom + 1)
     return estimates

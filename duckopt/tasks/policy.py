@@ -143,11 +143,6 @@ class Policy(Task):
         return replace(model, trees=(tree,), summary=summary)
 
 
-def prescribed_reward(columns: TableRows, tree: Tree, rewards: list[Expression]) -> Expression:
-    """Each row's reward for the treatment of its leaf."""
-    return case_expression(columns, tree, lambda i: tree.nodes[i].choices[0], rewards.__getitem__)
-
-
 def with_rankings(tree: Tree, rows: Rows, columns: TableRows, are_held_out: bool) -> Tree:
     """The tree with each leaf's estimates from these rows.
 
@@ -155,8 +150,8 @@ def with_rankings(tree: Tree, rows: Rows, columns: TableRows, are_held_out: bool
     its difference from the leaf's treatment, which pairs the two rewards of each row.
     """
     rewards, size = rewards_of(rows), len(tree.nodes[0].scores)
-    taken = prescribed_reward(columns, tree, rewards)
-    by_leaf = estimate(
+    taken = case_expression(columns, tree, lambda i: tree.nodes[i].choices[0], rewards.__getitem__)
+    estimates = estimate(
         rows,
         [*rewards, *(reward - taken for reward in rewards)],
         [*tree.nodes[0].scores, *[0.0] * size],
@@ -164,8 +159,10 @@ def with_rankings(tree: Tree, rows: Rows, columns: TableRows, are_held_out: bool
     )
     nodes = list(tree.nodes)
     for leaf in tree.leaves():
-        n_rows, means, errors = by_leaf.get(leaf, (0, [math.nan] * size, [math.nan] * 2 * size))
-        figures = {
+        n_rows, means, errors, *_ = estimates.get(
+            leaf, (0, [math.nan] * size, [math.nan] * 2 * size)
+        )
+        statistics = {
             "outcome": means[:size],
             "standard_error": round_off(errors[:size]),
             "difference_error": round_off(errors[size:]),
@@ -173,7 +170,7 @@ def with_rankings(tree: Tree, rows: Rows, columns: TableRows, are_held_out: bool
         }
         details = {
             name: tuple(None if math.isnan(value) else float(value) for value in values)
-            for name, values in figures.items()
+            for name, values in statistics.items()
         }
         nodes[leaf] = replace(nodes[leaf], details=details)
     return replace(tree, nodes=tuple(nodes))

@@ -115,17 +115,3 @@ def _holding_out(training: TrainingData, share: float, seed: int) -> TrainingDat
     return replace(
         training, rows=replace(kept, held_out=held), fold=rows.move(training.fold, kept.table)
     )
-
-
-def in_order_of(head: TreatmentHead, rows: Rows) -> Rows:
-    """The rows with their rewards matched to a fitted policy's treatments: by name, or in order."""
-    targets, labels = rows.targets["rewards"], [label_text(label) for label in head.labels]
-    by_name = {target.name: target for target in targets}
-    if by_name.keys() == set(labels):
-        return replace(rows, targets={"rewards": tuple(by_name[label] for label in labels)})
-    if len(targets) != len(labels) or by_name.keys() & set(labels):
-        raise DuckoptError(
-            f"The policy has the treatments {', '.join(labels)}, "
-            f"but the rewards are for {', '.join(by_name)}."
-        )
-    return rows

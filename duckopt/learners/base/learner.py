@@ -148,7 +148,7 @@ class Learner(Predictor):
         self, threshold: float, label: Any = None, *, target: str | None = None
     ) -> Self:
         """Predict `label` wherever its probability is at least `threshold`, until the next fit."""
-        from duckopt.report.threshold import with_threshold
+        from duckopt.fit.finalize.class_threshold import with_threshold
 
         return self._adopt(with_threshold(self.model_, threshold, label, target))
 
@@ -310,7 +310,7 @@ class Learner(Predictor):
             if not model.is_ensemble:
                 measured["holdout"] = measure_holdout(model, metrics, 0.95)
             # There is an AUC exactly when the rows hold more than one class.
-            if isinstance(model.heads[0], ClassHead) and figures.get("auc", -1) >= 0:
+            if model.heads[0].is_classification and figures.get("auc", -1) >= 0:
                 measured["rocs"] = roc_curves(model, metrics, None, None)
         return measured
 

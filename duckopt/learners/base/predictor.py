@@ -232,25 +232,9 @@ class Predictor(Estimator):
 
     @contextmanager
     def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:
-        from duckopt.fit.policy.rows import in_order_of
-        from duckopt.learners.optimal_multi import task_weights
-        from duckopt.metrics.multi import MultiMetrics, metrics_for
-        from duckopt.metrics.survival import SurvivalMetrics
-        from duckopt.metrics.treatment import PolicyMetrics, PrescriptionMetrics
+        from duckopt.metrics.dispatch import metrics_for
 
-        model: Any = self.model_
-        rows, dialect = labelled.rows, labelled.source.dialect
-        if "rewards" in self.roles:
-            yield PolicyMetrics(model, in_order_of(model.heads[0], rows), dialect)
-        elif "y" not in self.roles:
-            kind = SurvivalMetrics if "deaths" in self.roles else PrescriptionMetrics
-            yield kind(model, rows, dialect)
-        elif self.roles["y"]:
-            names = list(model.summary.targets["y"])
-            weights = task_weights(model.parameters["task_weights"], names)
-            yield MultiMetrics(model, rows, dialect, weights)
-        else:
-            yield metrics_for(model, rows, dialect)
+        yield metrics_for(self.model_, labelled.rows, labelled.source.dialect)
 
     def _or_fitted(self, targets: Mapping[str, Any]) -> dict[str, Any]:
         """The targets by role, with the columns of the fit in place of those not given."""
