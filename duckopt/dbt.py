@@ -7,7 +7,7 @@ from duckopt.sql_functions.connection import register
 
 
 class Plugin(BasePlugin):  # type: ignore[misc]
-    """Puts the SQL functions on each of dbt's cursors."""
+    """Registers the SQL functions on each of dbt's cursors."""
 
     def configure_connection(self, conn: duckdb.DuckDBPyConnection) -> None:
         """Add the UDFs, which all cursors share, before dbt's threads start."""

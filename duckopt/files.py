@@ -25,23 +25,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield Path(path)
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.{target.name[-100:]}")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.{target.name[-100:]}")
     try:
-        draft.touch()
+        temporary.touch()
         if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("r+b") as written:
+            shutil.copymode(target, temporary)
+        yield temporary
+        with temporary.open("r+b") as written:
             os.fsync(written.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise DuckoptError(f"Cannot write {path}: {error.strerror or error}.") from None
     finally:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()
 
 
 def write_text(path: PathLike, text: str) -> None:
     """Replace a file with UTF-8 text."""
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")

@@ -13,7 +13,7 @@ from duckopt.model.schema import Level
 
 
 class Categories(NamedTuple):
-    """What a categorical column declared, which SQL has no type for."""
+    """The declared levels of a categorical column, which SQL has no type for."""
 
     is_ordered: bool
     levels: tuple[Level, ...]
@@ -36,14 +36,29 @@ def to_arrow(data: Any) -> pa.Table:
         frame = data.collect() if hasattr(data, "collect") else data
         return frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
     else:
-        columns = enumerate(_transpose(to_matrix(data)))
+        columns = enumerate(_transpose(_to_matrix(data)))
         pairs = [(f"x{index}", to_column(values, f"x{index}")) for index, values in columns]
     if len({len(column) for _, column in pairs}) > 1:
         raise DuckoptError("The columns of the data differ in length.")
     return pa.table([column for _, column in pairs], names=[name for name, _ in pairs])
 
 
-def to_matrix(data: Any) -> Any:
+def with_arrays(data: Any, arrays: Mapping[str, pa.Array]) -> pa.Table:
+    """`to_arrow`, with more columns."""
+    table = to_arrow(data)
+    for name, column in arrays.items():
+        if len(column) != len(table):
+            raise DuckoptError(
+                f"The data has {len(table):,} rows, but an array passed with it has "
+                f"{len(column):,}: inconsistent numbers of samples."
+            )
+        table = table.append_column(name, column)
+    if not table.num_columns:
+        raise DuckoptError("The data has no columns.")
+    return table
+
+
+def _to_matrix(data: Any) -> Any:
     """Anything array-like as a two-dimensional NumPy array."""
     matrix = np.asanyarray(data)
     if isinstance(matrix, np.matrix):
@@ -103,7 +118,7 @@ def to_column(values: Any, name: str) -> pa.Array:
         raise DuckoptError(f"Complex data not supported: column {name!r}.")
     if hasattr(dtype, "categories") and values.cat.categories.dtype.kind not in "iub":
         levels = values.cat.categories
-        # A gap among whole numbers makes floats of them.
+        # A missing value turns whole numbers into floats.
         is_whole = levels.dtype.kind == "f" and ((levels % 1 == 0) & (abs(levels) < 2**53)).all()
         values = values.cat.rename_categories(int if is_whole else str)
     elif hasattr(values, "dt") and str(dtype).startswith("period["):
@@ -117,7 +132,7 @@ def to_column(values: Any, name: str) -> pa.Array:
         ) from None
 
 
-def simplify(
+def with_sql_types(
     table: pa.Table, types: Mapping[str, pa.DataType]
 ) -> tuple[pa.Table, dict[str, Categories]]:
     """Give columns types that SQL has. One with no values at all takes its type from `types`."""

@@ -37,35 +37,36 @@ class Inputs:
 
     def other_columns(self) -> list[str]:
         """The columns that play no role. One that shares a series' name is not among them."""
-        taken = {one.column for arguments in self.roles.values() for one in arguments}
-        taken |= self._namesakes().keys()
+        taken = {one.column for one in self._arguments()} | self._shadowed().keys()
         return [name for name in self.source.table.columns if name not in taken]
 
     def mere_namesakes(self) -> list[str]:
         """The columns that have the name of a series among the arguments, but other values."""
-        table, own = self.source.table, {one.column for ones in self.roles.values() for one in ones}
-        pairs = {n: (table[n], table[s]) for n, s in self._namesakes().items() if n not in own}
-        sames = {
+        table, own = self.source.table, {one.column for one in self._arguments()}
+        pairs = {n: (table[n], table[s]) for n, s in self._shadowed().items() if n not in own}
+        checks = {
             name: column.identical_to(series).all()
             for name, (column, series) in pairs.items()
             if column.type().castable(series.type()) or series.type().castable(column.type())
         }
-        found = self.source.fetch(table.aggregate(**sames)).to_pylist()[0] if sames else {}
-        return [name for name in pairs if not found.get(name)]
+        is_same = self.source.fetch(table.aggregate(**checks)).to_pylist()[0] if checks else {}
+        return [name for name in pairs if not is_same.get(name)]
 
-    def _namesakes(self) -> dict[str, str]:
-        arguments = [one for ones in self.roles.values() for one in ones if one.is_named]
-        columns = self.source.table.columns
-        return {a.name: a.column for a in arguments if a.name != a.column and a.name in columns}
+    def _arguments(self) -> list[Argument]:
+        return [one for arguments in self.roles.values() for one in arguments]
+
+    def _shadowed(self) -> dict[str, str]:
+        """By the name of a column of the data, the column of the series that has that name too."""
+        series = [one for one in self._arguments() if one.is_named and one.name != one.column]
+        return {one.name: one.column for one in series if one.name in self.source.table.columns}
 
 
 def column_named(source: Source, name: str) -> str:
     """The column that a user means by a name."""
     columns = [one for one in source.table.columns if not one.startswith("__duckopt")]
-    found = find_column(columns, name)
-    if found is None:
+    if (column := find_column(columns, name)) is None:
         raise unknown("column", name, columns)
-    return found
+    return column
 
 
 @contextmanager
@@ -73,42 +74,38 @@ def open_inputs(
     data: Any, roles: Mapping[str, Any], types: Types | None = None
 ) -> Iterator[Inputs]:
     """Open the data with the arguments that are not None, by role."""
-    given = {role: _spread(role, value) for role, value in roles.items() if value is not None}
-    arrays: dict[str, pa.Array] = {}
-    for role, parts in given.items():
-        for index, (_, value, _) in enumerate(parts):
-            if not isinstance(value, str):
-                arrays[f"__duckopt_{role}_{index}"] = value
+    given = {role: _columns_of(role, value) for role, value in roles.items() if value is not None}
+    parts = [part for own in given.values() for part in own]
+    arrays = {argument.column: values for argument, values in parts if values is not None}
     with open_source(data, arrays, types) as source:
-        resolved = {
-            role: tuple(
-                Argument(*[column_named(source, value)] * 2)  # type: ignore[arg-type]
-                if isinstance(value, str)
-                else Argument(name, f"__duckopt_{role}_{index}", is_named)
-                for index, (name, value, is_named) in enumerate(parts)
-            )
-            for role, parts in given.items()
-        }
+
+        def resolve(argument: Argument, values: pa.Array | None) -> Argument:
+            if values is not None:
+                return argument
+            return Argument(name := column_named(source, argument.name), name)
+
+        resolved = {role: tuple(resolve(*part) for part in own) for role, own in given.items()}
         yield Inputs(source, resolved, not is_in_memory(data) or frames.is_frame(data))
 
 
-def _spread(role: str, value: Any) -> list[tuple[str, Any, bool]]:
-    """An argument's columns: what to call each, its name or values, and whether users named it."""
-    if not isinstance(value, MultiColumn):
-        if isinstance(value, str):
-            return [(value, value, True)]
-        if frames.is_frame(value) and len(columns := _spread(role, MultiColumn(value))) == 1:
+def _columns_of(role: str, value: Any) -> list[tuple[Argument, pa.Array | None]]:
+    """An argument's columns. Each has its values, or None if it names a column of the data."""
+    prefix = f"__duckopt_{role}_"
+    if not isinstance(value, MultiColumn | str):
+        if frames.is_frame(value) and len(columns := _columns_of(role, MultiColumn(value))) == 1:
             return columns
         name = getattr(value, "name", None)
         is_named = isinstance(name, str) and bool(name)
-        return [(str(name) if is_named else role, frames.to_vector(value, role), is_named)]
-    several = [value.value] if isinstance(value.value, str) else value.value
-    if isinstance(several, Sequence) and all(isinstance(name, str) for name in several):
-        if not several or len(set(several)) < len(several):
+        argument = Argument(str(name) if is_named else role, f"{prefix}0", is_named)
+        return [(argument, frames.to_vector(value, role))]
+    value = value.value if isinstance(value, MultiColumn) else value
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, Sequence) and all(isinstance(name, str) for name in names):
+        if not names or len(set(names)) < len(names):
             raise DuckoptError(f"{role} must name one or more different columns.")
-        return [(name, name, True) for name in several]
-    table, is_named = frames.to_arrow(several), frames.is_frame(several)
+        return [(Argument(name, name), None) for name in names]
+    table, is_named = frames.to_arrow(value), frames.is_frame(value)
     return [
-        (name if is_named else f"{role}{index}", table.column(index), is_named)
-        for index, name in enumerate(table.column_names)
+        (Argument(name if is_named else f"{role}{i}", f"{prefix}{i}", is_named), table.column(i))
+        for i, name in enumerate(table.column_names)
     ]

@@ -1,4 +1,4 @@
-"""Every kind of input as one thing: an Ibis table, and a way to run queries on it."""
+"""Opening any input as a `Source`: an Ibis table, and a way to run queries on it."""
 
 import os
 import uuid
@@ -17,11 +17,12 @@ from duckopt.errors import DuckoptError
 from duckopt.io import frames
 from duckopt.io.backends.duckdb import (
     BATCH_ROWS,
+    Relate,
     check_names,
     plain_errors,
     private_cursor,
+    setting,
     snapshot,
-    threads_of,
     unbound_table,
 )
 from duckopt.io.frames import Categories
@@ -30,15 +31,16 @@ from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.sqlgen.compiler import compile_sql
 from duckopt.sqlgen.dialects import DIALECTS, DUCKDB, Dialect
+from duckopt.sqlgen.ibis_backends import backend_name, is_unbound, prepared_connection
 from duckopt.sqlgen.types import IBIS_TYPES, Table
 
 Types = Mapping[str, Feature]
-Relate = Callable[[str], duckdb.DuckDBPyRelation]
 
-# Rows times columns, from an engine in another process.
+# The most rows times columns to fetch from an engine in another process.
 MAX_PULLED_VALUES = 200_000_000
 # Ibis compiles this many nodes in a moment, and can then inspect them or move them to any backend.
 _PORTABLE_NODES = 200
+_VIEW = "__duckopt_source"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Source:
             return self.run(compile_sql(expression, self.dialect, edit=edit))
 
     def batches(self, expression: Table, n_rows: int) -> Iterator[pa.RecordBatch]:
-        """A query's `n_rows` rows in pieces, in any order. Read them all before the next query."""
+        """A query's `n_rows` rows in batches, in any order. Read them all before the next query."""
         n_columns = len(expression.columns)
         if self.relate is None and n_rows * n_columns > MAX_PULLED_VALUES:
             raise DuckoptError(
@@ -116,9 +118,7 @@ def is_in_memory(data: object) -> bool:
 
 def dialect_of(table: Table, model: Model) -> Dialect:
     """The dialect to score an Ibis table in: that of the backend that it would run on."""
-    backends, _ = table._find_backends()
-    name = backends[0].name if backends else "duckdb"
-    if name not in DIALECTS:
+    if (name := backend_name(table)) not in DIALECTS:
         return Dialect(name, is_portable=True)
     is_small = sum(len(tree.nodes) for tree in model.trees) <= _PORTABLE_NODES
     return replace(DIALECTS[name], is_portable=is_small)
@@ -147,28 +147,25 @@ def open_source(
 
 
 def _lazy_source(table: Table) -> Iterator[Source]:
-    if table._find_backends()[1]:
+    if is_unbound(table):
         raise DuckoptError("This Ibis table is unbound: it has a schema, but no rows.")
-    backend = ibis.get_backend(table)
-    if backend.name not in ("duckdb", "postgres", "pyspark"):
+    if (name := ibis.get_backend(table).name) not in ("duckdb", "postgres", "pyspark"):
         raise DuckoptError(
             f"duckopt runs queries on the duckdb, postgres and pyspark backends of Ibis, and not "
-            f"on {backend.name}. Pass `table.to_pyarrow()` instead."
+            f"on {name}. Pass `table.to_pyarrow()` instead."
         )
-    # Registers the frames and functions in the expression, as executing it through Ibis would.
-    backend._run_pre_execute_hooks(table)
-    dialect = DIALECTS[backend.name]
-    if backend.name == "duckdb":
-        yield from _guest_source(table, backend.con.sql, progress=backend.con.query_progress)
-    elif backend.name == "postgres":
+    connection, dialect = prepared_connection(table), DIALECTS[name]
+    if name == "duckdb":
+        yield from _user_source(table, connection.sql, progress=connection.query_progress)
+    elif name == "postgres":
         from duckopt.io.backends import postgres
 
-        with postgres.snapshot(backend.con) as server:
+        with postgres.snapshot(connection) as server:
             yield Source(table, server.run, server.stream, dialect, may_vary=True)
     else:
         from duckopt.io.backends import spark
 
-        with spark.snapshot(backend._session, compile_sql(table, dialect)) as cluster:
+        with spark.snapshot(connection, compile_sql(table, dialect)) as cluster:
             yield Source(cluster.table(table.schema()), cluster.run, cluster.stream, dialect)
 
 
@@ -176,42 +173,32 @@ def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
     name = f"duckopt_{uuid.uuid4().hex}"
     table, relate = unbound_table(relation, name), cast(Relate, partial(relation.query, name))
     try:
-        yield from _guest_source(table, relate)
+        yield from _user_source(table, relate)
     finally:
         # Some versions of DuckDB keep the temporary view that `query` makes.
         with suppress(duckdb.Error):
             relate(f"DROP VIEW IF EXISTS {name}")
 
 
-def _guest_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
+def _user_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
     """A table on the user's own DuckDB connection."""
     with snapshot(relate):
-        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads_of(relate), **more)
+        threads = setting(relate, "threads")
+        yield Source.in_duckdb(table, relate, may_vary=True, threads=threads, **more)
 
 
 def source_on(
     cursor: duckdb.DuckDBPyConnection, data: Any, arrays: Mapping[str, pa.Array], types: Types
 ) -> Source:
-    """Data that is in no database, made known to a cursor."""
+    """A file, a frame or a relation, registered on a cursor."""
     extras: dict[str, Any] = {"progress": cursor.query_progress}
     if is_path(data):
         data, _, extras["check_text"] = open_file(cursor, data, types)
-    if isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
-        cursor.register("source", data)
-    else:
-        is_relation = isinstance(data, duckdb.DuckDBPyRelation)
-        table = data.to_arrow_table() if is_relation else frames.to_arrow(data)
-        for name, column in arrays.items():
-            if len(column) != len(table):
-                raise DuckoptError(
-                    f"The data has {len(table):,} rows, but an array passed with it has "
-                    f"{len(column):,}: inconsistent numbers of samples."
-                )
-            table = table.append_column(name, column)
-        if not table.num_columns:
-            raise DuckoptError("The data has no columns.")
+    is_relation = isinstance(data, duckdb.DuckDBPyRelation)
+    if arrays or not is_relation:
+        table = frames.with_arrays(data.to_arrow_table() if is_relation else data, arrays)
         check_names(table.column_names)
-        empties = {name: ibis.dtype(IBIS_TYPES[f.type]).to_pyarrow() for name, f in types.items()}
-        table, extras["categories"] = frames.simplify(table, empties)
-        cursor.register("source", table)
-    return Source.in_duckdb(unbound_table(cursor.table("source"), "source"), cursor.sql, **extras)
+        empty_types = {n: ibis.dtype(IBIS_TYPES[f.type]).to_pyarrow() for n, f in types.items()}
+        data, extras["categories"] = frames.with_sql_types(table, empty_types)
+    cursor.register(_VIEW, data)
+    return Source.in_duckdb(unbound_table(cursor.table(_VIEW), _VIEW), cursor.sql, **extras)

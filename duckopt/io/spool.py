@@ -1,4 +1,4 @@
-"""Rows on their way through: batches in a nameless file, so that memory need not hold them."""
+"""Buffering Arrow batches in an anonymous temporary file, so that memory need not hold them."""
 
 import mmap
 import tempfile
@@ -34,7 +34,7 @@ class Spool:
         return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
 
     def discard(self) -> None:
-        """Give up the file."""
+        """Close the file, which frees its space."""
         self._file.close()
 
 

@@ -1,8 +1,8 @@
-"""One use of a table function: its arguments, and a way into the database that it came from."""
+"""A table function, and one call of it: its arguments, and a cursor on the caller's database."""
 
 import json
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,28 +10,31 @@ from weakref import WeakValueDictionary
 import duckdb
 
 from duckopt.errors import DuckoptError
-from duckopt.learners.parameters.declaration import Form, Parameter
+from duckopt.io.sources import Source
+from duckopt.learners.parameters.declaration import TEXT, Form, Kind, check
 from duckopt.model.schema import Feature
 from duckopt.sqlgen.quoting import string
 
-# DuckDB tells a UDF nothing of its caller, so each connection's macros carry a key to this.
+Row = Mapping[str, Any]
+
+# DuckDB tells a UDF nothing about its caller, so each connection's macros carry a key into this.
 _CONNECTIONS: WeakValueDictionary[str, duckdb.DuckDBPyConnection] = WeakValueDictionary()
 
 
 class Call(NamedTuple):
-    """It travels through SQL as JSON, so nothing is kept between binding and running."""
+    """It is embedded in the SQL as JSON, so no state is kept between binding and execution."""
 
     function: str
     connection: str
     search_path: str
-    # Those that are NULL are left out.
+    # NULL arguments are left out.
     arguments: dict[str, Any]
     # A model's features by name, for reading a CSV file.
     types: Mapping[str, Feature] | None = None
 
     @contextmanager
     def cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        """A snapshot of what is committed. It has none of the caller's TEMP tables or CTEs."""
+        """A snapshot of the committed data. It has none of the caller's TEMP tables or CTEs."""
         connection = _CONNECTIONS.get(self.connection)
         if connection is None:
             raise DuckoptError("The connection that duckopt was registered on no longer exists.")
@@ -43,17 +46,41 @@ class Call(NamedTuple):
             yield cursor
 
     def text(self, name: str) -> str:
-        """An argument that must be text."""
+        """A required text argument."""
         value = self.arguments.get(name)
         if not isinstance(value, str) or not value:
             shown = "NULL" if value is None else repr(value)
             raise DuckoptError(f"The {name} of {self.function} must be text, but is {shown}.")
         return value
 
+    def option(self, name: str, kind: Kind = TEXT) -> Any:
+        """A checked named argument, or None."""
+        value = _decode(name, self.arguments.get(name), kind.form)
+        if value is not None:
+            check(name, value, kind)
+        return value
+
     def options(self, forms: Mapping[str, Form]) -> dict[str, Any]:
-        """Those of some named arguments that were given, as Python takes them."""
+        """The given ones of some named arguments, as Python values. The callee checks them."""
         given = [name for name in forms if name in self.arguments]
         return {name: _decode(name, self.arguments[name], forms[name]) for name in given}
+
+    def with_arguments(self, **arguments: Any) -> "Call":
+        """The same call with more arguments."""
+        return self._replace(arguments=self.arguments | arguments)
+
+
+class TableFunction(NamedTuple):
+    """`plan` writes a call's query at bind time, which EXPLAIN triggers too, so it must be cheap.
+
+    If that query is a `result_sql`, `run` gets the caller's rows and returns the result's rows.
+    """
+
+    name: str
+    positional: tuple[str, ...]
+    options: tuple[str, ...]
+    plan: Callable[[Call], str]
+    run: Callable[[Call, Source], Iterable[Row]] | None = None
 
 
 def key_for(connection: duckdb.DuckDBPyConnection) -> str:
@@ -63,14 +90,8 @@ def key_for(connection: duckdb.DuckDBPyConnection) -> str:
     return key
 
 
-def forms_of(parameters: Mapping[str, list[Parameter]]) -> dict[str, Form]:
-    """The form of each parameter. One that learners declare in several forms is JSON."""
-    forms = {name: {one.kind.form for one in ones} for name, ones in parameters.items()}
-    return {name: own.pop() if len(own) == 1 else "json" for name, own in forms.items()}
-
-
 def _decode(name: str, value: Any, form: Form) -> Any:
-    """SQL's own lists, structs and maps arrive decoded. Text may hold JSON too.
+    """SQL lists, structs and maps arrive decoded. Text may hold JSON too.
 
     NULL leaves a parameter at its default, so Python's None is written 'null'.
     """

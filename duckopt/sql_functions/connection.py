@@ -1,4 +1,4 @@
-"""Putting the SQL functions on a connection."""
+"""Registering the SQL functions on a connection."""
 
 import os
 from functools import cache
@@ -40,11 +40,12 @@ def _macros() -> str:
     """A macro supplies the named arguments, and has `query` run the SQL that Python plans."""
     statements = []
     for one in table_functions().values():
-        named = [f"{quoted(name)} := NULL" for name in one.options]
+        options = [*one.options, *(["csv"] if "source" in one.positional else [])]
+        named = [f"{quoted(name)} := NULL" for name in options]
         fields = ", ".join(
             # A model is kept as text even if its type is JSON.
             f"{string(name)}: {quoted(name)}{'::VARCHAR' if name == 'model' else ''}"
-            for name in (*one.positional, *one.options)
+            for name in (*one.positional, *options)
         )
         statements.append(
             f"""CREATE OR REPLACE TEMP MACRO {one.name}({", ".join([*one.positional, *named])})

@@ -1,4 +1,4 @@
-"""Doing one piece of work per group of rows."""
+"""Splitting a source into groups, and running a function on each."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -9,13 +9,11 @@ import pyarrow as pa
 from duckopt.errors import DuckoptError
 from duckopt.fit.runner import Runner
 from duckopt.io.sources import Source, open_source
-from duckopt.io.spool import Spool
+from duckopt.io.spool import spooled
 from duckopt.sql_functions.models import Key, Values
 from duckopt.sqlgen.quoting import quoted
 
 Result = TypeVar("Result")
-
-_BATCH_ROWS = 100_000
 
 
 class Group(NamedTuple):
@@ -32,14 +30,11 @@ def split(source: Source, names: Sequence[str]) -> list[Group]:
     keys = [Key(name, schema[name].is_string()).of("source") for name in names]
     order, texts = ", ".join(keys), ", ".join(f"CAST({key} AS VARCHAR)" for key in keys)
     counted = f"SELECT count(*), {texts} FROM {table} GROUP BY {order} ORDER BY {order}"
-    counts = source.relate(counted).fetchall()
+    if not (counts := source.relate(counted).fetchall()):
+        return []
     others = f"* EXCLUDE ({', '.join(map(quoted, names))})"
-    ordered = source.relate(f"SELECT {others} FROM {table} ORDER BY {order}")
-    batches = ordered.to_arrow_reader(_BATCH_ROWS)
-    spool = Spool(batches.schema)
-    for batch in batches:
-        spool.add(batch)
-    rows, starts = spool.table(), accumulate((size for size, *_ in counts), initial=0)
+    rows = spooled(source.stream(f"SELECT {others} FROM {table} ORDER BY {order}"))
+    starts = accumulate((size for size, *_ in counts), initial=0)
     return [
         Group(tuple(values), rows.slice(start, size))
         for start, (size, *values) in zip(starts, counts, strict=False)
@@ -53,7 +48,7 @@ def for_each(
     n_jobs: int | None = None,
     show_progress: bool | None = False,
 ) -> list[Result]:
-    """The work's result for each group, several at a time. An error says which group it was."""
+    """The result of `work` for each group, in parallel. An error names its group."""
 
     def run(group: Group) -> Result:
         try:

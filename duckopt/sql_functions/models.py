@@ -14,11 +14,10 @@ import duckdb
 from duckopt.catalog.storage import from_json
 from duckopt.errors import DuckoptError, unknown
 from duckopt.learners.base.learner import Learner
-from duckopt.model.schema import find_column
+from duckopt.model.schema import Feature, find_column
 from duckopt.predict.sql.groups import GROUP
-from duckopt.predict.sql.statements import table_named
 from duckopt.sql_functions.calls import Call
-from duckopt.sqlgen.quoting import quoted, string
+from duckopt.sqlgen.quoting import quoted, string, table_sql
 
 # A group's keys as text, which DuckDB casts back without loss.
 Values = tuple[str | None, ...]
@@ -26,19 +25,19 @@ Values = tuple[str | None, ...]
 MODEL, GROUP_BY = "model", "group_by"
 _AS_A_VALUE = (
     "Pass a TEMP table, a CTE or an uncommitted model as a value: "
-    "SET VARIABLE m = (SELECT model FROM ...), and then getvariable('m') in place of the name."
+    "SET VARIABLE m = (SELECT model FROM ...), and then getvariable('m') in index of the name."
 )
 
 
 @lru_cache(maxsize=16)
 def learners_in(texts: tuple[str, ...]) -> tuple[Learner, ...]:
-    """The fitted learners. Reading checks each model whole, and none holds any SQL."""
+    """The fitted learners. Each model is validated as it is read, and holds no SQL."""
     return tuple(map(from_json, texts))
 
 
 @dataclass(frozen=True)
 class Key:
-    """A column that groups go by."""
+    """A group-by column."""
 
     name: str
     is_text: bool
@@ -51,7 +50,7 @@ class Key:
 
 @dataclass(frozen=True)
 class Models:
-    """One model, or one per group. A group's number is its place in `texts`."""
+    """One model, or one per group. A group's number is its index in `texts`."""
 
     texts: tuple[str, ...]
     table: str | None = None
@@ -64,8 +63,13 @@ class Models:
         """The fitted learners."""
         return learners_in(self.texts)
 
+    @property
+    def features(self) -> dict[str, Feature]:
+        """The models' features by name, for reading a CSV file."""
+        return {feature.name: feature for one in self.learners for feature in one.model_.features}
+
     def guard(self, query: str) -> str:
-        """A query that stops if the caller's table of models is not the one that was read."""
+        """A query that fails if the caller's table of models is not the one that was read."""
         if self.table is None:
             return query
         message = f"{self.table} here is not the committed table of that name. {_AS_A_VALUE}"
@@ -80,17 +84,17 @@ class Models:
             LEFT JOIN {self._groups()} AS groups ON {" AND ".join(same)})"""
 
     def labelled(self, query: str) -> str:
-        """A result with the groups' own columns first, in place of their numbers."""
+        """A result with the groups' own columns first, in index of their numbers."""
         if not self.keys:
             return f"SELECT * EXCLUDE ({GROUP}) FROM ({query})"
-        return f"""SELECT groups.* EXCLUDE ({GROUP}), result.* EXCLUDE ({GROUP}, __duckopt_place)
-            FROM (SELECT *, row_number() OVER () AS __duckopt_place FROM ({query})) AS result
-            JOIN {self._groups()} AS groups USING ({GROUP}) ORDER BY __duckopt_place"""
+        return f"""SELECT groups.* EXCLUDE ({GROUP}), result.* EXCLUDE ({GROUP}, __duckopt_order)
+            FROM (SELECT *, row_number() OVER () AS __duckopt_order FROM ({query})) AS result
+            JOIN {self._groups()} AS groups USING ({GROUP}) ORDER BY __duckopt_order"""
 
     def _groups(self) -> str:
         """The keys stay in the database, in their own types. A hash ties them to the numbers."""
         names = ", ".join(f"models.{quoted(key.name)}" for key in self.keys)
-        numbers = ", ".join(f"({one}::UBIGINT, {place})" for place, one in enumerate(self.hashes))
+        numbers = ", ".join(f"({one}::UBIGINT, {index})" for index, one in enumerate(self.hashes))
         return f"""(SELECT {names}, numbers.{GROUP} FROM {self.table} AS models
             JOIN (VALUES {numbers}) AS numbers(hash, {GROUP})
             ON numbers.hash = {_hash(self.keys)})"""
@@ -104,7 +108,7 @@ def read_models(call: Call, argument: str = MODEL) -> Models:
         return Models((name,))
     with call.cursor() as cursor:
         if not name.lower().endswith(".json"):
-            return _read_table(cursor, str(table_named(name).sql("duckdb")))
+            return _read_table(cursor, table_sql(name))
         files = cursor.execute("SELECT content FROM read_text(?)", [name]).fetchall()
     if len(files) != 1:
         raise DuckoptError(f"The model must be one file, but {name!r} names {len(files)}.")
@@ -122,14 +126,14 @@ def _read_table(cursor: duckdb.DuckDBPyConnection, table: str) -> Models:
         raise DuckoptError(f"{table} has no column {MODEL!r}, so duckopt_train did not make it.")
     keys = _keys(relation, table)
     values = [key.of("models") for key in keys]
-    found = cursor.sql(
+    rows = cursor.sql(
         f"""SELECT CAST(models.{MODEL} AS VARCHAR), {_hash(keys)},
             [{", ".join(f"CAST({value} AS VARCHAR)" for value in values)}]
         FROM {table} AS models {f"ORDER BY {', '.join(values)}" if keys else ""}"""
     ).fetchall()
-    if not found or any(text is None for text, *_ in found):
+    if not rows or any(text is None for text, *_ in rows):
         raise DuckoptError(f"{table} holds no committed model, or a NULL one. {_AS_A_VALUE}")
-    texts, hashes, groups = zip(*found, strict=True)
+    texts, hashes, groups = zip(*rows, strict=True)
     if (most := max(Counter(map(tuple, groups)).values())) > 1:
         where = "for one group" if keys else f"and no column {GROUP_BY!r} that tells them apart"
         raise DuckoptError(f"{table} has {most:,} models {where}.")
@@ -152,5 +156,5 @@ def _keys(relation: duckdb.DuckDBPyRelation, table: str) -> tuple[Key, ...]:
 
 
 def _hash(keys: Sequence[Key]) -> str:
-    values = [key.of("models") for key in keys]
-    return f"hash({', '.join([*values, f'CAST(models.{MODEL} AS VARCHAR)'])})"
+    values = "".join(f"{key.of('models')}, " for key in keys)
+    return f"hash({values}CAST(models.{MODEL} AS VARCHAR))"

@@ -1,4 +1,4 @@
-"""Handing Python exactly the rows that the calling statement sees, once, when it runs.
+"""Passing to Python exactly the rows that the calling statement sees, once, when it runs.
 
 A cursor misses TEMP tables, CTEs and uncommitted rows. So the statement computes a fingerprint of
 its rows. If a cursor finds the same one, the work is pushed down on that cursor's snapshot.
@@ -8,23 +8,22 @@ Otherwise the statement sends the rows themselves, batch by batch.
 import json
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 
+import duckdb
 import msgspec
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
-from duckopt.io.backends.duckdb import threads_of
+from duckopt.io.backends.duckdb import setting
 from duckopt.io.sources import Source, source_on
 from duckopt.io.spool import Spool
 from duckopt.sql_functions.calls import Call
-from duckopt.sql_functions.sources import committed_source, file_of, is_stored_table, source_sql
+from duckopt.sql_functions.results import Columns, rows_sql
+from duckopt.sql_functions.sources import file_of, is_stored_table, source_sql
 from duckopt.sql_functions.thread_affinity import on_calling_thread
 from duckopt.sqlgen.quoting import string
 
-# No UDF hears of a statement that failed or was interrupted, so its rows are dropped by age.
+# A UDF is not told when its statement fails or is interrupted, so such rows expire by age.
 _ABANDONED_SECONDS = 3600
 _FINGERPRINT = (
     "concat_ws(' ', count(*), sum(hash(__duckopt_row)), typeof(any_value(__duckopt_row)))"
@@ -33,24 +32,23 @@ _spools: dict[str, Spool] = {}
 _spools_lock = threading.Lock()
 
 
-def transfer_sql(call: Call, rows: str | None = None) -> str:
-    """A query of one value: what the function's `run` gives for the source, or for `rows`."""
-    job = string(json.dumps(msgspec.to_builtins(call)))
+def result_sql(call: Call, columns: Columns, rows: str | None = None) -> str:
+    """The query for what the function's `run` returns for the source, or for the query `rows`."""
+    job = string(json.dumps(msgspec.to_builtins((call, list(columns)))))
     is_file = rows is None and file_of(call) is not None
     with call.cursor() as cursor:
-        n_threads = threads_of(cursor.sql)
+        n_threads = setting(cursor.sql, "threads")
+    read, finish = f"__duckopt_read({job}, digest)", f"__duckopt_finish({job}, token, n_rows)"
     fingerprint, attempt = "''", "NULL::VARCHAR"
     if is_file or (rows is None and is_stored_table(call)):
-        attempt = on_calling_thread(f"__duckopt_read({job}, mark)", "__duckopt_start", n_threads)
+        attempt = on_calling_thread(read, "__duckopt_start", n_threads)
         if not is_file:
             fingerprint = f"(SELECT {_FINGERPRINT} FROM {source_sql(call)} AS __duckopt_row)"
     rows = "(SELECT 1 LIMIT 0)" if is_file else rows or source_sql(call)
-    finish = on_calling_thread(
-        f"__duckopt_finish({job}, token, n_rows)", "__duckopt_sent", n_threads
-    )
-    # A reply is a JSON list, or else a message after `!`.
-    return f"""WITH
-        __duckopt_start AS MATERIALIZED (SELECT uuid()::VARCHAR AS token, {fingerprint} AS mark),
+    finish = on_calling_thread(finish, "__duckopt_sent", n_threads)
+    # A reply is a JSON list, or else an error message after `!`.
+    reply = f"""WITH
+        __duckopt_start AS MATERIALIZED (SELECT uuid()::VARCHAR AS token, {fingerprint} AS digest),
         __duckopt_attempt AS MATERIALIZED (SELECT token, {attempt} AS reply FROM __duckopt_start),
         __duckopt_open AS MATERIALIZED (
             SELECT token AS __duckopt_token FROM __duckopt_attempt WHERE reply IS NULL
@@ -66,21 +64,23 @@ def transfer_sql(call: Call, rows: str | None = None) -> str:
         )
         SELECT CASE WHEN starts_with(reply, '!') THEN error(reply[2:]) ELSE reply END
         FROM __duckopt_reply"""
+    return rows_sql(f"({reply})", columns)
 
 
-@contextmanager
-def matching_source(call: Call, fingerprint: str) -> Iterator[Source | None]:
-    """The committed rows, if they are the caller's. A file always is."""
-    with committed_source(call) as source:
-        assert source.relate is not None
-        query = f"SELECT {_FINGERPRINT} FROM __duckopt_source AS __duckopt_row"
-        matches = not fingerprint or source.relate(query).fetchall() == [(fingerprint,)]
-        yield source if matches else None
+def committed_source(
+    call: Call, cursor: duckdb.DuckDBPyConnection, fingerprint: str
+) -> Source | None:
+    """The committed rows, if they are those that the caller sees. A file's always are."""
+    if (file := file_of(call)) is not None:
+        return source_on(cursor, file, {}, call.types or {})
+    table = source_sql(call)
+    [(own,)] = cursor.sql(f"SELECT {_FINGERPRINT} FROM {table} AS __duckopt_row").fetchall()
+    return source_on(cursor, cursor.sql(f"FROM {table}"), {}, {}) if own == fingerprint else None
 
 
-def send(spools: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
+def send(tokens: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
     """The UDF that takes a batch of the caller's rows."""
-    batch, key = pa.RecordBatch.from_struct_array(rows.combine_chunks()), spools[0].as_py()
+    batch, key = pa.RecordBatch.from_struct_array(rows.combine_chunks()), tokens[0].as_py()
     with _spools_lock:
         if key not in _spools:
             oldest = time.monotonic() - _ABANDONED_SECONDS
@@ -92,14 +92,12 @@ def send(spools: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
     return pa.repeat(True, len(batch))
 
 
-@contextmanager
-def sent_source(call: Call, key: str, n_rows: int) -> Iterator[Source]:
-    """The rows that a statement has sent, under the limits of its database."""
+def sent_source(cursor: duckdb.DuckDBPyConnection, key: str, n_rows: int) -> Source:
+    """The rows that a statement has sent."""
     with _spools_lock:
         spool = _spools.pop(key, None)
     if not n_rows:
         raise DuckoptError("The data is empty: it has no rows.")
     if spool is None or len(table := spool.table()) != n_rows:
         raise DuckoptError("The source gave no rows for an hour, so its first ones were dropped.")
-    with call.cursor() as cursor:
-        yield replace(source_on(cursor, table, {}, {}), threads=threads_of(cursor.sql))
+    return source_on(cursor, table, {}, {})

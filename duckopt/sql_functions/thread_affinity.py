@@ -1,15 +1,15 @@
-"""Getting a long UDF to run on the thread that made the call, and not on one of DuckDB's workers.
+"""Running a long UDF on the thread that made the call, and not on one of DuckDB's workers.
 
-A worker that sits in the UDF is lost to the queries that the UDF runs, and never hears Ctrl-C.
+A worker blocked in the UDF cannot serve the queries that the UDF runs, and never gets Ctrl-C.
 DuckDB gives a task to whichever thread is free, so the query offers as many tasks as there are
-threads. The workers hold on to theirs for a moment, which leaves one for the caller.
+threads. The workers wait in theirs for a moment, which leaves one for the caller.
 """
 
 import threading
 from functools import lru_cache
 
 # After this, a worker does the work itself: the caller is busy, or is not the thread that bound.
-_PATIENCE_SECONDS = 0.25
+_WORKER_WAIT_SECONDS = 0.25
 _MAX_TASKS = 128
 _lock = threading.Lock()
 
@@ -28,7 +28,7 @@ def claim(token: str, caller: int) -> bool:
     with _lock:
         claimed = _event(token)
     if threading.get_ident() != caller:
-        claimed.wait(_PATIENCE_SECONDS)
+        claimed.wait(_WORKER_WAIT_SECONDS)
     with _lock:
         is_first = not claimed.is_set()
         claimed.set()

@@ -8,6 +8,7 @@ import json
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any
@@ -17,11 +18,11 @@ import msgspec
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
-from duckopt.io.backends.duckdb import plain_errors
+from duckopt.io.backends.duckdb import plain_errors, setting
 from duckopt.io.sources import Source
 from duckopt.sql_functions import ensembles, functions, row_transfer, thread_affinity
-from duckopt.sql_functions.calls import Call
-from duckopt.sql_functions.table_function import TableFunction
+from duckopt.sql_functions.calls import Call, TableFunction
+from duckopt.sql_functions.results import encode_rows
 from duckopt.sqlgen.quoting import string
 
 
@@ -43,7 +44,7 @@ def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
             ("__duckopt_claim", _claim, "BOOLEAN", True),
             ("__duckopt_read", _read, "VARCHAR", True),
             ("__duckopt_send", row_transfer.send, "BOOLEAN", True),
-            ("__duckopt_walk", ensembles.walk, "DOUBLE[]", False),
+            ("__duckopt_traverse", ensembles.traverse, "DOUBLE[]", False),
             ("__duckopt_finish", _finish, "VARCHAR", True),
         ):
             with suppress(duckdb.CatalogException):
@@ -55,7 +56,7 @@ def _claim(tokens: pa.ChunkedArray, callers: pa.ChunkedArray) -> pa.Array:
     return pa.array(map(thread_affinity.claim, tokens.to_pylist(), callers.to_pylist()), pa.bool_())
 
 
-def _scalar(refuse: Callable[[str], str]) -> Callable[[Callable[..., str | None]], Any]:
+def _scalar(on_error: Callable[[str], str]) -> Callable[[Callable[..., str | None]], Any]:
     """Make a UDF of a function of one row. SQL raises its errors, with no Python trace in them."""
 
     def decorate(function: Callable[..., str | None]) -> Any:
@@ -64,7 +65,7 @@ def _scalar(refuse: Callable[[str], str]) -> Callable[[Callable[..., str | None]
                 with plain_errors():
                     return function(*values)
             except DuckoptError as error:
-                return refuse(str(error).replace("\0", "\\0"))
+                return on_error(str(error).replace("\0", "\\0"))
 
         @wraps(function)
         def udf(*columns: pa.ChunkedArray) -> pa.Array:
@@ -83,19 +84,21 @@ def _plan(name: str, connection: str, search_path: str, arguments: str) -> str:
 
 @_scalar("!{}".format)
 def _read(job: str, fingerprint: str) -> str | None:
-    call = msgspec.convert(json.loads(job), Call)
-    with row_transfer.matching_source(call, fingerprint) as source:
-        return None if source is None else _run(call, source)
+    return _run(job, lambda call, cursor: row_transfer.committed_source(call, cursor, fingerprint))
 
 
 @_scalar("!{}".format)
-def _finish(job: str, spool: str, n_rows: int) -> str:
-    call = msgspec.convert(json.loads(job), Call)
-    with row_transfer.sent_source(call, spool, n_rows) as source:
-        return _run(call, source)
+def _finish(job: str, token: str, n_rows: int) -> str | None:
+    return _run(job, lambda _, cursor: row_transfer.sent_source(cursor, token, n_rows))
 
 
-def _run(call: Call, source: Source) -> str:
+def _run(job: str, read: Callable[[Call, duckdb.DuckDBPyConnection], Source | None]) -> str | None:
+    """Run a function on a cursor of the caller's database, and so within that one's limits."""
+    call, columns = msgspec.convert(json.loads(job), tuple[Call, list[str]])
     run = table_functions()[call.function].run
     assert run is not None
-    return run(call, source)
+    with call.cursor() as cursor:
+        if (source := read(call, cursor)) is None:
+            return None
+        source = replace(source, threads=setting(cursor.sql, "threads"))
+        return encode_rows(run(call, source), columns)

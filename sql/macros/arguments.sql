@@ -16,7 +16,7 @@
 
 {#
   The options of duckopt_train in a model's meta. Other tools keep their own keys there, so an
-  unknown key is an error only if it looks like a slip, or if it stands under meta.duckopt.
+  unknown key is an error only if it looks like a typo, or if it stands under meta.duckopt.
 #}
 {% macro training_options(meta) %}
   {% set known = run_query(

@@ -17,11 +17,17 @@
     )
   {% endcall %}
   {% set fingerprint = duckopt.fingerprint('__duckopt_training', options) %}
+  {% set is_model = 'fingerprint' in duckopt.columns_of(existing) | map('first') %}
+  {% set current = existing if is_model and not should_full_refresh() else none %}
+  {% set is_same = "select 1 from " ~ current ~ " where fingerprint = '" ~ fingerprint ~ "'" %}
 
-  {% if not should_full_refresh() and duckopt.was_trained_on(existing, fingerprint) %}
+  {% if current is not none and run_query(is_same).rows %}
     {% do store_raw_result('main', message='REUSED', code='REUSED', rows_affected=0) %}
   {% else %}
-    {% do duckopt.retrain(target_relation, existing, versions, options, fingerprint) %}
+    {% if existing is not none and not existing.is_table %}
+      {% do adapter.drop_relation(existing) %}
+    {% endif %}
+    {% do duckopt.retrain(target_relation, current, versions, options, fingerprint) %}
     {% do store_raw_result('main', message='TRAINED', code='TRAINED', rows_affected=1) %}
   {% endif %}
   {% do run_query('drop table __duckopt_training') %}
@@ -35,7 +41,7 @@
   {{ return({'relations': [target_relation, versions]}) }}
 {% endmaterialization %}
 
-{# Of the options, and of the columns and rows in any order of rows. #}
+{# A hash of the options, columns and rows that does not depend on the order of the rows. #}
 {% macro fingerprint(table, options) %}
   {% set query %}
     select md5(concat_ws(' ',
@@ -47,36 +53,17 @@
   {{ return(run_query(query).rows[0][0]) }}
 {% endmacro %}
 
-{% macro was_trained_on(relation, fingerprint) %}
-  {% if not duckopt.is_model(relation) %}
-    {{ return(false) }}
-  {% endif %}
-  {% set query = "select count(*) from " ~ relation ~ " where fingerprint = '" ~ fingerprint ~ "'" %}
-  {{ return(run_query(query).rows[0][0] > 0) }}
-{% endmacro %}
-
-{% macro is_model(relation) %}
-  {{ return('fingerprint' in duckopt.columns_of(relation) | map('first')) }}
-{% endmacro %}
-
+{# A relation's column names and types. It has none if it does not exist. #}
 {% macro columns_of(relation) %}
-  {% set columns = [] %}
-  {% for row in ([] if relation is none else run_query('describe ' ~ relation).rows) %}
-    {% do columns.append((row[0], row[1])) %}
-  {% endfor %}
-  {{ return(columns) }}
+  {% set rows = run_query('describe ' ~ relation).rows if relation is not none else [] %}
+  {{ return(zip(rows | map('first'), rows | map(attribute=1)) | list) }}
 {% endmacro %}
 
-{% macro retrain(target_relation, existing, versions, options, fingerprint) %}
+{% macro retrain(target_relation, current, versions, options, fingerprint) %}
   {% set history = duckopt.columns_of(load_cached_relation(versions)) %}
   {% set arguments = dict({'metrics': true}, **options) %}
-  {% if arguments.get('warm_start') is boolean and arguments.pop('warm_start') %}
-    {% if duckopt.is_model(existing) and not should_full_refresh() %}
-      {% do arguments.update(warm_start=existing.render()) %}
-    {% endif %}
-  {% endif %}
-  {% if existing is not none and not existing.is_table %}
-    {% do adapter.drop_relation(existing) %}
+  {% if arguments.get('warm_start') is boolean and arguments.pop('warm_start') and current %}
+    {% do arguments.update(warm_start=current.render()) %}
   {% endif %}
 
   {% call statement('train') %}
@@ -89,7 +76,7 @@
     from duckopt_train('__duckopt_training'{{ duckopt.named_arguments(arguments) }})
   {% endcall %}
 
-  {% call statement('keep') %}
+  {% call statement('versions') %}
     {% if history == duckopt.columns_of(target_relation) %}
       insert into {{ versions }} from {{ target_relation }}
     {% else %}

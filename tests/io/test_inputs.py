@@ -113,7 +113,7 @@ def test_identifiers_are_left_out_unless_they_are_asked_for():
     assert len(classifier(max_depth=1).fit(frame[:99], "y").feature_names_in_) == 4
 
 
-def test_a_fit_is_a_guest_in_an_open_transaction(con, penguins):
+def test_a_fit_leaves_an_open_transaction_as_it_was(con, penguins):
     con.from_arrow(penguins).create("t")
     con.execute("BEGIN; DELETE FROM t WHERE species = 'Gentoo'")
     before = state_of(con)

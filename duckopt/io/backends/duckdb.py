@@ -6,21 +6,23 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import duckdb
 import ibis
-from ibis.backends.sql.datatypes import DuckDBType
 
 from duckopt.errors import DuckoptError
+from duckopt.sqlgen.ibis_backends import ibis_type
+
+Relate = Callable[[str], duckdb.DuckDBPyRelation]
 
 BATCH_ROWS = 2**16
 
 
 @contextmanager
 def private_cursor() -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection to duckopt's own database. What it creates as TEMP ends with it."""
+    """A connection to duckopt's own database. Its TEMP objects end with it."""
     with _private_database(os.getpid()).cursor() as cursor:
         # DuckDB tracks a query's progress, for duckopt's own bar to show.
         cursor.execute(
@@ -43,7 +45,7 @@ def _private_database(process: int) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def snapshot(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> Iterator[None]:
+def snapshot(relate: Relate) -> Iterator[None]:
     """Run the block's queries in one transaction: the user's, if one is open."""
     # A BEGIN inside the user's transaction would abort it, so compare two statements' ids.
     first, second = (relate("SELECT txid_current()").fetchall() for _ in range(2))
@@ -57,9 +59,9 @@ def snapshot(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> Iterator[None]
         relate("ROLLBACK")
 
 
-def threads_of(relate: Callable[[str], duckdb.DuckDBPyRelation]) -> int:
-    """How many threads a connection may use."""
-    return int(relate("SELECT current_setting('threads')").fetchall()[0][0])
+def setting(relate: Relate, name: str) -> Any:
+    """The value of one of a connection's settings."""
+    return relate(f"SELECT current_setting('{name}')").fetchall()[0][0]
 
 
 @contextmanager
@@ -79,7 +81,7 @@ def plain_errors() -> Iterator[None]:
 def unbound_table(relation: duckdb.DuckDBPyRelation, name: str) -> Any:
     """An Ibis table with a relation's columns."""
     check_names(relation.columns)
-    types = map(_ibis_type, map(str, relation.types))
+    types = map(ibis_type, map(str, relation.types))
     return ibis.table(dict(zip(relation.columns, types, strict=True)), name=name)
 
 
@@ -91,8 +93,3 @@ def check_names(names: list[str]) -> None:
             reason = f"two columns named {name!r}, case aside" if name else "a column with no name"
             raise DuckoptError(f"The data has {reason}.")
         seen.add(name.encode().lower())
-
-
-@lru_cache(maxsize=256)
-def _ibis_type(name: str) -> Any:
-    return ibis.dtype("null") if name == '"NULL"' else DuckDBType.from_string(name)

@@ -1,4 +1,4 @@
-"""Signs that the values of a CSV file were misread, each with the option that puts it right."""
+"""Signs that the values of a CSV file were misread, each with the option that fixes it."""
 
 import re
 import warnings
@@ -13,14 +13,15 @@ from duckopt.model.spellings import MISSING, NUMBER, warn_of_twins
 from duckopt.sqlgen.quoting import quoted, string
 
 # A text column counts as numbers or dates from this share of its distinct values on.
-_MOSTLY = 0.8
+_MIN_TYPED_SHARE = 0.8
 # Fewer distinct amounts with a unit may well be levels, such as doses.
-_MANY = 20
+_MIN_AMOUNTS = 20
 _MOST_COMPARED = 1000
 
-# These are read by Python and by DuckDB.
+# Both Python and DuckDB run these patterns.
 _GROUPED = "[-+]?(\\d+,\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+([.,]\\d+)?)"
 _WITH_UNIT = r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[%$€£]| [A-Za-z°/]{1,6}|[ckm]?[gml])"
+_CODE = r"0\d+|\+\d+|\d{19,}"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|{_MONTH})[-/. ](\d\d){{1,2}}"
@@ -29,14 +30,14 @@ _DATE = (
 _AS_TEXT = "If the column really is text, name it in the CSV option text."
 
 
-def first(rows: Relation, name: str, condition: str) -> str | None:
+def least(rows: Relation, name: str, condition: str) -> str | None:
     """As text, the least of a column's values that meet a condition on `value`."""
     values = rows.project(f"{quoted(name)} AS value")
-    [(found,)] = values.filter(condition).aggregate("min(value)::VARCHAR").fetchall()
-    return None if found is None else str(found)
+    [(text,)] = values.filter(condition).aggregate("min(value)::VARCHAR").fetchall()
+    return None if text is None else str(text)
 
 
-def _is_not_a(kind: str) -> str:
+def _is_invalid(kind: str) -> str:
     """The condition that a text `value` is not of a type. DuckDB alone would accept too much."""
     shapes = {"BIGINT": r"-?\d+", "DOUBLE": f"{NUMBER}|(?i:nan)", "BOOLEAN": ".*"}
     shape = shapes.get("DOUBLE" if kind == "FLOAT" else kind, r"\d{4}-\d\d-\d\d.*")
@@ -46,71 +47,71 @@ def _is_not_a(kind: str) -> str:
 
 def plain_type(rows: Relation, name: str) -> str | None:
     """The type of a text column that holds nothing but plain numbers or ISO dates."""
-    # One value settles it for nearly all text, so most columns are not read.
+    # One value rules out nearly all text, so most columns are not read.
     probe = rows.project(quoted(name)).filter(f"{quoted(name)} IS NOT NULL").limit(1)
-    if not first(probe, name, "try_cast(value AS DOUBLE) IS NOT NULL OR value LIKE '____-__-__%'"):
+    if not least(probe, name, "try_cast(value AS DOUBLE) IS NOT NULL OR value LIKE '____-__-__%'"):
         return None
-    if first(rows, name, _matches(r"0\d+|\+\d+|\d{19,}")):
+    if least(rows, name, _matches(_CODE)):
         return None
     kinds = ("BIGINT", "DOUBLE", "DATE")
-    return next((kind for kind in kinds if first(rows, name, _is_not_a(kind)) is None), None)
+    return next((kind for kind in kinds if least(rows, name, _is_invalid(kind)) is None), None)
 
 
 def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
-    """Refuse a text column that is really numbers or dates, and warn of doubtful levels."""
+    """Refuse a text column that is really numbers or dates, and warn of suspicious levels."""
     shapes = {
         "number": _matches(NUMBER),
         "grouped": f"{_matches(_GROUPED)} AND NOT {_matches(NUMBER)}",
         "unit": _matches(_WITH_UNIT),
         "date": _matches(_DATE),
         "missing": _matches(MISSING),
-        "code": _matches(r"0\d+|\+\d+|\d{19,}"),
-        "stray": f"NOT {_matches(NUMBER)} AND NOT {_matches(_GROUPED)}",
+        "code": _matches(_CODE),
+        "invalid": f"NOT {_matches(NUMBER)} AND NOT {_matches(_GROUPED)}",
         "any": "true",
     }
     levels = rows.project(f"{quoted(name)} AS value").filter("value IS NOT NULL").distinct()
     metrics = [f"count(*) FILTER ({is_}), min(value) FILTER ({is_})" for is_ in shapes.values()]
-    [found] = levels.aggregate(", ".join(metrics)).fetchall()
-    count, example = (dict(zip(shapes, found[start::2], strict=True)) for start in (0, 1))
-    enough = max(_MOSTLY * (count["any"] - count["missing"]), 1)
+    [row] = levels.aggregate(", ".join(metrics)).fetchall()
+    count, example = (dict(zip(shapes, row[start::2], strict=True)) for start in (0, 1))
+    enough = max(_MIN_TYPED_SHARE * (count["any"] - count["missing"]), 1)
     if count["grouped"] and count["grouped"] + count["number"] >= enough:
-        raise _misread(name, example["stray"] or example["grouped"], "numbers", _AS_TEXT)
+        raise _misread(name, example["invalid"] or example["grouped"], "numbers", _AS_TEXT)
     if count["date"] >= enough:
         raise _misread(name, example["missing"] or example["date"], "dates", _AS_TEXT)
-    if count["unit"] >= max(enough, _MANY):
+    if count["unit"] >= max(enough, _MIN_AMOUNTS):
         raise _misread(name, example["unit"], "numbers", _AS_TEXT)
-    if count["number"] >= enough and count["stray"] and not count["code"]:
-        raise _misread(name, example["stray"], "numbers", _AS_TEXT)
+    if count["number"] >= enough and count["invalid"] and not count["code"]:
+        raise _misread(name, example["invalid"], "numbers", _AS_TEXT)
     if count["missing"] and "nullstr" not in options:
         warnings.warn(
             f"Column {name!r} has the level {example['missing']!r}. "
             "If that means missing, name it in the CSV option nullstr.",
             stacklevel=2,
         )
-    warn_of_twins(name, some_levels(rows, name))
+    warn_of_twins(name, sample_levels(rows, name))
 
 
-def some_levels(rows: Relation, name: str) -> list[str]:
+def sample_levels(rows: Relation, name: str) -> list[str]:
     """A text column's distinct values, up to a limit."""
     levels = rows.project(quoted(name)).distinct().limit(_MOST_COMPARED).fetchall()
     return [level for (level,) in levels if level is not None]
 
 
-def check_points(texts: Relation, name: str) -> None:
+def check_decimal_points(texts: Relation, name: str) -> None:
     """Refuse numbers such as 3.750 between semicolons, where a point may separate thousands."""
     thousands = _matches(r" ?-?[1-9]\d{0,2}\.\d{3}")
-    example = first(texts, name, thousands)
-    if example and not first(texts, name, f"contains(value, '.') AND NOT {thousands}"):
+    example = least(texts, name, thousands)
+    if example and not least(texts, name, f"contains(value, '.') AND NOT {thousands}"):
         raise DuckoptError(
             f"In column {name!r}, the point in {example!r} could separate decimals or thousands. "
             "Set the CSV option decimal_separator, and thousands if it applies."
         )
 
 
-def check_groups(texts: Relation, name: str, separator: str) -> None:
+def check_thousands(texts: Relation, name: str, separator: str) -> None:
     """Refuse numbers such as 1,25 if that separator is said to stand between thousands."""
     odd = _matches(rf".*{re.escape(separator)}(\d{{0,2}}|\d{{4,}})(\D.*)?")
-    if separator.strip() and (example := first(texts, name, odd)):
+    if separator.strip() and (example := least(texts, name, odd)):
         raise DuckoptError(
             f"In column {name!r}, the {separator!r} in {example!r} separates no thousands. "
             "Set the CSV option decimal_separator in the place of thousands."
@@ -119,7 +120,7 @@ def check_groups(texts: Relation, name: str, separator: str) -> None:
 
 def check_years(rows: Relation, name: str, pattern: str) -> None:
     """Refuse dates whose two digits were read as a whole year."""
-    if "%Y" in pattern and first(rows, name, "true") and not first(rows, name, "year(value) > 99"):
+    if "%Y" in pattern and least(rows, name, "true") and not least(rows, name, "year(value) > 99"):
         raise DuckoptError(
             f"The years in column {name!r} have two digits. Write %y for %Y in {pattern}."
         )
@@ -131,12 +132,15 @@ def check_type(
     """Refuse text that is not of a feature's type."""
     if pattern := options.get(f"{kind.lower()}format"):
         unfit = f"try_strptime(value, {string(pattern)}) IS NULL"
-        if stray := first(rows, name, f"{unfit} AND {_is_not_a(kind)}"):
-            raise wrong_type(name, stray, wanted)
-    # One stray value keeps a whole column of decimal commas from being read, so it comes first.
-    for condition in (f"{_is_not_a(kind)} AND NOT {_matches(_GROUPED)}", _is_not_a(kind)):
-        if stray := first(rows, name, condition):
-            raise wrong_type(name, stray, wanted)
+        if invalid := least(rows, name, f"{unfit} AND {_is_invalid(kind)}"):
+            raise wrong_type(name, invalid, wanted)
+    # One invalid value keeps a whole column of decimal commas from being read, so it comes first.
+    for condition in (
+        f"{_is_invalid(kind)} AND NOT {_matches(_GROUPED)}",
+        _is_invalid(kind),
+    ):
+        if invalid := least(rows, name, condition):
+            raise wrong_type(name, invalid, wanted)
 
 
 def wrong_type(name: str, value: str, wanted: FeatureType) -> DuckoptError:

@@ -8,7 +8,7 @@ import duckdb
 from duckdb import DuckDBPyRelation as Relation
 
 from duckopt.errors import DuckoptError
-from duckopt.io.csv.checks import first
+from duckopt.io.csv.checks import least
 from duckopt.io.csv.options import CsvFile
 from duckopt.sqlgen.quoting import quoted, string
 
@@ -16,19 +16,16 @@ from duckopt.sqlgen.quoting import quoted, string
 _FEW_ROWS = 10
 # DuckDB's name for a column that the header leaves blank.
 _UNNAMED = re.compile(r"column\d+|C\d+")
+_READER_ERRORS = (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.BinderException)
 _TOTAL = r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b.{0,20}"
 
 
 @contextmanager
 def reader_errors(path: str) -> Iterator[None]:
-    """Put what the reader refuses in terms of the options at hand."""
+    """Restate the errors of DuckDB's reader in terms of duckopt's CSV options."""
     try:
         yield
-    except (
-        duckdb.InvalidInputException,
-        duckdb.ConversionException,
-        duckdb.BinderException,
-    ) as error:
+    except _READER_ERRORS as error:
         raise DuckoptError(f"Cannot read {path}. {_advice(str(error))}") from None
 
 
@@ -52,9 +49,9 @@ def _advice(error: str) -> str:
     )
 
 
-def is_filler(rows: Relation, name: str) -> bool:
+def is_blank_column(rows: Relation, name: str) -> bool:
     """Whether a column has no name and no values, as a separator at each line's end gives."""
-    return bool(_UNNAMED.fullmatch(name)) and first(rows, name, "true") is None
+    return bool(_UNNAMED.fullmatch(name)) and least(rows, name, "true") is None
 
 
 def check_layout(rows: Relation, file: CsvFile) -> None:
@@ -70,7 +67,7 @@ def check_layout(rows: Relation, file: CsvFile) -> None:
         )
     unnamed = [n for n in names[1:] if n.startswith("column") and _UNNAMED.fullmatch(n)]
     is_text = all(str(kind) == "VARCHAR" for kind in rows.types)
-    if is_text and "skip" not in options and not all(is_filler(rows, n) for n in unnamed):
+    if is_text and "skip" not in options and not all(is_blank_column(rows, n) for n in unnamed):
         raise DuckoptError(
             f"The first line of {file.path}, which starts with {names[0]!r}, does not name every "
             "column. Set the CSV option skip to the number of lines above the header."
@@ -89,8 +86,8 @@ def _check_single_column(rows: Relation, file: CsvFile) -> None:
     for separator in ",;\t":
         fields = f"len(string_split(value, {string(separator)}))"
         expected = name.count(separator) + 1
-        line = first(rows, name, f"{fields} <> {expected}")
-        if line is not None and (expected > 1 or first(rows, name, f"{fields} > 2")):
+        line = least(rows, name, f"{fields} <> {expected}")
+        if line is not None and (expected > 1 or least(rows, name, f"{fields} > 2")):
             raise DuckoptError(
                 f"In {file.path}, the lines {name[:60]!r} and {line[:60]!r} differ in their "
                 "numbers of fields. Set the CSV option skip for lines above the header, footer for "
@@ -103,10 +100,8 @@ def _check_last_row(rows: Relation, last: dict[str, str | None], file: CsvFile) 
     if not filled:
         return
     name, value = filled[0]
-    is_note = (
-        len(filled) == 1 and len(last) > 2 and name == rows.columns[0] and " " in value.strip()
-    )
-    if is_note or re.fullmatch(_TOTAL, value.strip()):
+    is_alone = len(filled) == 1 and len(last) > 2 and name == rows.columns[0]
+    if (is_alone and " " in value.strip()) or re.fullmatch(_TOTAL, value.strip()):
         equal = rows.filter(f"{quoted(name)}::VARCHAR = {string(value)}")
         if len(equal) == 1:
             raise _footer(file, f"starts with {value!r}")
@@ -116,11 +111,11 @@ def _check_sums(rows: Relation, last: dict[str, str | None], file: CsvFile) -> N
     """Refuse a last row in which most numbers are the sums of those above."""
     kinds = dict(zip(rows.columns, map(str, rows.types), strict=True))
     numbers = {n: float(v) for n, v in last.items() if v and kinds[n] in ("BIGINT", "DOUBLE")}
-    figures = [f"[sum({c}::DOUBLE), count_if({c} <> 0)]" for c in map(quoted, numbers)]
-    found = rows.aggregate(", ".join(figures)).fetchall()[0] if figures else ()
+    metrics = [f"[sum({c}::DOUBLE), count_if({c} <> 0)]" for c in map(quoted, numbers)]
+    totals = rows.aggregate(", ".join(metrics)).fetchall()[0] if metrics else ()
     sums = [
         name
-        for (name, value), (total, count) in zip(numbers.items(), found, strict=True)
+        for (name, value), (total, count) in zip(numbers.items(), totals, strict=True)
         if count > _FEW_ROWS / 2 and value and abs(total / value - 2) < 1e-6
     ]
     if sums and 2 * len(sums) >= len(numbers):

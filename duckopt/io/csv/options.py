@@ -8,11 +8,11 @@ from duckopt.files import PathLike
 
 
 class CsvOption(NamedTuple):
-    """One that `is_duckdbs` goes to DuckDB's `read_csv` under the same name."""
+    """One that `is_native` goes to DuckDB's `read_csv` under the same name."""
 
     type: type
     doc: str
-    is_duckdbs: bool = True
+    is_native: bool = True
 
 
 CSV_OPTIONS = {

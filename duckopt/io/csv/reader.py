@@ -1,4 +1,4 @@
-"""A CSV file through DuckDB's reader, which finds the dialect and types, and then our checks."""
+"""Reading a CSV file with DuckDB, which detects the dialect and types, and checking the result."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import duckdb
+from duckdb import DuckDBPyRelation as Relation
 
 from duckopt.errors import DuckoptError, unknown
-from duckopt.io.csv import checks as csv_checks
-from duckopt.io.csv import layout as csv_layout
+from duckopt.io.csv import checks, layout
 from duckopt.io.csv.options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, find_column
 from duckopt.model.spellings import warn_of_respelling
@@ -29,6 +29,7 @@ _SQL_TYPES: dict[FeatureType, str] = {
 }
 _TABLE = "__duckopt_csv"
 _HEAD_ROWS = 2000
+_Check = Callable[[Relation, str], None]
 
 
 class CsvReader:
@@ -41,39 +42,39 @@ class CsvReader:
         header, delimiter, self._formats = self._read_header()
         known = {find_column(header, name) or "": feature for name, feature in types.items()}
         self._features = {name: feature.type for name, feature in known.items()}
-        self._others = [name for name in header if types and name not in self._features]
-        self._verbatim = set(self._others if isinstance(file, VerbatimCsvFile) else ())
+        self._unused = [name for name in header if types and name not in self._features]
+        self._verbatim = set(self._unused if isinstance(file, VerbatimCsvFile) else ())
         self._text = {name for name in header if self._features.get(name) == "text"}
         self._text |= self._verbatim | set(_columns_named(header, self._options.get("text", ())))
         self._padded: dict[str, str] = {}
         reader, rows = self._load()
-        if lossy := {name for name in self._others if self._is_lossy(rows, name)}:
+        if lossy := {name for name in self._unused if self._is_lossy(rows, name)}:
             self._text |= lossy
             reader, rows = self._load()
-        csv_layout.check_layout(rows, file)
-        kept = [name for name in rows.columns if not csv_layout.is_filler(rows, name)]
+        layout.check_layout(rows, file)
+        kept = [name for name in rows.columns if not layout.is_blank_column(rows, name)]
         columns = ", ".join(f"{self._column(rows, name)} AS {quoted(name)}" for name in kept)
         self.query = f"SELECT {columns} FROM ({reader})"
         self.rows = rows.project(columns)
         if delimiter == ";" and "decimal_separator" not in self._options:
-            self._check_texts(rows, ("DOUBLE",), csv_checks.check_points)
+            self._check_raw_text(rows, ("DOUBLE",), checks.check_decimal_points)
         if "thousands" in self._options:
-            check = partial(csv_checks.check_groups, separator=self._options["thousands"])
-            self._check_texts(rows, ("BIGINT", "DOUBLE"), check)
+            check = partial(checks.check_thousands, separator=self._options["thousands"])
+            self._check_raw_text(rows, ("BIGINT", "DOUBLE"), check)
         self._warn_of_spaces(self._features)
         for name in header:
             if self._features.get(name) == "text":
-                warn_of_respelling(known[name], csv_checks.some_levels(self.rows, name))
+                warn_of_respelling(known[name], checks.sample_levels(self.rows, name))
 
     def check_text(self, columns: list[str]) -> None:
         """Raise if one of these text columns is really numbers or dates."""
         for name in columns:
             if name not in self._text:
-                csv_checks.check_levels(self.rows, name, self._options)
+                checks.check_levels(self.rows, name, self._options)
         self._warn_of_spaces(columns)
 
     def _call(self, function: str, path: str, **more: Any) -> str:
-        given = {k: value for k, value in self._options.items() if CSV_OPTIONS[k].is_duckdbs}
+        given = {k: value for k, value in self._options.items() if CSV_OPTIONS[k].is_native}
         options = {"header": True, "comment": "", "auto_type_candidates": _DETECTED} | given | more
         # A space may follow each separator.
         pads = [""] if given.get("delim") == " " else ["", " "]
@@ -89,19 +90,19 @@ class CsvReader:
         [(first,)] = self._cursor.sql(f"SELECT min(file) FROM glob({string(path)})").fetchall()
         if first is None:
             raise DuckoptError(f"Cannot read {path}: there is no such file.")
-        found = self._call("sniff_csv", first)
-        query = f"SELECT Columns, Delimiter, DateFormat, TimestampFormat FROM {found}"
-        with csv_layout.reader_errors(path):
+        call = self._call("sniff_csv", first)
+        query = f"SELECT Columns, Delimiter, DateFormat, TimestampFormat FROM {call}"
+        with layout.reader_errors(path):
             [(columns, delimiter, dates, times)] = self._cursor.sql(query).fetchall()
         formats = {"DATE": dates, "TIMESTAMP": times}
         return [column["name"] for column in columns], delimiter, formats
 
-    def _load(self) -> tuple[str, duckdb.DuckDBPyRelation]:
-        """The query for the rows but blank ones and the footer, and those rows."""
+    def _load(self) -> tuple[str, Relation]:
+        """The query for the rows, without blank ones and the footer, and its stored result."""
         fixed = {"types": dict.fromkeys(sorted(self._text), "VARCHAR")} if self._text else {}
         call = self._call("read_csv", self._file.path, sample_size=-1, **fixed)
         query = f"FROM {call}"
-        with csv_layout.reader_errors(self._file.path):
+        with layout.reader_errors(self._file.path):
             self._cursor.execute(f"CREATE OR REPLACE TEMP TABLE {_TABLE} AS {query}").fetchall()
         rows = self._cursor.table(_TABLE)
         is_filled = " OR ".join(f"{quoted(name)} IS NOT NULL" for name in rows.columns)
@@ -112,9 +113,7 @@ class CsvReader:
             return f"{query} LIMIT {size}", rows.limit(size)
         return query, rows
 
-    def _check_texts(
-        self, rows: duckdb.DuckDBPyRelation, kinds: tuple[str, ...], check: Callable[..., None]
-    ) -> None:
+    def _check_raw_text(self, rows: Relation, kinds: Iterable[str], check: _Check) -> None:
         """Check how the first values of the columns of some types were written."""
         if names := [name for name in rows.columns if _type_of(rows, name) in kinds]:
             call = self._call("read_csv", self._file.path, all_varchar=True)
@@ -122,26 +121,26 @@ class CsvReader:
             for name in names:
                 check(self._cursor.from_arrow(head), name)
 
-    def _is_lossy(self, rows: duckdb.DuckDBPyRelation, name: str) -> bool:
+    def _is_lossy(self, rows: Relation, name: str) -> bool:
         """Whether a column that scoring only passes on would change by being given a type."""
         if _type_of(rows, name) == "DOUBLE":
-            return bool(csv_checks.first(rows, name, "isfinite(value) AND abs(value) >= 2 ** 53"))
+            return bool(checks.least(rows, name, "isfinite(value) AND abs(value) >= 2 ** 53"))
         return self._ambiguous_format(rows, name) is not None
 
-    def _ambiguous_format(self, rows: duckdb.DuckDBPyRelation, name: str) -> str | None:
+    def _ambiguous_format(self, rows: Relation, name: str) -> str | None:
         """The format that DuckDB guessed for a column's dates, if another would fit as well."""
         kind = _type_of(rows, name)
         guess = self._formats.get(kind)
         if guess is None or f"{kind.lower()}format" in self._options or guess.startswith("%Y"):
             return None
-        return None if "%Y" in guess and csv_checks.first(rows, name, "day(value) > 12") else guess
+        return None if "%Y" in guess and checks.least(rows, name, "day(value) > 12") else guess
 
-    def _column(self, rows: duckdb.DuckDBPyRelation, name: str) -> str:
+    def _column(self, rows: Relation, name: str) -> str:
         """A column's values: in the feature's type if a model reads it."""
         column, kind, wanted = quoted(name), _type_of(rows, name), self._features.get(name)
         if guess := self._ambiguous_format(rows, name):
-            raise csv_checks.ambiguous_dates(name, kind, guess)
-        csv_checks.check_years(rows, name, self._options.get(f"{kind.lower()}format", ""))
+            raise checks.ambiguous_dates(name, kind, guess)
+        checks.check_years(rows, name, self._options.get(f"{kind.lower()}format", ""))
         if name in self._verbatim:
             return column
         if kind == "VARCHAR":
@@ -150,15 +149,13 @@ class CsvReader:
             return column
         family = TIMES if kind.startswith(("DATE", "TIME")) else (*NUMBERS, "boolean")
         if wanted not in family:
-            raise csv_checks.wrong_type(name, str(csv_checks.first(rows, name, "true")), wanted)
+            raise checks.wrong_type(name, str(checks.least(rows, name, "true")), wanted)
         return f"CAST({column} AS {_SQL_TYPES[wanted]})"
 
-    def _text_column(self, rows: duckdb.DuckDBPyRelation, name: str) -> str:
+    def _text_column(self, rows: Relation, name: str) -> str:
         column, wanted = quoted(name), self._features.get(name)
-        is_trimmed = self._options.get("trim", True)
-        if is_trimmed and (
-            odd := csv_checks.first(rows, name, "value <> nfc_normalize(trim(value))")
-        ):
+        is_changed = "value <> nfc_normalize(trim(value))"
+        if self._options.get("trim", True) and (odd := checks.least(rows, name, is_changed)):
             column = f"nullif(nfc_normalize(trim({column})), '')"
             self._padded |= {name: odd} if odd != odd.strip() else {}
         if name in self._text:
@@ -166,10 +163,10 @@ class CsvReader:
         values = rows.project(f"{column} AS {quoted(name)}")
         if wanted is None:
             # A footer, an infinity or a cell of spaces makes DuckDB read a column as text.
-            kind = csv_checks.plain_type(values, name)
+            kind = checks.plain_type(values, name)
             return column if kind is None else f"CAST({column} AS {kind})"
         kind = _SQL_TYPES[wanted]
-        csv_checks.check_type(values, name, kind, wanted, self._options)
+        checks.check_type(values, name, kind, wanted, self._options)
         return f"CAST({column} AS {kind})"
 
     def _warn_of_spaces(self, columns: Iterable[str]) -> None:
@@ -182,15 +179,15 @@ class CsvReader:
             )
 
 
-def _type_of(rows: duckdb.DuckDBPyRelation, name: str) -> str:
+def _type_of(rows: Relation, name: str) -> str:
     return str(rows.types[rows.columns.index(name)])
 
 
 def _columns_named(header: list[str], names: Iterable[str]) -> Iterable[str]:
     for name in names:
-        if (found := find_column(header, name)) is None:
+        if (column := find_column(header, name)) is None:
             raise unknown("column", name, header)
-        yield found
+        yield column
 
 
 def _literal(value: Any) -> str:

@@ -5,8 +5,10 @@ from typing import Any
 from duckopt.catalog.comparison import Comparison, compare
 from duckopt.io.sources import Source
 from duckopt.learners.parameters.declaration import TEXT, check, declared
-from duckopt.sql_functions.table_function import from_rows
+from duckopt.sql_functions.calls import Call, TableFunction
+from duckopt.sql_functions.row_transfer import result_sql
 
+_OPTIONS = {one.name: one.kind.form for one in declared(Comparison)}
 _COLUMNS = {
     "learner": "VARCHAR",
     "metric": "VARCHAR",
@@ -17,16 +19,13 @@ _COLUMNS = {
 }
 
 
-def _compare(source: Source, target: Any, options: dict[str, Any]) -> Any:
-    check("The target", target, TEXT)
-    return compare(source, target, **options)
+def _plan(call: Call) -> str:
+    return result_sql(call, _COLUMNS)
 
 
-FUNCTIONS = [
-    from_rows(
-        "duckopt_compare",
-        _compare,
-        _COLUMNS,
-        {one.name: one.kind.form for one in declared(Comparison)},
-    )
-]
+def _run(call: Call, source: Source) -> Any:
+    check("The target", target := call.arguments.get("target"), TEXT)
+    return compare(source, target, **call.options(_OPTIONS)).to_pylist()
+
+
+FUNCTIONS = [TableFunction("duckopt_compare", ("source", "target"), (*_OPTIONS,), _plan, _run)]

@@ -11,22 +11,23 @@ from duckopt.errors import DuckoptError
 from duckopt.io.inputs import MultiColumn, column_named, open_inputs
 from duckopt.io.sources import Source
 from duckopt.learners.base.learner import Learner
-from duckopt.learners.parameters.declaration import FLAG, check
+from duckopt.learners.parameters.declaration import FLAG, Form
 from duckopt.pushdown.training_data import usable_rows
-from duckopt.sql_functions.calls import Call, forms_of
-from duckopt.sql_functions.external_options import take_outside_options, with_earlier_models
+from duckopt.sql_functions.calls import Call, TableFunction
+from duckopt.sql_functions.external_options import pop_external_options, with_warm_start_models
 from duckopt.sql_functions.groups import Group, for_each, split
 from duckopt.sql_functions.models import GROUP_BY, MODEL, Values
-from duckopt.sql_functions.results import encode_rows, rows_sql
-from duckopt.sql_functions.row_transfer import transfer_sql
-from duckopt.sql_functions.sources import SOURCE_OPTIONS, source_sql
-from duckopt.sql_functions.table_function import Options, TableFunction
+from duckopt.sql_functions.row_transfer import result_sql
+from duckopt.sql_functions.sources import source_sql
 from duckopt.sqlgen.quoting import quoted
 
 Row = dict[str, Any]
 
-_OPTIONS = forms_of(all_parameters())
-_OWN_OPTIONS: Options = {GROUP_BY: "json", "metrics": "boolean"}
+# A parameter that learners declare in several forms is passed as JSON.
+_OPTIONS: dict[str, Form] = {
+    name: ones[0].kind.form if len({one.kind.form for one in ones}) == 1 else "json"
+    for name, ones in all_parameters().items()
+}
 _KEYS = "__duckopt_keys"
 _COLUMNS = {
     _KEYS: "VARCHAR[]",
@@ -48,9 +49,7 @@ _COLUMNS = {
 
 
 def _group_columns(call: Call) -> list[str]:
-    given = call.options(_OWN_OPTIONS).get(GROUP_BY)
-    if given is not None:
-        check(GROUP_BY, given, COLUMNS)
+    given = call.option(GROUP_BY, COLUMNS)
     names = [name.lower() for name in as_names(given)]
     if len(set(names)) < len(names):
         raise DuckoptError(f"{GROUP_BY} names a column twice: {given}.")
@@ -63,40 +62,36 @@ def _plan(call: Call) -> str:
     names = _group_columns(call)
     source = source_sql(call) if names else ""
     keys = [
-        f"cast_to_type({_KEYS}[{place}], (SELECT __duckopt_row.{name} "
+        f"cast_to_type({_KEYS}[{index}], (SELECT __duckopt_row.{name} "
         f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
-        for place, name in enumerate(map(quoted, names), 1)
+        for index, name in enumerate(map(quoted, names), 1)
     ]
-    call, guard = with_earlier_models(call, names)
-    models = rows_sql(f"({transfer_sql(call)})", _COLUMNS)
+    call, guard = with_warm_start_models(call, names)
+    models = result_sql(call, _COLUMNS)
     return guard(f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})")
 
 
-def _run(call: Call, source: Source) -> str:
+def _run(call: Call, source: Source) -> list[Row]:
     options = call.options(_OPTIONS)
-    for_group = take_outside_options(call, options)
+    for_group = pop_external_options(call, options)
     recipe = choose(source, call.arguments.get("target"), options)
     names = [column_named(source, name) for name in _group_columns(call)]
-    is_measured = call.options(_OWN_OPTIONS).get("metrics") or False
-    check("metrics", is_measured, FLAG)
+    has_metrics = call.option("metrics", FLAG)
 
     def fit(rows: Source, group: Values = (), **parameters: Any) -> Row:
         fitted = recipe.fit(rows, **for_group(group), **parameters)
-        return _describe(fitted) | {
-            "metrics": _metrics(recipe, fitted, rows) if is_measured else None
-        }
+        metrics = _metrics(recipe, fitted, rows) if has_metrics else None
+        return _describe(fitted) | {"metrics": metrics}
 
-    return encode_rows(
-        _fit_groups(fit, recipe, source, names) if names else [fit(source)], _COLUMNS
-    )
+    return _fit_groups(fit, recipe, source, names) if names else [fit(source)]
 
 
 def _metrics(recipe: Recipe, fitted: Learner, rows: Source) -> dict[str, float | None]:
-    """Weights by label steer the fit, and say nothing of how much a row matters."""
+    """Class weights only steer the fit, so the metrics leave them out."""
     weight = recipe.keywords["sample_weight"]
     column = weight if isinstance(weight, str) and weight != "autobalance" else None
-    figures = fitted.evaluate(rows, sample_weight=column).to_pydict()
-    return dict(zip(figures["metric"], figures["value"], strict=True))
+    metrics = fitted.evaluate(rows, sample_weight=column).to_pydict()
+    return dict(zip(metrics["metric"], metrics["value"], strict=True))
 
 
 def _fit_groups(
@@ -112,9 +107,8 @@ def _fit_groups(
     n_jobs = threads if len(groups) == 1 else 1
 
     def fit_group(group: Group, rows: Source) -> Row:
-        row = fit(
-            replace(rows, shared_labels=labels), group.values, n_jobs=n_jobs, show_progress=False
-        )
+        rows = replace(rows, shared_labels=labels)
+        row = fit(rows, group.values, n_jobs=n_jobs, show_progress=False)
         return row | {_KEYS: group.values, GROUP_BY: names}
 
     def describe(group: Group) -> str:
@@ -154,12 +148,5 @@ def _describe(fitted: Learner) -> Row:
     }
 
 
-FUNCTIONS = [
-    TableFunction(
-        "duckopt_train",
-        ("source", "target"),
-        {**_OPTIONS, **_OWN_OPTIONS, **SOURCE_OPTIONS},
-        _plan,
-        _run,
-    )
-]
+_NAMED = (*_OPTIONS, GROUP_BY, "metrics")
+FUNCTIONS = [TableFunction("duckopt_train", ("source", "target"), _NAMED, _plan, _run)]

@@ -129,7 +129,7 @@ def test_spaces_around_text_go_with_a_warning_or_stay_on_request(clean, tmp_path
     ("old", "new", "message"),
     [(",,", ",NA,", "level 'NA'.*nullstr"), ("Sud", "sud", "'Sud' and 'sud'")],
 )
-def test_doubtful_levels_get_a_warning(tmp_path, old, new, message):
+def test_suspicious_levels_get_a_warning(tmp_path, old, new, message):
     text = re.sub(rf"{old}(?=,?(Yes|No))", new, lines(), count=1)
     with pytest.warns(UserWarning, match=message):
         fit(save(tmp_path, text))

@@ -12,7 +12,7 @@ import duckopt
 from duckopt.cli import main
 from paths import splits_of
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 COLON = str(EXAMPLES / "colon.csv")
 FEATURES = ["sex", "age", "nodes"]
 SIZE = {"max_depth": 1, "cp": 0.001}
@@ -87,9 +87,9 @@ def test_a_group_prescribes_only_the_treatments_that_it_saw(database):
     options = {"treatments": "treatment", "maximize": True, "group_by": "sex", "features": "age"}
     train(database, "days", **options, **SIZE)
     query = "SELECT DISTINCT sex, prescribed_treatment FROM duckopt_predict('models', 'patients')"
-    found = database.sql(query).fetchall()
-    assert {sex for sex, _ in found} == {"male", "female"}
-    assert ("male", "Lev+5FU") not in found
+    prescribed = database.sql(query).fetchall()
+    assert {sex for sex, _ in prescribed} == {"male", "female"}
+    assert ("male", "Lev+5FU") not in prescribed
 
 
 @pytest.mark.parametrize("name", ["survival", "prescription", "policy", "multi_task"])

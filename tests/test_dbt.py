@@ -14,7 +14,7 @@ import duckopt
 
 pytestmark = pytest.mark.skipif(find_spec("dbt") is None, reason="needs the dbt extra")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 class Project:
@@ -114,7 +114,7 @@ def test_from_git_with_odd_text_and_failing_bounds(project):
     for name, meta in {
         "odd_tree": options | {"owner": "risk"},
         "other_tree": {"duckopt": options},
-        "slip": options | {"max_dpeth": 2},
+        "typo": options | {"max_dpeth": 2},
     }.items():
         config = f"materialized='duckopt_model', meta={json.dumps(meta)}"
         project.write(
@@ -145,8 +145,8 @@ def test_from_git_with_odd_text_and_failing_bounds(project):
     project.dbt("deps")
     results = project.dbt("build", "--threads", "4", succeeds=False)
     failed = {name for name, (status, _) in results.items() if status not in ("success", "pass")}
-    assert failed == {"slip", "missed", "misspelt", "exceeded"}, results
-    assert {results[name][0] for name in failed - {"slip"}} == {"fail"}
-    assert "'max_dpeth' in meta. Did you mean 'max_depth'?" in results["slip"][1]
+    assert failed == {"typo", "missed", "misspelt", "exceeded"}, results
+    assert {results[name][0] for name in failed - {"typo"}} == {"fail"}
+    assert "'max_dpeth' in meta. Did you mean 'max_depth'?" in results["typo"][1]
     scored = project.rows("""SELECT "a""b", "p_predicted_y'" = "y'" FROM odd_scores""")
     assert scored == [(level, True) for level in levels]

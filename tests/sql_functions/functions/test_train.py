@@ -56,12 +56,12 @@ def test_each_learner_trains_scores_and_is_measured_by_group(con, name):
     for group, fitted in enumerate(fits):
         rows = con.sql(f"FROM t WHERE g = {group} ORDER BY ALL").to_arrow_table()
         scored = con.sql(f"FROM duckopt_predict('m', 't') WHERE g = {group} ORDER BY ALL")
-        found = scored.to_arrow_table().to_pydict()
+        actual = scored.to_arrow_table().to_pydict()
         for column, values in fitted.predict_table(rows).to_pydict().items():
-            assert found[column] == pytest.approx(values), column
-        figures = con.sql(f"SELECT metric, value FROM duckopt_evaluate('m', 't') WHERE g = {group}")
+            assert actual[column] == pytest.approx(values), column
+        metrics = con.sql(f"SELECT metric, value FROM duckopt_evaluate('m', 't') WHERE g = {group}")
         wanted = dict(zip(*fitted.evaluate(rows).to_pydict().values(), strict=True))
-        assert dict(figures.fetchall()) == pytest.approx(wanted)
+        assert dict(metrics.fetchall()) == pytest.approx(wanted)
     for function in ("rules", "importance"):
         assert con.sql(f"SELECT count(DISTINCT g) FROM duckopt_{function}('m')").fetchall() == [
             (2,)
@@ -139,7 +139,7 @@ def test_options_that_do_not_fit_together_are_refused(con, target, options, mess
     ],
 )
 @pytest.mark.parametrize("function", ["predict", "explain"])
-def test_a_large_ensemble_is_walked_to_the_columns_of_its_sql(
+def test_a_large_ensemble_is_traversed_to_the_columns_of_its_sql(
     con, monkeypatch, target, options, function
 ):
     train(con, target, options | {"n_estimators": 4, "features": ["x", "arm", "months", "held"]})
@@ -148,8 +148,8 @@ def test_a_large_ensemble_is_walked_to_the_columns_of_its_sql(
     query = "WITH {0} AS ({1}) FROM duckopt_{2}('m', '{0}') ORDER BY place"
     expected = con.sql(query.format("one", odd, function)).to_arrow_table()
     monkeypatch.setattr("duckopt.predict.batches._SQL_NODES", 0)
-    walks, sums = [], ensembles._Walker.sums
-    monkeypatch.setattr(ensembles._Walker, "sums", lambda *a: walks.append(a) or sums(*a))
-    walked = con.sql(query.format("other", odd, function)).to_arrow_table()
-    assert sum(len(rows) for _, rows in walks) == len(expected)
-    assert_same(walked, expected.to_pydict())
+    calls, sums = [], ensembles._SumScorer.sums
+    monkeypatch.setattr(ensembles._SumScorer, "sums", lambda *a: calls.append(a) or sums(*a))
+    traversed = con.sql(query.format("other", odd, function)).to_arrow_table()
+    assert sum(len(rows) for _, rows in calls) == len(expected)
+    assert_same(traversed, expected.to_pydict())

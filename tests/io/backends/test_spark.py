@@ -1,0 +1,25 @@
+"""A fit on a real Spark session."""
+
+import ibis
+
+from duckopt import OptimalTreeClassifier
+from engine_tables import generate
+
+pytest_plugins = ["engine_tables"]
+
+
+def test_spark_persists_the_rows_once_and_keeps_only_the_users_own_cache(spark_engine):
+    session = spark_engine.session
+    name = spark_engine.load(generate(2_000, "u0 AS x"))
+    session.table(name).cache().count()
+    settings = session.conf.getAll
+    views, table = session.catalog.listTables(), spark_engine.backend.table(name)
+    drawn = table.mutate(x=ibis.random()).mutate(y=ibis._.x < 0.3)
+    for rows in (drawn, table.mutate(y=table.x < 0.3)):
+        assert (
+            OptimalTreeClassifier(max_depth=1, max_cells=500, cp=0).fit(rows, "y").objective_ == 0
+        )
+    assert session.catalog.listTables() == views
+    assert session.conf.getAll == settings
+    assert session.catalog.isCached(name)
+    assert session.sparkContext._jsc.getPersistentRDDs().size() == 1
