@@ -5,17 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.fit.optimal.candidate_tree import UNSEEN
 from duckopt.fit.settings import FeatureRule
 from duckopt.fit.thresholds import threshold
 from duckopt.model.schema import Feature
 from duckopt.model.splits import MissingOnly, Split, Subset, Threshold
 from duckopt.predict.arrays.rows import Array
 from duckopt_udfs.common.layout import Bytes, Floats, Indices
+from duckopt_udfs.greedy.layout import NO_CODE_ABOVE
 
 
 class Observed(NamedTuple):
-    """A kernel's split, with what it saw of the training cells. See `Survey`."""
+    """A kernel's split, with what it saw of the training cells. See `NodeCodes`."""
 
     sides: Bytes
     seen: Floats
@@ -65,8 +65,8 @@ class BinMapper:
             missing_upper = bool(sides[0])
         elif self._forced is not None:
             # As the first or the last ordered code, missing goes with its nearest neighbour.
-            has_codes = low >= 0 or high < UNSEEN
-            nearest = high < UNSEEN if self._forced else low < 0
+            has_codes = low >= 0 or high < NO_CODE_ABOVE
+            nearest = high < NO_CODE_ABOVE if self._forced else low < 0
             missing_upper = nearest if has_codes else self._forced
         apart = tuple(
             level

@@ -47,40 +47,17 @@ class BoostingLearner(GreedyLearner):
     )
 
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
-        from duckopt.fit.greedy.boosting import Booster, BoostingSettings, hold_out
-        from duckopt.fit.greedy.objectives import objective_for
-        from duckopt.fit.runner import Runner
+        from duckopt.fit.greedy.boosting import Boosting, fit_boosting
 
-        task = self._task(training)
-        rows = self._read(training, task, runner)
-        objective = objective_for(task, self.loss)
-        n_fitted, seed = len(rows), int(self.random_state)
-        if self.early_stopping_rounds is not None:
-            by_class = self.estimator_type == "classifier"
-            rows, n_fitted = hold_out(rows, float(self.validation_fraction), by_class, seed)
-        settings = BoostingSettings(
-            growth=self._growth(rows),
-            min_rows=self._min_rows(rows.n_rows),
+        plan = Boosting(
             n_rounds=int(self.n_estimators),
             rate=float(self.learning_rate),
             l2=float(self.l2_regularization),
             subsample=float(self.subsample),
             patience=self.early_stopping_rounds,
-            seed=seed,
-            weight_unit=training.rows.weight_unit,
+            validation_fraction=float(self.validation_fraction),
         )
-        with Runner(runner.n_threads, show_progress=False) as job_runner:
-            boosted = Booster(rows, n_fitted, objective, settings, job_runner).fit(runner)
-        return self._finish(
-            training,
-            rows.features,
-            runner,
-            {"objective": boosted.objective, "curves": boosted.curves},
-            heads=(objective.head,),
-            trees=boosted.trees,
-            is_ensemble=True,
-            base=boosted.base,
-        )
+        return fit_boosting(training, self._settings(training, self.loss), plan, runner)
 
     @property
     def n_estimators_(self) -> int:
@@ -100,12 +77,30 @@ class BoostingLearner(GreedyLearner):
 
 @learner
 class GradientBoostingClassifier(Classifier, BoostingLearner):
-    """Boosting on the logistic loss, or on the multinomial for more than two classes."""
+    """Boosting on the logistic loss, or on the multinomial for more than two classes.
+
+    Examples
+    --------
+    >>> from duckopt import GradientBoostingClassifier
+    >>> model = GradientBoostingClassifier(n_estimators=10)
+    >>> model = model.fit("examples/penguins.csv", "species")
+    >>> model.n_estimators_
+    10
+    """
 
 
 @learner
 class GradientBoostingRegressor(BoostingLearner):
-    """Boosting towards the mean, the median, or with the Poisson loss a positive rate."""
+    """Boosting towards the mean, the median, or with the Poisson loss a positive rate.
+
+    Examples
+    --------
+    >>> from duckopt import GradientBoostingRegressor
+    >>> model = GradientBoostingRegressor(n_estimators=10)
+    >>> model = model.fit("examples/penguins.csv", "body_mass_g")
+    >>> bool(model.train_score_[-1] < model.train_score_[0])
+    True
+    """
 
     estimator_type = "regressor"
     task = "regression"

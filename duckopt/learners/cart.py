@@ -1,24 +1,19 @@
 """CART: one greedy tree, pruned by cost and complexity."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.greedy import BINS, BINS_DOC, GreedyLearner
 from duckopt.learners.base.learner import Classifier
 from duckopt.learners.parameters.declaration import number, one_of, parameter, whole
 from duckopt.model.model import Model
-from duckopt.model.tree import Tree
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from duckopt.fit.greedy.cart import CartSettings, Grower
-    from duckopt.fit.greedy.dataset import CodedRows
+    from duckopt.fit.greedy.settings import GreedySettings
     from duckopt.fit.runner import Runner
     from duckopt.pushdown.training_data import TrainingData
-    from duckopt.tasks.task import Task
 
 CLASS_CRITERIA = one_of("gini", "entropy", "log_loss")
 VALUE_CRITERIA = one_of("squared_error", "friedman_mse", "absolute_error", "poisson")
@@ -50,20 +45,16 @@ class CartLearner(GreedyLearner):
         0.0, number(0), "Prune the splits that lower the tree's impurity by no more than this each."
     )
 
-    def _settings(self, rows: "CodedRows") -> "CartSettings":
-        from duckopt.fit.greedy.cart import CartSettings
-
-        growth = self._growth(rows)._replace(
-            min_gain=float(self.min_impurity_decrease), is_random=self.splitter == "random"
+    def _cart_settings(self, training: "TrainingData", max_surrogates: int = 0) -> "GreedySettings":
+        return self._settings(
+            training,
+            self.criterion,
+            splitter=self.splitter,
+            min_weight_fraction_leaf=float(self.min_weight_fraction_leaf),
+            min_impurity_decrease=float(self.min_impurity_decrease),
+            ccp_alpha=float(self.ccp_alpha),
+            max_surrogates=int(max_surrogates),
         )
-        share, alpha = float(self.min_weight_fraction_leaf), float(self.ccp_alpha)
-        return CartSettings(growth, self._min_rows(rows.n_rows), share, alpha)
-
-    def _grower(self, rows: "CodedRows", task: "Task", runner: "Runner") -> "Grower":
-        from duckopt.fit.greedy.cart import Grower
-        from duckopt.fit.greedy.impurities import impurity_for
-
-        return Grower(rows, impurity_for(rows, task, self.criterion), self._settings(rows), runner)
 
 
 @learner
@@ -87,7 +78,18 @@ class DecisionTreeLearner(CartLearner):
         *,
         features: "Sequence[str] | None" = None,
     ) -> PruningPath:
-        """The `ccp_alphas` at which the full tree shrinks, and its `impurities` from each on."""
+        """Grow the unpruned tree, and list the steps of weakest-link pruning.
+
+        Parameters
+        ----------
+        data, y, sample_weight, features
+            As for `fit`.
+
+        Returns
+        -------
+        PruningPath
+            The `ccp_alphas` at which the tree shrinks, and its `impurities` from each on.
+        """
         from duckopt.fit.finalize.pruning import pruning_path
 
         unpruned = self.with_params(ccp_alpha=0.0)
@@ -95,78 +97,41 @@ class DecisionTreeLearner(CartLearner):
             model, impurity = unpruned._fit_tree(training, runner)
         return PruningPath(*(one * impurity for one in pruning_path(model.trees[0])))
 
-    def _settings(self, rows: "CodedRows") -> "CartSettings":
-        if self.max_surrogates and (rows.table.forced >= 0).any():
-            raise DuckoptError(
-                "max_surrogates cannot go with a missingdatamode that fixes the side of missing "
-                "values. Leave one of them out."
-            )
-        return replace(
-            super()._settings(rows),
-            max_surrogates=int(self.max_surrogates),
-            keeps_bins=self.max_bins is not None,
-        )
-
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
         return self._fit_tree(training, runner)[0]
 
     def _fit_tree(self, training: "TrainingData", runner: "Runner") -> tuple[Model, float]:
-        """The model, and the impurity of all rows."""
-        from duckopt.fit.finalize.pruning import objective
-        from duckopt.fit.greedy.cart_in_engine import settle, stays_in_engine
-        from duckopt.fit.greedy.dataset import code_cells
-        from duckopt.pushdown.aggregation import aggregate
+        from duckopt.fit.greedy.decision_tree import fit_cart
 
-        task, is_sampled = self._task(training), False
-        if stays_in_engine(training, task):
-            task, rules = self._summed_task(training, task), self._feature_rules(training)
-            cells = aggregate(training, task)
-            rows = code_cells(cells, task, rules, self.max_bins and int(self.max_bins))
-            from duckopt.fit.settings import warn_of_levels
-
-            warn_of_levels(rows.features, rules)
-            grower, is_sampled = self._grower(rows, task, runner), cells.is_sampled
-            tree, impurity = settle(
-                training, task, cells, grower, rules, self._grow(training, grower)[0]
-            )
-        else:
-            rows = self._read(training, task, runner)
-            tree, impurity = self._grow(training, self._grower(rows, task, runner))
-        cp = float(self.ccp_alpha) / impurity if impurity else 0.0
-        facts = {"objective": objective(tree, cp), "cp": cp, "sampled": is_sampled}
-        parts = {"heads": task.heads, "trees": (tree,)}
-        return self._finish(training, rows.features, runner, facts, **parts), impurity
-
-    def _summed_task(self, training: "TrainingData", task: "Task") -> "Task":
-        """The task whose sums give the criterion, for an engine to add up."""
-        from duckopt.tasks.hinge import Hinge
-        from duckopt.tasks.regression import Tweedie
-
-        rows, [target] = training.rows, training.rows.targets["y"]
-        if self.criterion == "poisson":
-            return Tweedie(rows, target, 1.0)
-        return Hinge(rows, target, 0.0) if self.criterion == "absolute_error" else task
-
-    def _grow(self, training: "TrainingData", grower: "Grower") -> tuple[Tree, float]:
-        """A tree of the grower's rows, and their impurity."""
-        from duckopt.fit.greedy.cart import write
-        from duckopt.fit.greedy.grower import Writer
-
-        grower.runner.stage("Growing")
-        grown = grower.grow_alone(int(self.random_state) % 2**64)
-        writer = Writer(grower.rows.mappers, cuts_at_codes=False)
-        tree = write(writer, grown, training.rows.weight_unit, is_alone=True)
-        return tree, float(grown.figures.losses[0] / grown.figures.weights[0])
+        return fit_cart(training, self._cart_settings(training, self.max_surrogates), runner)
 
 
 @learner
 class DecisionTreeClassifier(Classifier, DecisionTreeLearner):
-    """A classification tree, grown one best split at a time."""
+    """A classification tree, grown one best split at a time.
+
+    Examples
+    --------
+    >>> from duckopt import DecisionTreeClassifier
+    >>> model = DecisionTreeClassifier(max_leaf_nodes=4)
+    >>> model = model.fit("examples/penguins.csv", "species")
+    >>> model.get_n_leaves()
+    4
+    """
 
 
 @learner
 class DecisionTreeRegressor(DecisionTreeLearner):
-    """A regression tree, grown one best split at a time."""
+    """A regression tree, grown one best split at a time.
+
+    Examples
+    --------
+    >>> from duckopt import DecisionTreeRegressor
+    >>> model = DecisionTreeRegressor(max_depth=2)
+    >>> model = model.fit("examples/penguins.csv", "body_mass_g")
+    >>> model.get_n_leaves()
+    4
+    """
 
     estimator_type = "regressor"
     task = "regression"

@@ -50,36 +50,19 @@ class ForestLearner(CartLearner):
                 raise DuckoptError(f"{name} needs bootstrap to be true.")
 
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
-        from duckopt.fit.greedy.forest import Bagging, Forester
+        from duckopt.fit.greedy.forest import Bagging, fit_forest
 
         n_rows, wanted = training.rows.n_rows, self.max_samples or 1.0
         n_draws = int(wanted) if is_whole(wanted) else max(int(wanted * n_rows), 1)
         if n_draws > n_rows:
             raise DuckoptError(f"max_samples is {n_draws:,}, but there are {n_rows:,} rows.")
-        task = self._task(training)
-        grower = self._grower(self._read(training, task, runner), task, runner)
         plan = Bagging(
             n_trees=int(self.n_estimators),
             n_draws=n_draws if self.bootstrap else None,
-            seed=int(self.random_state),
             scores_out_of_bag=bool(self.oob_score),
             permutes=bool(self.oob_importance),
         )
-        n_classes = task.heads[0].width if self.estimator_type == "classifier" else 0
-        trees, objective, figures = Forester(
-            grower, plan, n_classes, training.rows.weight_unit
-        ).grow()
-        notes = tuple(f"Out-of-bag score: {one:.4g}" for one in figures.get("oob_score", ()))
-        return self._finish(
-            training,
-            grower.rows.features,
-            runner,
-            {"objective": objective, "curves": figures or None, "notes": notes},
-            heads=task.heads,
-            trees=trees,
-            is_ensemble=True,
-            divisor=float(len(trees)),
-        )
+        return fit_forest(training, self._cart_settings(training), plan, runner)
 
     @property
     def oob_score_(self) -> float:
@@ -95,14 +78,32 @@ class ForestLearner(CartLearner):
 
 @learner
 class RandomForestClassifier(Classifier, ForestLearner):
-    """A forest that averages its trees' probabilities. With `max_features=None` it is bagging."""
+    """A forest that averages its trees' probabilities. With `max_features=None` it is bagging.
+
+    Examples
+    --------
+    >>> from duckopt import RandomForestClassifier
+    >>> model = RandomForestClassifier(n_estimators=20, oob_score=True)
+    >>> model = model.fit("examples/penguins.csv", "species")
+    >>> model.oob_score_ > 0.9
+    True
+    """
 
     max_features: Any = parameter("sqrt", FEATURE_COUNT, FEATURE_COUNT_DOC)
 
 
 @learner
 class RandomForestRegressor(ForestLearner):
-    """A forest that averages its trees' predictions."""
+    """A forest that averages its trees' predictions.
+
+    Examples
+    --------
+    >>> from duckopt import RandomForestRegressor
+    >>> model = RandomForestRegressor(n_estimators=20, oob_score=True)
+    >>> model = model.fit("examples/penguins.csv", "body_mass_g")
+    >>> model.oob_score_ > 0.7
+    True
+    """
 
     estimator_type = "regressor"
     task = "regression"

@@ -12,13 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.predict.formulas import Vector, total
-from duckopt.predict.sql.compiler import project
 from duckopt.pushdown.cells import CellTable, RawCells, arrange
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import fraction
 from duckopt.pushdown.sampling_plan import SamplingPlan, plan_sample
 from duckopt.pushdown.sums import (
-    floats,
     group,
     level_keys,
     read_slots,
@@ -28,7 +26,9 @@ from duckopt.pushdown.sums import (
     sum_of,
 )
 from duckopt.pushdown.training_data import TrainingData
+from duckopt.sqlgen.expressions import is_constant, project
 from duckopt.sqlgen.literals import double, integer
+from duckopt.tasks.rows import floats
 from duckopt.tasks.task import COUNT, Task
 from duckopt_udfs.common.layout import Floats
 
@@ -80,16 +80,16 @@ def _draw_rows(plan: SamplingPlan, task: Task, keys: dict[str, Vector], budget: 
     priority = fraction(plan.digest) / mass
     columns = keys | row_values(training.rows, task) | {"mass": mass, "priority": priority}
     drawn = project(training.rows.table, columns, priority < double(plan.rate))
-    if mass.op().relations:
+    if not is_constant(mass):
         # The rate alone keeps to the budget only if all rows are equally likely.
         drawn = drawn.order_by("priority").limit(budget + 1)
-    result, chances = _lowest(training.rows.fetch(drawn), plan.rate, budget)
+    result, probabilities = _lowest(training.rows.fetch(drawn), plan.rate, budget)
     raw = _read_rows(training, task, result, np.ones(len(result)))
-    return arrange(training.features, raw, task, chances, False)
+    return arrange(training.features, raw, task, probabilities, False)
 
 
 def _lowest(result: pa.Table, threshold: float, budget: int) -> tuple[pa.Table, Floats | None]:
-    """At most `budget` cells under a threshold, and their chances unless all cells are kept."""
+    """At most `budget` cells under a threshold, and their probabilities unless all are kept."""
     priorities = floats(result["priority"])
     if len(result) > budget:
         threshold = min(threshold, np.partition(priorities, budget)[budget])
@@ -123,9 +123,9 @@ def _draw_cells(plan: SamplingPlan, task: Task, keys: dict[str, Vector], budget:
     training = plan.training
     threshold = plan.rate if plan.rate < _EARLY_RATE else math.inf
     ranked = _by_priority(plan, task, keys, threshold).limit(budget + 1)
-    result, chances = _lowest(training.rows.fetch(ranked), threshold, budget)
+    result, probabilities = _lowest(training.rows.fetch(ranked), threshold, budget)
     values = read_totals(task, result)
-    if chances is None:
+    if probabilities is None:
         check_count(values[COUNT].sum(), training.rows.n_rows)
     is_count = [
         one.value is None and not (one.is_weighted and training.rows.weight is not None)
@@ -136,8 +136,8 @@ def _draw_cells(plan: SamplingPlan, task: Task, keys: dict[str, Vector], budget:
     rounded = np.ldexp(np.round(mantissas * _PRECISION) / _PRECISION, exponents)
     values = np.where(np.c_[is_count], values, rounded)
     raw = _read(training, task, result, values, ["part"] if "part" in keys else [])
-    is_exact = chances is None and all(is_count)
-    return arrange(training.features, raw, task, chances, is_exact)
+    is_exact = probabilities is None and all(is_count)
+    return arrange(training.features, raw, task, probabilities, is_exact)
 
 
 def _by_priority(

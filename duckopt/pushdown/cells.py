@@ -75,8 +75,8 @@ class CellTable:
             ranks, values = self.ranks[feature], self.distinct[feature]
             is_float = values.dtype.kind == "f"
             filler = np.full(1, np.nan) if is_float else np.zeros(1, values.dtype)
-            found = np.concatenate([filler, values])[ranks]
-            return found if is_float or ranks.all() else np.ma.array(found, mask=ranks == 0)
+            by_cell = np.concatenate([filler, values])[ranks]
+            return by_cell if is_float or ranks.all() else np.ma.array(by_cell, mask=ranks == 0)
 
         return ArrayRows(column, len(self))
 
@@ -87,11 +87,15 @@ class CellTable:
 
 
 def arrange(
-    features: tuple[Feature, ...], raw: RawCells, task: Task, chances: Floats | None, exact: bool
+    features: tuple[Feature, ...],
+    raw: RawCells,
+    task: Task,
+    probabilities: Floats | None,
+    exact: bool,
 ) -> CellTable:
     """Rank the values, merge cells that differ only in weight, and sort by a hash of the ranks.
 
-    `chances` are the probabilities with which the cells were sampled, if they were.
+    `probabilities` are the probabilities with which the cells were sampled, if they were.
     """
     ranked = [_rank(*pair) for pair in zip(features, raw.features, strict=True)]
     ranks = np.array([one[2] for one in ranked], np.uint32).reshape(
@@ -109,7 +113,7 @@ def arrange(
     if len(starts) < len(order):
         # Cells about to be added up need a fixed order among themselves too.
         order = np.lexsort((raw.values[COUNT], raw.values[WEIGHT], keys))
-    values = raw.values if chances is None else raw.values / chances
+    values = raw.values if probabilities is None else raw.values / probabilities
     first = order[starts]
     return CellTable(
         features=tuple(one[0] for one in ranked),
@@ -120,7 +124,7 @@ def arrange(
         n_sums=task.offsets[-1],
         n_rows=np.add.reduceat(raw.values[COUNT][order], starts).astype(np.int64),
         folds=(folds[1][first], folds[0]) if folds else None,
-        is_sampled=chances is not None,
+        is_sampled=probabilities is not None,
         is_exact=exact,
     )
 

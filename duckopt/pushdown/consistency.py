@@ -54,7 +54,7 @@ def aggregate_twice(
     first, second = (source.fetch(query).to_pylist()[0] for _ in range(2))
     check_count(second["n_rows"], first["n_rows"])
     for index, (what, checksum) in enumerate(sums.items()):
-        one, other = (found[f"check{index}"] or 0 for found in (first, second))
+        one, other = (result[f"check{index}"] or 0 for result in (first, second))
         tolerance = _TOLERANCE if checksum.type().is_floating() else 0.0
         if not math.isclose(one, other, rel_tol=tolerance):
             raise disagreement(f"{what} has other values in the second")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import ibis
-import ibis.expr.operations as ops
 
 from duckopt.predict.formulas import Vector
 from duckopt.sqlgen.dialects import Dialect, builtin
+from duckopt.sqlgen.expressions import cast, coalesce
 from duckopt.sqlgen.literals import double
 
 _RANGE = 2**46
@@ -28,7 +28,7 @@ def digest(values: Sequence[Vector], dialect: Dialect, salt: int = 0) -> Vector:
     if dialect.name == "postgres":
         # Its hash of a record is linear in the hashes of the fields.
         mixed = builtin("hashint8extended", ("int64", "int64"), "int64")(mixed, ibis.literal(0))
-    return ops.Cast(mixed & (_RANGE - 1), "int64").to_expr()
+    return cast(mixed & (_RANGE - 1), "int64")
 
 
 def fraction(digested: Vector) -> Vector:
@@ -46,10 +46,7 @@ def _canonical(value: Vector, dialect: Dialect) -> Vector:
     dtype = value.type()
     if dtype.is_boolean() or dtype.is_numeric():
         number = (value.cast("int32") if dtype.is_boolean() else value).cast("float64")
-        return ops.Coalesce((number, _NAN)).to_expr()
+        return coalesce(number, double(float("nan")))
     if dialect.name == "duckdb" and (dtype.is_date() or dtype.is_timestamp()):
         return builtin("epoch", (str(dtype),), "float64")(value)
     return value
-
-
-_NAN = double(float("nan"))

@@ -1,4 +1,4 @@
-"""What linear leaves ask of the database: where their inputs lie, and each leaf's moments."""
+"""The queries of linear leaves: their inputs' means and deviations, and each leaf's moments."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ import pyarrow as pa
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import Input
 from duckopt.predict.formulas import Vector, input_value
-from duckopt.pushdown.sums import floats, group, level_keys, read_slots, staged
+from duckopt.pushdown.sums import group, level_keys, read_slots, staged
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.linear import MAX_FORMULA_LEVELS, MAX_LEAF_INPUTS, LinearLeaves, shortest_within
-from duckopt.tasks.rows import Rows, round_off
+from duckopt.tasks.rows import Rows, floats, round_off
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.layout import Floats
 
@@ -65,7 +65,7 @@ def _inputs_of(training: TrainingData, index: int) -> list[Input]:
     common = counts.order_by([counts.n.desc(), counts.level]).limit(MAX_FORMULA_LEVELS + 1)
     seen = rows.fetch(common)["level"].to_pylist()
     levels = sorted([level for level in seen if level is not None][:MAX_FORMULA_LEVELS])
-    # Of two levels, one says all.
+    # Binary feature: drop one dummy.
     return [Input(index, level) for level in levels[len(seen) == len(levels) == 2 :]]
 
 
@@ -101,7 +101,7 @@ def _fetch(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> I
 def sum_moments(
     rows: Rows, task: Task, place: Vector, regressors: Sequence[Vector], moments: Floats
 ) -> None:
-    """Add each row to the moments of its place, laid out as `duckopt_udfs.linear.leaf_models` says."""
+    """Add each row to the moments of its place, in the layout of `linear.leaf_models`."""
     rows = staged(rows, task, {"place": place} | {f"x{i}": x for i, x in enumerate(regressors, 1)})
     table, n_sums, width = rows.table, len(task.searched), moments.shape[2]
     factors = [[], *([table[f"x{index}"]] for index in range(1, width))]

@@ -10,22 +10,22 @@ Rows that differ in a few columns differ in all, so the hash first reads only a 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import sqlglot.expressions as sge
 
 from duckopt.model.limits import MAX_LEVELS
 from duckopt.predict.formulas import Vector
-from duckopt.predict.sql.compiler import project
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import digest
-from duckopt.pushdown.sums import floats, level_keys
+from duckopt.pushdown.sums import level_keys
 from duckopt.pushdown.training_data import TrainingData, too_many_levels
+from duckopt.sqlgen.compiler import group_by_each
+from duckopt.sqlgen.expressions import expression_key, project
 from duckopt.sqlgen.literals import double, is_among
-from duckopt.tasks.rows import power_of_two
+from duckopt.tasks.rows import floats, power_of_two
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.layout import Flags, Floats
 
@@ -68,7 +68,7 @@ def plan_sample(
     """Count the rows, given the columns that tell cells apart."""
     features = list(training.features)
     categoric = [index for index, one in enumerate(features) if one.scale != "numeric"]
-    keys = list({key.op(): key for key in level_keys(task).values()}.values())
+    keys = list({expression_key(key): key for key in level_keys(task).values()}.values())
     columns = [*map(training.columns.column, categoric), *keys]
     few = _few_numbers(training)
     digested = digest([*few, *columns] if few else cell_keys, training.source.dialect)
@@ -139,18 +139,11 @@ def _count_each(training: TrainingData, columns: Sequence[Vector]) -> list[pa.Ta
         keys = {f"c{i}": one for i, one in enumerate(columns[start : start + _SETS_PER_QUERY])}
         table = project(rows.table, keys if rows.weight is None else keys | {"w": rows.weight})
         metrics = {"n": table.count()} | ({} if rows.weight is None else {"weight": table.w.sum()})
-        result = training.source.fetch(table.aggregate(by=list(keys), **metrics), _group_by_each)
+        result = training.source.fetch(table.aggregate(by=list(keys), **metrics), group_by_each)
         for name in keys:
             counts = result.select([name, *metrics]).rename_columns(["level", *metrics])
             by_feature.append(counts.drop_null().sort_by("level"))
     return by_feature
-
-
-def _group_by_each(query: Any) -> None:
-    """Ibis cannot write GROUPING SETS. A result row has NULL in all keys but its own."""
-    keys = query.expressions[: len(query.args["group"].expressions)]
-    sets = [sge.Tuple(expressions=[key.unalias().copy()]) for key in keys]
-    query.set("group", sge.Group(grouping_sets=[sge.GroupingSets(expressions=sets)]))
 
 
 def _rarity(

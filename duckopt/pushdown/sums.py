@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from ibis.expr.operations import Aggregate
 
 from duckopt.predict.formulas import Vector
-from duckopt.predict.sql.compiler import project
 from duckopt.pushdown.consistency import check_count, disagreement
-from duckopt.tasks.rows import Rows
+from duckopt.sqlgen.expressions import (
+    aggregate,
+    is_constant,
+    literal_value,
+    project,
+)
+from duckopt.tasks.rows import Rows, floats
 from duckopt.tasks.task import COUNT, Statistic, Task
 from duckopt_udfs.common.layout import Floats, Ints
 
@@ -35,9 +39,8 @@ def sum_of(rows: Rows, statistic: Statistic) -> Vector:
 
 
 def group(rows: Rows, keys: dict[str, Vector], metrics: dict[str, Vector]) -> Vector:
-    """GROUP BY, without Ibis's walk over every node of each key."""
-    groups, values = ({name: one.op() for name, one in part.items()} for part in (keys, metrics))
-    return Aggregate(rows.table.op(), groups, values).to_expr()
+    """GROUP BY over the rows."""
+    return aggregate(rows.table, keys, metrics)
 
 
 def row_values(rows: Rows, task: Task) -> dict[str, Vector]:
@@ -51,11 +54,6 @@ def staged(rows: Rows, task: Task, columns: dict[str, Vector], where: Vector | N
     """The rows as these columns, with the `level_keys` and `row_values` beside them."""
     table = project(rows.table, columns | level_keys(task) | row_values(rows, task), where)
     return replace(rows, table=table, weight=None if rows.weight is None else table.weight)
-
-
-def floats(column: pa.ChunkedArray) -> Floats:
-    """A numeric column of a result."""
-    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), np.float64)
 
 
 def read_slots(task: Task, result: pa.Table) -> Ints:
@@ -84,16 +82,16 @@ def scatter(places: Ints, n_places: int, slots: Ints, values: Floats, n_sums: in
 
 def sum_by(rows: Rows, task: Task, keys: Sequence[Vector]) -> tuple[Ints, Floats]:
     """Sum all rows by whole-number keys, in one query. Returns (group, key) and (group, sum)."""
-    named = {f"group{index}": key for index, key in enumerate(keys) if key.op().relations}
+    named = {f"group{index}": key for index, key in enumerate(keys) if not is_constant(key)}
     result = rows.fetch(group(rows, named | level_keys(task), totals(rows, task)))
-    found = np.array(
+    columns = np.array(
         [
-            result[name].to_numpy() if name in named else np.full(len(result), key.op().value)
+            result[name].to_numpy() if name in named else np.full(len(result), literal_value(key))
             for name, key in ((f"group{index}", key) for index, key in enumerate(keys))
         ],
         np.int64,
     )
-    groups, places = np.unique(found.T, axis=0, return_inverse=True)
+    groups, places = np.unique(columns.T, axis=0, return_inverse=True)
     entries = read_slots(task, result), read_totals(task, result)
     check_count(entries[1][COUNT].sum(), rows.n_rows)
     return groups, scatter(places.ravel(), len(groups), *entries, task.offsets[-1])

@@ -96,7 +96,7 @@ def test_the_search_keeps_to_the_connections_threads(monkeypatch, n_jobs, n_thre
 
 
 def test_cart_does_not_hold_more_rows_than_its_memory_allows(con, monkeypatch):
-    monkeypatch.setattr("duckopt.fit.greedy.cart_in_engine._MOST_BYTES", 10**6)
+    monkeypatch.setattr("duckopt.fit.greedy.decision_tree._MOST_BYTES", 10**6)
     tree = DecisionTreeClassifier(max_depth=4).fit(con.sql(ROWS.format(400_000)), "y")
     summary = tree.model_.summary
     assert (summary.sampled, summary.n_rows, tree.objective_) == (True, 400_000, 0)

@@ -15,7 +15,7 @@ from duckopt_udfs.common.binning import find_bins
 from duckopt_udfs.common.layout import Floats, Indices
 
 
-def quantile_places(weights: Array, count: int) -> Array:
+def quantile_positions(weights: Array, count: int) -> Array:
     """Where to cut sorted values into at most `count` bins of about equal weight."""
     if len(weights) < count:
         return np.arange(len(weights))
@@ -30,7 +30,7 @@ def quantile_places(weights: Array, count: int) -> Array:
 
 
 class Bins(BinMapper):
-    """A codebook whose ordered codes are intervals. `values` holds the top of each.
+    """A bin mapper whose ordered codes are intervals. `values` holds the top of each.
 
     Missing always has a code, since the sample may not show that the table has any.
     """
@@ -56,9 +56,9 @@ class Bins(BinMapper):
         if self.feature.scale != "numeric":
             ranks = pc.index_in(column, self._levels.cast(column.type)).fill_null(-1).to_numpy()
             return np.asarray(self.codes[ranks + 1])
-        found = to_array(column)
-        values = np.ma.getdata(found).astype(self._edges.dtype, copy=False)
-        is_apart = np.ma.filled(found != found, True)
+        array = to_array(column)
+        values = np.ma.getdata(array).astype(self._edges.dtype, copy=False)
+        is_apart = np.ma.filled(array != array, True)
         specials = [(values == code) & ~is_apart for code in self._special]
         for is_special in specials:
             is_apart |= is_special
@@ -76,14 +76,14 @@ class Bins(BinMapper):
 
     def positions(self) -> Floats:
         """A finite number for each code that rises with the ordered ones."""
-        found = np.arange(self.n_codes, dtype=np.float64)
+        positions = np.arange(self.n_codes, dtype=np.float64)
         if self.feature.scale == "numeric":
             tops = self.values.astype(np.float64)
             tops[-1] = self._least[len(tops) - 1]
             finite = tops[np.isfinite(tops)] if np.isfinite(tops).any() else np.zeros(1)
             places = np.clip(np.arange(self.n_codes) - self.first, 0, len(tops) - 1)
-            found = np.clip(tops, finite.min(), finite.max())[places]
-        return found
+            positions = np.clip(tops, finite.min(), finite.max())[places]
+        return positions
 
     @cached_property
     def _levels(self) -> pa.Array:
@@ -101,7 +101,7 @@ def _edges(distinct: Array, weights: Array, rule: FeatureRule, max_bins: int) ->
         tops = np.array(rule.cut_points, np.float64 if has_fractions else distinct.dtype)
     else:
         is_amount = ~np.isin(distinct, rule.special_codes)
-        tops = distinct[is_amount][quantile_places(weights[is_amount], max_bins)]
+        tops = distinct[is_amount][quantile_positions(weights[is_amount], max_bins)]
     greatest = np.inf if tops.dtype.kind == "f" else np.iinfo(tops.dtype).max
     edges = np.full(1 << len(tops).bit_length(), greatest, tops.dtype)
     edges[: len(tops)] = tops

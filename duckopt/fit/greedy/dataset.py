@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,21 +11,22 @@ import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.bins import Bins
+from duckopt.fit.greedy.settings import GreedySettings
 from duckopt.fit.runner import Runner
-from duckopt.fit.settings import FeatureRule
+from duckopt.fit.settings import FeatureRule, warn_of_levels
 from duckopt.model.schema import Feature
 from duckopt.predict.arrays.rows import Array
 from duckopt.pushdown.aggregation import aggregate, cell_budget
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.consistency import check_count
-from duckopt.pushdown.sums import floats, level_keys
+from duckopt.pushdown.sums import level_keys
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.regression import Regression
-from duckopt.tasks.rows import number
+from duckopt.tasks.rows import floats, number
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.binning import mix_in
 from duckopt_udfs.common.layout import Floats
-from duckopt_udfs.greedy.layout import Table
+from duckopt_udfs.greedy.layout import CodeTable
 
 MAX_ROWS = 2**32 - 2
 # The bins of a tree that is to be exact, on a table too large for that.
@@ -36,11 +38,11 @@ WORTH_THREADS = 200_000
 
 @dataclass(frozen=True)
 class CodedRows:
-    """The rows, in an order that depends only on their values. `books` are the usable features."""
+    """The rows, in an order that depends only on their values. One mapper per usable feature."""
 
     features: tuple[Feature, ...]
     mappers: Sequence[Bins]
-    codes: Array  # (book, row)
+    codes: Array  # (mapper, row)
     # The number, or the position of the class.
     targets: Floats
     # None if all are 1.
@@ -57,7 +59,7 @@ class CodedRows:
         return round(self.counts.sum()) or len(self)
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> CodeTable:
         """The codes as the kernels read them."""
         narrow, wide, exact = (
             self.codes if self.codes.dtype == kind else np.zeros((0, 0), kind)
@@ -65,7 +67,7 @@ class CodedRows:
         )
         sides = [mapper.rule.forced_upper for mapper in self.mappers]
         n_codes = np.array([mapper.n_codes for mapper in self.mappers], np.int64)
-        return Table(
+        return CodeTable(
             narrow,
             wide,
             exact,
@@ -90,11 +92,7 @@ class CodedRows:
 
 
 def read_rows(
-    training: TrainingData,
-    task: Task,
-    rules: Sequence[FeatureRule],
-    max_bins: int | None,
-    runner: Runner,
+    training: TrainingData, task: Task, settings: GreedySettings, runner: Runner
 ) -> CodedRows:
     """Choose bins from the cells, then stream every row through them.
 
@@ -105,10 +103,11 @@ def read_rows(
             f"This learner holds every row in memory, and takes {MAX_ROWS:,} at most."
         )
     runner.stage("Reading")
-    budget = cell_budget(training, task)
+    budget, max_bins = cell_budget(training, task), settings.max_bins
     wanted = budget if max_bins is None else max(_LEAST_SAMPLE, _SAMPLE_PER_BIN * max_bins)
     cells = aggregate(training, task, min(wanted, budget))
-    features, mappers = _books(cells, rules, max_bins or (FINE_BINS if cells.is_sampled else None))
+    limit = max_bins or (FINE_BINS if cells.is_sampled else None)
+    features, mappers = _mappers(cells, settings, limit)
     rows = CodedRows(features, mappers, *_stream(training, task, mappers, runner))
     hashes = np.zeros(len(rows), np.uint64)
     for column in (*rows.codes, rows.targets.view(np.uint64)):
@@ -118,29 +117,32 @@ def read_rows(
     return rows.take(np.argsort(hashes))
 
 
-def code_cells(
-    cells: CellTable, task: Task, rules: Sequence[FeatureRule], max_bins: int | None
-) -> CodedRows:
+def code_cells(cells: CellTable, task: Task, settings: GreedySettings) -> CodedRows:
     """The cells in the place of the rows. A numeric target is each one's mean."""
-    features, mappers = _books(cells, rules, max_bins)
+    features, mappers = _mappers(cells, settings, settings.max_bins)
     codes = _new_codes(mappers, len(cells))
     for own, mapper in zip(codes, mappers, strict=True):
         ranks = cells.ranks[mapper.index].astype(np.int64)
         values = pa.array(cells.distinct[mapper.index])
         own[:] = mapper.encode(values.take(pa.array(ranks - 1, mask=ranks == 0)))
-    targets = task.means(cells.values.T) if isinstance(task, Regression) else cells.slots[0] * 1.0
+    targets = (
+        cells.slots[0] * 1.0
+        if task.heads[0].labels
+        else cast(Regression, task).means(cells.values.T)
+    )
     return CodedRows(features, mappers, codes, targets, cells.weights.copy(), cells.counts.copy())
 
 
-def _books(
-    cells: CellTable, rules: Sequence[FeatureRule], max_bins: int | None
+def _mappers(
+    cells: CellTable, settings: GreedySettings, max_bins: int | None
 ) -> tuple[tuple[Feature, ...], list[Bins]]:
     """The features, and the bins of those that can be split. Without a limit, a bin per value."""
-    limit = max_bins or len(cells)
+    limit, rules = max_bins or len(cells), settings.rules
     mappers = [
         Bins(cells, index, rule, limit) for index, rule in enumerate(rules) if rule.can_split
     ]
     features = tuple(map(FeatureRule.applied_to, rules, cells.features))
+    warn_of_levels(features, rules)
     return features, [mapper for mapper in mappers if mapper.n_codes > 1]
 
 
@@ -176,7 +178,7 @@ def _stream(
         target = batch["y"]
         if labels is not None:
             target = pc.index_in(target, labels.cast(target.type))
-        # Adding zero turns -0.0 into 0.0.
+        # Adding zero row_sides -0.0 into 0.0.
         targets[span] = floats(pa.chunked_array([target])) + 0.0
         if weights is not None:
             weights[span] = batch["weight"].to_numpy()

@@ -1,4 +1,4 @@
-"""Bagging: trees on bootstrap weights, and what the rows left out of each say about them."""
+"""Bagging: trees on bootstrap weights, with out-of-bag scores and importances."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,9 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.fit.greedy.cart import Grower, Grown, write
-from duckopt.fit.greedy.grower import Writer, find_leaves
+from duckopt.fit.greedy.cart import CartGrower, GrownTree, write
+from duckopt.fit.greedy.dataset import read_rows
+from duckopt.fit.greedy.grower import TreeWriter, find_leaves
+from duckopt.fit.greedy.settings import GreedySettings
+from duckopt.fit.runner import Runner
+from duckopt.model.model import Model
 from duckopt.model.tree import Tree
+from duckopt.pushdown.training_data import TrainingData
 from duckopt_udfs.common.layout import Flags, Floats, Indices, Ints
 
 # Each thread grows this many trees before their votes are added up, in order.
@@ -21,17 +26,8 @@ class Bagging:
 
     n_trees: int
     n_draws: int | None
-    seed: int
     scores_out_of_bag: bool = False
     permutes: bool = False
-
-
-class Forest(NamedTuple):
-    """The trees, their squared error over a single leaf's, and the figures out of bag."""
-
-    trees: tuple[Tree, ...]
-    objective: float
-    out_of_bag: dict[str, tuple[float, ...]]
 
 
 class _Member(NamedTuple):
@@ -40,25 +36,39 @@ class _Member(NamedTuple):
     leaves: Indices
     is_left_out: Flags
     # Per usable feature, how much the error out of bag rises when it is shuffled.
-    rises: Floats | None
+    increases: Floats | None
 
 
-class Forester:
-    """Grows one forest."""
+def fit_forest(
+    training: TrainingData, settings: GreedySettings, plan: Bagging, runner: Runner
+) -> Model:
+    """All the trees, or as many as there is time for."""
+    task = settings.task(training)
+    rows = read_rows(training, task, settings, runner)
+    grower, n_classes = CartGrower(rows, task, settings, runner), len(task.heads[0].labels)
+    trees, objective, curves = _Forest(grower, plan, n_classes, training.rows.weight_unit).grow()
+    notes = tuple(f"Out-of-bag score: {one:.4g}" for one in curves.get("oob_score", ()))
+    facts = {"objective": objective, "curves": curves or None, "notes": notes}
+    parts = {"heads": task.heads, "trees": trees, "divisor": float(len(trees))}
+    return settings.model(training, rows.features, runner, facts, is_ensemble=True, **parts)
 
-    def __init__(self, grower: Grower, plan: Bagging, n_classes: int, weight_unit: float) -> None:
+
+class _Forest:
+    def __init__(
+        self, grower: CartGrower, plan: Bagging, n_classes: int, weight_unit: float
+    ) -> None:
         """`n_classes` is 0 for regression."""
         self._grower, self._plan, self._rows = grower, plan, grower.rows
         self._n_classes, self._weight_unit = n_classes, weight_unit
         self._weights = self._rows.weights_or_ones()
-        self._writer = Writer(self._rows.mappers, cuts_at_codes=True)
+        self._writer = TreeWriter(self._rows.mappers, cuts_at_codes=True)
 
-    def grow(self) -> Forest:
-        """All the trees, or as many as there is time for."""
-        plan, runner, trees, rises = self._plan, self._grower.runner, [], []
+    def grow(self) -> tuple[tuple[Tree, ...], float, dict[str, tuple[float, ...]]]:
+        """The trees, their squared error over a single leaf's, and the out-of-bag metrics."""
+        plan, runner, trees, increases = self._plan, self._grower.runner, [], []
         votes = np.zeros((max(self._n_classes, 1), len(self._rows)))
-        outside = np.zeros_like(votes) if plan.scores_out_of_bag else None
-        n_outside = np.zeros(len(self._rows))
+        oob_votes = np.zeros_like(votes) if plan.scores_out_of_bag else None
+        n_oob = np.zeros(len(self._rows))
         runner.stage("Growing", plan.n_trees)
         for start in range(0, plan.n_trees, step := _TREES_PER_THREAD * runner.n_threads):
             indices = range(start, min(start + step, plan.n_trees))
@@ -66,30 +76,30 @@ class Forester:
                 trees.append(member.tree)
                 own = member.scores.take(member.leaves, axis=1)
                 votes += own
-                if outside is not None:
-                    outside += own * member.is_left_out
-                    n_outside += member.is_left_out
-                rises += [] if member.rises is None else [member.rises]
+                if oob_votes is not None:
+                    oob_votes += own * member.is_left_out
+                    n_oob += member.is_left_out
+                increases += [] if member.increases is None else [member.increases]
             if runner.halt[0]:
                 break
-        if (plan.scores_out_of_bag or plan.permutes) and not (rises or n_outside.any()):
+        if (plan.scores_out_of_bag or plan.permutes) and not (increases or n_oob.any()):
             raise DuckoptError("No tree left a row out of its bag. Fit more rows or trees.")
-        figures: dict[str, tuple[float, ...]] = {}
-        if outside is not None:
-            figures["oob_score"] = (self._score(outside, n_outside),)
+        metrics: dict[str, tuple[float, ...]] = {}
+        if oob_votes is not None:
+            metrics["oob_score"] = (self._score(oob_votes, n_oob),)
         if plan.permutes:
             importance = np.zeros(len(self._rows.features))
-            importance[[mapper.index for mapper in self._rows.mappers]] = np.mean(rises, axis=0)
-            figures["oob_importance"] = tuple(importance.tolist())
+            importance[[mapper.index for mapper in self._rows.mappers]] = np.mean(increases, axis=0)
+            metrics["oob_importance"] = tuple(importance.tolist())
         everyone = np.arange(len(self._rows))
-        return Forest(tuple(trees), self._relative_error(votes / len(trees), everyone), figures)
+        return tuple(trees), self._relative_error(votes / len(trees), everyone), metrics
 
     def _grow_one(self, index: int) -> _Member | None:
         """Past the time limit, only the first tree is kept."""
         halt, size = self._grower.runner.halt, len(self._rows)
         if index and halt[0]:
             return None
-        random, weights = np.random.default_rng([self._plan.seed, index]), self._weights
+        random, weights = np.random.default_rng([self._grower.settings.seed, index]), self._weights
         if self._plan.n_draws is not None:
             draws = random.integers(size, size=self._plan.n_draws)
             weights = weights * np.bincount(draws, minlength=size)
@@ -103,31 +113,31 @@ class Forester:
         is_permuted = self._plan.permutes and len(left_out) > 0
         return _Member(
             write(self._writer, grown, self._weight_unit),
-            np.ascontiguousarray(grown.figures.scores.T),
+            np.ascontiguousarray(grown.values.scores.T),
             leaves,
             is_left_out,
             self._permute(grown, left_out, random) if is_permuted else None,
         )
 
-    def _permute(self, grown: Grown, rows: Indices, random: np.random.Generator) -> Floats:
+    def _permute(self, grown: GrownTree, rows: Indices, random: np.random.Generator) -> Floats:
         targets, weights, nodes = self._rows.targets[rows], self._weights[rows], grown.tree.nodes
 
         def error(swap: tuple[int, Indices] | None) -> float:
             leaves = find_leaves(self._rows.table, grown.tree, rows, swap)
             if self._n_classes:
-                assert grown.figures.choices is not None
-                return float(np.average(grown.figures.choices[leaves] != targets, weights=weights))
-            errors = (grown.figures.scores[leaves, 0] - targets) ** 2
+                assert grown.values.choices is not None
+                return float(np.average(grown.values.choices[leaves] != targets, weights=weights))
+            errors = (grown.values.scores[leaves, 0] - targets) ** 2
             return float(np.average(errors, weights=weights))
 
-        rises, usual, donors = (
+        increases, usual, donors = (
             np.zeros(len(self._rows.mappers)),
             error(None),
             random.permutation(rows),
         )
         for feature in np.unique(nodes["feature"][nodes["lower"] > 0]).tolist():
-            rises[feature] = error((feature, donors)) - usual
-        return rises
+            increases[feature] = error((feature, donors)) - usual
+        return increases
 
     def _score(self, votes: Floats, counts: Floats) -> float:
         """The accuracy or R squared of the rows that some tree left out."""

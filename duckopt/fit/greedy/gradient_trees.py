@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from duckopt.fit.greedy.dataset import CodedRows
-from duckopt.fit.greedy.grower import extend, find_leaves, plant, spanned_leaves, trimmed
+from duckopt.fit.greedy.grower import extend, find_leaves, spanned_leaves, start_tree, trimmed
 from duckopt.fit.greedy.objectives import Singles
 from duckopt.fit.runner import Runner
 from duckopt_udfs.common.layout import Floats, Indices, Loss
@@ -19,19 +19,19 @@ from duckopt_udfs.greedy.layout import (
     Entries,
     GrowerInputs,
     GrowingTree,
-    Growth,
+    GrowthLimits,
     new_grower_workspace,
     new_growing_tree,
     new_scan,
 )
 from duckopt_udfs.greedy.shards import (
     GRID_BITS,
+    Gradients,
+    HistogramPool,
     Shard,
-    Slopes,
-    Store,
     advance,
     mark_leaves,
-    round_slopes,
+    round_gradients,
     work_shard,
 )
 
@@ -53,10 +53,10 @@ def spread(runner: Runner, work: Callable[[Item], Result], items: Sequence[Item]
 class GradientFitter(ABC):
     """Grows trees on one table."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: Growth, runner: Runner) -> None:
+    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
         self._rows, self._runner, nothing = rows, runner, np.zeros(0)
         entries = Entries(np.zeros(0, np.uint16), nothing, nothing, nothing)
-        self._nursery = GrowerInputs(
+        self._inputs = GrowerInputs(
             rows.table, entries, loss, growth, np.arange(len(rows.mappers)), 1, 0
         )
 
@@ -67,7 +67,11 @@ class GradientFitter(ABC):
 
     @abstractmethod
     def fit(
-        self, slopes: tuple[Singles, Singles, Floats], members: Indices, seed: int, leaves: Indices
+        self,
+        gradients: tuple[Singles, Singles, Floats],
+        members: Indices,
+        seed: int,
+        leaves: Indices,
     ) -> GrowingTree:
         """Grow a tree on the rows in `members`, and write their leaves."""
 
@@ -84,34 +88,38 @@ class GradientFitter(ABC):
 class NodeFitter(GradientFitter):
     """Searches each node from its own rows, on one thread. It suits small tables and deep trees."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: Growth, runner: Runner) -> None:
+    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
         super().__init__(rows, loss, growth, runner)
         weights, values = np.empty((2, len(rows)))
-        entries = self._nursery.entries._replace(weights=weights, values=values)
-        self._nursery = self._nursery._replace(entries=entries)
-        self._plot = new_grower_workspace(self._nursery, len(rows))
+        entries = self._inputs.entries._replace(weights=weights, values=values)
+        self._inputs = self._inputs._replace(entries=entries)
+        self._workspace = new_grower_workspace(self._inputs, len(rows))
 
     def fit(
-        self, slopes: tuple[Singles, Singles, Floats], members: Indices, seed: int, leaves: Indices
+        self,
+        gradients: tuple[Singles, Singles, Floats],
+        members: Indices,
+        seed: int,
+        leaves: Indices,
     ) -> GrowingTree:
-        inputs, workspace = self._nursery, self._plot
-        round_slopes(*slopes, inputs.entries.weights, inputs.entries.values)
-        tree = plant(inputs, workspace, members, seed)
+        inputs, workspace = self._inputs, self._workspace
+        round_gradients(*gradients, inputs.entries.weights, inputs.entries.values)
+        tree = start_tree(inputs, workspace, members, seed)
         tree = trimmed(extend(inputs, workspace, tree, self._runner.abort))
         leaves[workspace.rows[: len(members)]] = spanned_leaves(tree.nodes)
         return tree
 
 
 class ShardFitter(GradientFitter):
-    """Keeps each leaf's histogram and subtracts, on many threads. See `greedy_shards`."""
+    """Keeps each leaf's histogram and subtracts, on many threads. See the kernels in `shards`."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: Growth, runner: Runner) -> None:
+    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
         super().__init__(rows, loss, growth, runner)
         table, count, n_leaves = rows.table, n_shards(len(rows), runner), _most_leaves(growth)
         self._codes, n_codes = np.ascontiguousarray(rows.codes.T), int(table.offsets[-1])
         self._scan = new_scan(table, 3, int(table.n_codes.max()))
         n_lines, size = max(n_leaves // 2, 1), len(rows) // count + 2
-        self._store = Store(
+        self._pool = HistogramPool(
             histograms=np.empty((n_leaves, n_codes, 3)),
             places=np.zeros(2 * n_leaves, np.int64),
             parts=np.empty((count, n_lines, n_codes, 3)),
@@ -122,27 +130,31 @@ class ShardFitter(GradientFitter):
                 rows=np.empty(size, np.uint32),
                 spans=np.zeros((2 * n_leaves, 2), np.int64),
                 spare=np.empty(size, np.uint32),
-                turns=np.empty(BLOCK, np.uint8),
+                row_sides=np.empty(BLOCK, np.uint8),
                 packed=np.zeros((n_codes, 2), np.int64),
                 histograms=part,
             )
-            for part in self._store.parts
+            for part in self._pool.parts
         ]
 
     def fit(
-        self, slopes: tuple[Singles, Singles, Floats], members: Indices, seed: int, leaves: Indices
+        self,
+        gradients: tuple[Singles, Singles, Floats],
+        members: Indices,
+        seed: int,
+        leaves: Indices,
     ) -> GrowingTree:
-        inputs, store, shards = self._nursery, self._store, self._shards
-        n_nodes, fitted = len(store.places), Slopes(self._codes, *slopes)
+        inputs, pool, shards = self._inputs, self._pool, self._shards
+        n_nodes, fitted = len(pool.places), Gradients(self._codes, *gradients)
         tree = new_growing_tree(n_nodes, 3, n_nodes * self._scan.sides.shape[1])
         tree.nodes["seed"][0], tree.sizes[NODES] = seed, 1
         for shard, part in zip(shards, np.array_split(members, len(shards)), strict=True):
             shard.rows[: len(part)], shard.spans[0] = part, (0, len(part))
-        store.plan[0], n_lines = (-1, 0), 1
+        pool.plan[0], n_lines = (-1, 0), 1
         while n_lines:
-            work = partial(work_shard, inputs.table, fitted, tree, store.plan[:n_lines])
+            work = partial(work_shard, inputs.table, fitted, tree, pool.plan[:n_lines])
             spread(self._runner, work, shards)
-            n_lines = advance(inputs, self._scan, tree, store, n_lines)
+            n_lines = advance(inputs, self._scan, tree, pool, n_lines)
         spread(self._runner, partial(mark_leaves, tree, leaves), shards)
         return trimmed(tree)
 
@@ -152,11 +164,11 @@ def n_shards(n_rows: int, runner: Runner) -> int:
     return max(1, min(runner.n_threads, _MAX_SHARDS, n_rows // ROWS_PER_SHARD))
 
 
-def _most_leaves(growth: Growth) -> int:
+def _most_leaves(growth: GrowthLimits) -> int:
     return min(growth.max_leaves, 1 << growth.max_depth)
 
 
-def fitter_for(rows: CodedRows, loss: Loss, growth: Growth, runner: Runner) -> GradientFitter:
+def fitter_for(rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> GradientFitter:
     """The quicker fitter whose memory is within bounds."""
     n_leaves, n_codes = _most_leaves(growth), int(rows.table.offsets[-1])
     size = 24 * n_codes * n_leaves * (2 + n_shards(len(rows), runner)) // 2

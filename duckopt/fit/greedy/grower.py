@@ -18,33 +18,33 @@ from duckopt_udfs.greedy.layout import (
     NO_CODE_ABOVE,
     NODES,
     SIDES,
+    CodeTable,
     GrowerInputs,
     GrowerWorkspace,
     GrowingTree,
-    Table,
     new_growing_tree,
 )
 from duckopt_udfs.greedy.nodes import add_up, preorder, route
 
 ALL_SPLITS = 2**62
 _FIRST_NODES = 2**11
-_NO_TURNS = np.zeros(0, np.uint8)
+_NO_SIDES = np.zeros(0, np.uint8)
 _NEVER = np.zeros(1, np.int64)
 
 
-def sprout(inputs: GrowerInputs, workspace: GrowerWorkspace) -> GrowingTree:
+def allocate_tree(inputs: GrowerInputs, workspace: GrowerWorkspace) -> GrowingTree:
     """Room for a tree's first nodes."""
     n_nodes = min(_FIRST_NODES, 2 << min(inputs.growth.max_depth, 30))
     n_sides = n_nodes + 4 * workspace.scan.sides.shape[1]
     return new_growing_tree(n_nodes, len(workspace.scan.total), n_sides)
 
 
-def plant(
+def start_tree(
     inputs: GrowerInputs, workspace: GrowerWorkspace, rows: Indices, seed: int
 ) -> GrowingTree:
     """A tree that is ready to grow on some rows."""
     workspace.rows[: len(rows)] = rows
-    tree = sprout(inputs, workspace)
+    tree = allocate_tree(inputs, workspace)
     tree.nodes["stop"][0], tree.nodes["seed"][0] = len(rows), seed
     return tree
 
@@ -55,10 +55,10 @@ def extend(
     tree: GrowingTree,
     halt: Ints = _NEVER,
     n_splits: int = ALL_SPLITS,
-    turns: Bytes = _NO_TURNS,
+    row_sides: Bytes = _NO_SIDES,
 ) -> GrowingTree:
     """Grow a tree, moving it to larger arrays as it needs them. See `grow`."""
-    while grow(inputs, workspace, tree, n_splits, turns, halt):
+    while grow(inputs, workspace, tree, n_splits, row_sides, halt):
         is_full = tree.sizes[NODES] + 2 > len(tree.nodes)
         larger = new_growing_tree(
             len(tree.nodes) * (2 if is_full else 1), tree.sums.shape[1], 2 * len(tree.sides)
@@ -78,7 +78,7 @@ def trimmed(tree: GrowingTree) -> GrowingTree:
 
 
 def find_leaves(
-    table: Table, tree: GrowingTree, rows: Indices, swap: tuple[int, Indices] | None = None
+    table: CodeTable, tree: GrowingTree, rows: Indices, swap: tuple[int, Indices] | None = None
 ) -> Indices:
     """The leaves of some rows. `swap` is a feature to read from other rows, and those."""
     leaves = np.empty(len(rows), np.uint32)
@@ -87,7 +87,7 @@ def find_leaves(
 
 
 def spanned_leaves(nodes: Records) -> Indices:
-    """The leaf of each of `Plot.rows`, for a tree that `grow` made."""
+    """The leaf of each of `GrowerWorkspace.rows`, for a tree that `grow` made."""
     leaves = np.flatnonzero(nodes["lower"] == 0)
     leaves = leaves[np.argsort(nodes["start"][leaves])]
     return np.repeat(leaves.astype(np.uint32), (nodes["stop"] - nodes["start"])[leaves])
@@ -100,17 +100,7 @@ def sum_nodes(nodes: Records, leaves: Indices, values: Floats) -> Floats:
     return sums
 
 
-def weighted_median(values: Floats, weights: Floats) -> float:
-    """The middle of the values that minimise the weighted absolute error."""
-    if weights.min() == weights.max():
-        return float(np.median(values))
-    order = np.argsort(values)
-    running = np.cumsum(weights[order])
-    places = np.searchsorted(running, running[-1] / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
-    return float(values[order[places]].mean())
-
-
-class Figures(NamedTuple):
+class NodeValues(NamedTuple):
     """What a model keeps of each node. See `Node`."""
 
     scores: Floats  # (node, score)
@@ -119,55 +109,55 @@ class Figures(NamedTuple):
     choices: Ints | None = None
 
 
-class Writer:
+class TreeWriter:
     """Puts grown trees in the user's terms. Equal splits share one object."""
 
     def __init__(self, mappers: Sequence[Bins], *, cuts_at_codes: bool) -> None:
         """With `cuts_at_codes`, thresholds divide all rows as the kernels do, and not only the
         rows of their own node, in whose gap they otherwise lie halfway."""
-        self._books, self._cuts_at_codes = mappers, cuts_at_codes
+        self._mappers, self._cuts_at_codes = mappers, cuts_at_codes
         self._n_free = np.array([mapper.n_free for mapper in mappers], np.int64)
         self._split = lru_cache(maxsize=2**18)(self._translate)
 
-    def splits(self, tree: GrowingTree, forks: Records) -> list[tuple[Split, bool]]:
+    def splits(self, tree: GrowingTree, records: Records) -> list[tuple[Split, bool]]:
         """Some nodes' splits, each with whether its children are the other way round."""
-        low, high, starts = forks["low"], forks["high"], forks["sides"]
+        low, high, starts = records["low"], records["high"], records["sides"]
         if self._cuts_at_codes:
             has_gap = (low >= 0) & (high < NO_CODE_ABOVE)
-            low = np.where(has_gap, forks["cut"], low)
-            high = np.where(has_gap, forks["cut"] + 1, high)
-        pool, stops = tree.sides.tobytes(), starts + self._n_free[forks["feature"]]
+            low = np.where(has_gap, records["cut"], low)
+            high = np.where(has_gap, records["cut"] + 1, high)
+        pool, stops = tree.sides.tobytes(), starts + self._n_free[records["feature"]]
         sides = map(pool.__getitem__, map(slice, starts.tolist(), stops.tolist()))
-        columns = (forks["feature"], low, high, forks["upper_is_heavier"])
+        columns = (records["feature"], low, high, records["upper_is_heavier"])
         return list(map(self._split, sides, *(column.tolist() for column in columns)))
 
     def tree(
         self,
         tree: GrowingTree,
-        figures: Figures,
+        values: NodeValues,
         offset: int = 0,
         surrogates: Mapping[int, tuple[Surrogate, ...]] | None = None,
     ) -> Tree:
         """The nodes that the root reaches, in preorder."""
         nodes, size = tree.nodes, len(tree.nodes)
-        forked = np.flatnonzero(nodes["lower"])
-        found = self.splits(tree, nodes[forked])
+        internal = np.flatnonzero(nodes["lower"])
+        translated = self.splits(tree, nodes[internal])
         splits, is_swapped = np.full(size, None, object), np.zeros(size, np.uint8)
-        splits[forked] = np.fromiter((split for split, _ in found), object, len(found))
-        is_swapped[forked] = [swapped for _, swapped in found]
-        for node, nearest_nonempty in (surrogates or {}).items():
+        splits[internal] = np.fromiter((split for split, _ in translated), object, len(translated))
+        is_swapped[internal] = [swapped for _, swapped in translated]
+        for node, own in (surrogates or {}).items():
             if splits[node] is not None:
-                splits[node] = replace(splits[node], surrogates=nearest_nonempty)
+                splits[node] = replace(splits[node], surrogates=own)
         order, places = np.empty(size, np.int64), np.zeros(size, np.int64)
         order = order[: preorder(nodes, is_swapped, np.empty(size + 1, np.int64), order)]
         places[order] = np.arange(len(order))
         uppers = np.zeros(size, np.int64)
-        uppers[forked] = places[nodes["lower"][forked] + 1 - is_swapped[forked]]
+        uppers[internal] = places[nodes["lower"][internal] + 1 - is_swapped[internal]]
         counts = tree.sums[:, -1].astype(np.int64)
-        fields = [one[order].tolist() for one in (splits, uppers, counts, *figures[1:3])]
-        fields.append(zip(*figures.scores[order].T.tolist(), strict=True))
-        if figures.choices is not None:
-            fields.append(zip(figures.choices[order].tolist()))
+        fields = [one[order].tolist() for one in (splits, uppers, counts, *values[1:3])]
+        fields.append(zip(*values.scores[order].T.tolist(), strict=True))
+        if values.choices is not None:
+            fields.append(zip(values.choices[order].tolist()))
         return Tree(tuple(map(Node, *fields)), offset)
 
     def _translate(
@@ -175,6 +165,6 @@ class Writer:
     ) -> tuple[Split, bool]:
         sides = np.frombuffer(marks, np.uint8)
         seen = (sides < ABSENT).astype(np.float64)
-        return self._books[feature].split(
+        return self._mappers[feature].split(
             Observed(sides & np.uint8(1), seen, low, high, upper_is_heavier)
         )

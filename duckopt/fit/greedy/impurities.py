@@ -1,17 +1,20 @@
 """The criteria of CART: what rows add to the sums, and what a grown node then predicts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from math import log
+from typing import Any
 
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.fit.greedy.bins import quantile_places
+from duckopt.fit.greedy.bins import quantile_positions
 from duckopt.fit.greedy.dataset import CodedRows
-from duckopt.fit.greedy.grower import Figures, sum_nodes, weighted_median
+from duckopt.fit.greedy.grower import NodeValues, sum_nodes
 from duckopt.tasks.classification import Classification
 from duckopt.tasks.regression import Regression
-from duckopt.tasks.task import Task, Term
+from duckopt.tasks.statistics import tweedie_saturated, weighted_median
+from duckopt.tasks.task import Term
 from duckopt_udfs.common import losses
 from duckopt_udfs.common.layout import TERM, Floats, Indices, Loss
 from duckopt_udfs.greedy.layout import VALUE, WEIGHT, Entries, GrowingTree
@@ -24,7 +27,7 @@ _NO_SLOTS, _NO_VALUES = np.zeros(0, np.uint16), np.zeros(0)
 def limited_loss(
     term: Term, n_slots: int, min_rows: int, min_weight: float, matrix: Floats | None = None
 ) -> Loss:
-    """A loss on the sums of `greedy_layout`, with the least rows and weight of a leaf."""
+    """A loss on the greedy kernels' sums, with the least rows and weight of a leaf."""
     coefficients = np.zeros((2, max(n_slots, 2) + 1))
     coefficients[0, -1] = coefficients[1, :n_slots] = 1
     count = 2 if min_weight > 0 else 1
@@ -51,10 +54,10 @@ class Impurity(ABC):
         """What each row adds under these weights."""
 
     @abstractmethod
-    def figures(
+    def node_values(
         self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> Figures:
-        """Each node's prediction, and its impurity times its weight. `rows` are `Plot.rows`."""
+    ) -> NodeValues:
+        """Each node's prediction, and its impurity times its weight. `rows` are in leaf order."""
 
     def loss(self, min_rows: int, min_weight: float) -> Loss:
         """The loss for the kernels."""
@@ -72,14 +75,14 @@ class _Classes(Impurity):
     def entries(self, weights: Floats) -> Entries:
         return Entries(self._slots, weights, _NO_VALUES, self.targets)
 
-    def figures(
+    def node_values(
         self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> Figures:
+    ) -> NodeValues:
         sums = tree.sums[:, : self._task.n_classes]
         totals = sums.sum(axis=1)
         shares = sums / totals[:, None]
         costs = np.where(shares.max(axis=1) < 1, self._task.costs(sums) * self.unit, 0.0)
-        return Figures(shares, totals, costs, np.round(shares, 12).argmax(axis=1))
+        return NodeValues(shares, totals, costs, np.round(shares, 12).argmax(axis=1))
 
 
 class _Squared(Impurity):
@@ -92,18 +95,18 @@ class _Squared(Impurity):
     def entries(self, weights: Floats) -> Entries:
         return Entries(_NO_SLOTS, weights, weights * self._scaled, self.targets)
 
-    def figures(
+    def node_values(
         self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> Figures:
+    ) -> NodeValues:
         totals, own = tree.sums[:, WEIGHT], weights[rows]
         means = sum_nodes(tree.nodes, leaves, own * self.targets[rows]) / totals
-        lower_bounds = sum_nodes(tree.nodes, leaves, own * self._floors(self._scaled[rows]))
-        costs = lower_bounds - totals * self._floors(tree.sums[:, VALUE] / totals)
-        costs[costs < 1e-13 * np.abs(lower_bounds)] = 0.0
+        savings = sum_nodes(tree.nodes, leaves, own * self._savings(self._scaled[rows]))
+        costs = savings - totals * self._savings(tree.sums[:, VALUE] / totals)
+        costs[costs < 1e-13 * np.abs(savings)] = 0.0
         scores = np.clip(means, *self._range)[:, None]
-        return Figures(scores, totals, costs * self.unit, np.zeros(len(totals), np.int64))
+        return NodeValues(scores, totals, costs * self.unit, np.zeros(len(totals), np.int64))
 
-    def _floors(self, means: Floats) -> Floats:
+    def _savings(self, means: Floats) -> Floats:
         """What a unit of weight saves in a leaf with this mean."""
         return means * means
 
@@ -125,8 +128,8 @@ class _Poisson(_Squared):
             minimums=np.r_[loss.minimums, self._least_value],
         )
 
-    def _floors(self, means: Floats) -> Floats:
-        return np.asarray(means * np.log(np.maximum(means, 1e-300)))
+    def _savings(self, means: Floats) -> Floats:
+        return np.asarray(tweedie_saturated(means, 1))
 
 
 class _Absolute(Impurity):
@@ -134,7 +137,7 @@ class _Absolute(Impurity):
         super().__init__(rows)
         weights = rows.weights_or_ones()
         ranks = np.unique(rows.targets, return_inverse=True)[1]
-        places = quantile_places(np.bincount(ranks, weights), TARGET_BINS)
+        places = quantile_positions(np.bincount(ranks, weights), TARGET_BINS)
         self._slots = np.searchsorted(places, ranks).astype(np.uint16)
         self.n_slots, self.unit = max(int(self._slots.max()) + 1, 2), task.scale.unit
         scaled = weights * (rows.targets - task.scale.centre) / self.unit
@@ -146,16 +149,16 @@ class _Absolute(Impurity):
     def entries(self, weights: Floats) -> Entries:
         return Entries(self._slots, weights, _NO_VALUES, self._slots.astype(np.float64))
 
-    def figures(
+    def node_values(
         self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> Figures:
+    ) -> NodeValues:
         targets, weights = self.targets[rows], weights[rows]
         spans = list(map(slice, tree.nodes["start"].tolist(), tree.nodes["stop"].tolist()))
         medians = np.array([weighted_median(targets[span], weights[span]) for span in spans])
         pairs = zip(spans, medians, strict=True)
         errors = np.array([(weights[s] * np.abs(targets[s] - middle)).sum() for s, middle in pairs])
         totals = tree.sums[:, :-1].sum(axis=1)
-        return Figures(medians[:, None], totals, errors, np.zeros(len(totals), np.int64))
+        return NodeValues(medians[:, None], totals, errors, np.zeros(len(totals), np.int64))
 
 
 def check_poisson(task: Regression) -> None:
@@ -167,9 +170,10 @@ def check_poisson(task: Regression) -> None:
         )
 
 
-def impurity_for(rows: CodedRows, task: Task, criterion: str) -> Impurity:
-    """The criterion with this name in scikit-learn."""
-    if isinstance(task, Classification):
-        return _Classes(rows, task)
-    assert isinstance(task, Regression)
-    return {"poisson": _Poisson, "absolute_error": _Absolute}.get(criterion, _Squared)(rows, task)
+# By scikit-learn's names.
+IMPURITIES: dict[str, Callable[[CodedRows, Any], Impurity]] = {
+    **dict.fromkeys(("gini", "entropy", "log_loss"), _Classes),
+    **dict.fromkeys(("squared_error", "friedman_mse"), _Squared),
+    "poisson": _Poisson,
+    "absolute_error": _Absolute,
+}

@@ -1,23 +1,24 @@
 """The losses of gradient boosting. Scores have the shape (score, row).
 
-`slopes` writes each row's hessian and negative gradient, and returns each row's loss. It works in
-single precision, which is far finer than the noise in any gradient.
+`derivatives` writes each row's hessian and negative gradient, and returns each row's loss. It works
+in single precision, which is far finer than the noise in any gradient.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from duckopt.fit.greedy.grower import weighted_median
 from duckopt.fit.greedy.impurities import check_poisson
 from duckopt.model.heads import Head
 from duckopt.predict.arrays.rows import Array
 from duckopt.tasks.classification import Classification
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import power_of_two
-from duckopt.tasks.task import Task
+from duckopt.tasks.statistics import weighted_median
 from duckopt_udfs.common.layout import Floats
 
 Singles = NDArray[np.float32]
@@ -47,7 +48,7 @@ class Objective(ABC):
         """The best constant scores."""
 
     @abstractmethod
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         """See the module."""
@@ -68,7 +69,7 @@ class _Squared(Objective):
     def start(self, targets: Array, weights: Floats) -> Floats:
         return np.array([np.average(targets, weights=weights)])
 
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         residuals = targets - scores[0]
@@ -86,7 +87,7 @@ class _Absolute(_Squared):
     def start(self, targets: Array, weights: Floats) -> Floats:
         return np.array([weighted_median(targets, weights)])
 
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         residuals = targets - scores[0]
@@ -107,7 +108,7 @@ class _Poisson(Objective):
     def start(self, targets: Array, weights: Floats) -> Floats:
         return np.log([max(np.average(targets, weights=weights), _LEAST_SHARE)])
 
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         logs = np.minimum(scores[0].astype(np.float32), _MAX_EXPONENT)
@@ -130,7 +131,7 @@ class _Softmax(Objective):
         sums = np.bincount(targets.astype(np.int64), weights, self._n_classes)
         return np.asarray(np.log(np.maximum(sums / sums.sum(), _LEAST_SHARE)))
 
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         logs = (scores - scores.max(axis=0)).astype(np.float32)
@@ -159,7 +160,7 @@ class _Logistic(_Softmax):
     def start(self, targets: Array, weights: Floats) -> Floats:
         return np.diff(super().start((targets + 1) / 2, weights))
 
-    def slopes(
+    def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
     ) -> Array:
         odds = scores[0].astype(np.float32)
@@ -173,10 +174,10 @@ class _Logistic(_Softmax):
         return np.asarray(np.negative(np.log(right, out=right), out=right))
 
 
-def objective_for(task: Task, loss: str) -> Objective:
-    """The loss with this name in scikit-learn."""
-    if isinstance(task, Classification):
-        return _Logistic(task) if task.n_classes == 2 else _Softmax(task)
-    assert isinstance(task, Regression)
-    kinds = {"squared_error": _Squared, "absolute_error": _Absolute, "poisson": _Poisson}
-    return kinds[loss](task)
+# By scikit-learn's names.
+OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
+    "log_loss": lambda task: _Logistic(task) if task.n_classes == 2 else _Softmax(task),
+    "squared_error": _Squared,
+    "absolute_error": _Absolute,
+    "poisson": _Poisson,
+}

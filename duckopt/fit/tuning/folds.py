@@ -1,4 +1,4 @@
-"""Dividing the cells between fitting and validation."""
+"""Dividing cells or rows between fitting and validation."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.holdouts import HOLDOUT
-from duckopt_udfs.common.layout import Floats, Ints
+from duckopt_udfs.common.layout import Flags, Floats, Ints
 
 # Below this many rows one holdout is too noisy to choose by, and folds are cheap.
 _SMALL_TABLE = 20_000
@@ -43,11 +43,13 @@ def make_folds(cells: CellTable, plan: Validation) -> list[Fold]:
         return _folds_by_column(cells, plan.seed)
     plan = default_plan(plan, int(cells.n_rows.sum()))
     if plan.n_folds:
-        parts = _deal(cells, np.full(plan.n_folds, 1.0), plan.seed)
+        parts = _stratified_shares(cells, np.full(plan.n_folds, 1.0), plan.seed)
         folds = [Fold(1 - part, [part]) for part in parts]
     else:
         held = plan.holdout or HOLDOUT
-        *parts, fit = _deal(cells, np.r_[np.full(_FOLDS, held / _FOLDS), 1 - held], plan.seed)
+        *parts, fit = _stratified_shares(
+            cells, np.r_[np.full(_FOLDS, held / _FOLDS), 1 - held], plan.seed
+        )
         folds = [Fold(fit, [part for part in parts if part.any()])]
     return [fold for fold in folds if fold.fit.any() and fold.parts and fold.parts[0].any()]
 
@@ -59,25 +61,38 @@ def _folds_by_column(cells: CellTable, seed: int) -> list[Fold]:
     held = [(ranks == rank) * 1.0 for rank, fold in enumerate(values, 1) if fold >= 0]
     if len(held) > 1:
         return [Fold(1 - part, [part]) for part in held]
-    parts = _deal(cells, np.ones(_FOLDS), seed)
+    parts = _stratified_shares(cells, np.ones(_FOLDS), seed)
     return [Fold(1 - one, [part * one for part in parts if (part * one).any()]) for one in held]
 
 
-def _deal(cells: CellTable, sizes: Floats, seed: int) -> list[Floats]:
+def _stratified_shares(cells: CellTable, sizes: Floats, seed: int) -> list[Floats]:
     """Each part's share of each cell.
 
-    Rows are lined up by class, in random order within it, and dealt in turn like cards. So every
+    Rows are lined up by class, in random order within it, and sampled systematically. So every
     part gets its share of every class, and a cell's repeated rows fall in several parts.
     """
-    shuffled = np.random.default_rng(seed).permutation(len(cells))
-    order = shuffled[np.lexsort(cells.slots[:, shuffled])]
+    order = _stratified_order(cells.slots, seed)
     ends = np.r_[0, np.cumsum(cells.n_rows[order])]
     shares = []
     for fraction in sizes / np.cumsum(sizes[::-1])[::-1]:
-        # Of the rows still undealt, this part takes an evenly spaced fraction.
+        # Of the rows still unassigned, this part takes an evenly spaced fraction.
         taken: Ints = np.floor(ends * fraction + _GOLDEN).astype(np.int64)
         share = np.empty(len(cells))
         share[order] = np.diff(taken) / cells.n_rows[order]
         shares.append(share)
         ends = ends - taken
     return shares
+
+
+def holdout_rows(classes: Ints, share: float, seed: int) -> Flags:
+    """Which rows to hold out: a random share of each class, but never its only row."""
+    order, is_held = _stratified_order(classes[None], seed), np.empty(len(classes), bool)
+    is_step = np.diff(np.floor(np.arange(len(classes) + 1) * share)) > 0
+    is_held[order] = is_step & np.r_[False, np.diff(classes[order]) == 0]
+    return is_held
+
+
+def _stratified_order(classes: Ints, seed: int) -> Ints:
+    """Items by class, and at random within each. `classes` has a column per item."""
+    shuffled = np.random.default_rng(seed).permutation(classes.shape[1])
+    return shuffled[np.lexsort(classes[:, shuffled])]

@@ -1,7 +1,6 @@
 """What CART, forests and boosting share. Parameters mean what they do in scikit-learn."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from duckopt.learners.base.estimator import learner
@@ -18,17 +17,10 @@ from duckopt.learners.parameters.declaration import (
     whole,
 )
 from duckopt.model.limits import MAX_TREE_DEPTH
-from duckopt.model.model import Model
-from duckopt.model.schema import Feature
 
 if TYPE_CHECKING:
-    from duckopt.fit.greedy.dataset import CodedRows
-    from duckopt.fit.runner import Runner
+    from duckopt.fit.greedy.settings import GreedySettings
     from duckopt.pushdown.training_data import TrainingData
-    from duckopt.tasks.task import Task
-    from duckopt_udfs.greedy.layout import Growth
-
-_UNLIMITED = 2**40
 
 
 def is_count_or_fraction(value: Any, least: int = 1) -> bool:
@@ -76,64 +68,28 @@ class GreedyLearner(Learner):
     max_features: Any = parameter(None, FEATURE_COUNT, FEATURE_COUNT_DOC)
     max_bins: int | None = parameter(255, BINS, BINS_DOC)
 
-    def _task(self, training: "TrainingData") -> "Task":
-        from duckopt.tasks.classification import Classification
-        from duckopt.tasks.regression import Regression
+    def _settings(self, training: "TrainingData", criterion: str, **more: Any) -> "GreedySettings":
+        from duckopt.fit.greedy.settings import GreedySettings
 
-        [target] = training.rows.targets["y"]
-        if self.estimator_type == "regressor":
-            return Regression(training.rows, target)
-        criterion = "gini" if getattr(self, "criterion", "gini") == "gini" else "entropy"
-        return Classification(target, training.rows.labels(target), criterion)
-
-    def _read(self, training: "TrainingData", task: "Task", runner: "Runner") -> "CodedRows":
-        """Every row as codes."""
-        from duckopt.fit.greedy.dataset import read_rows
-
-        rules = self._feature_rules(training)
-        rows = read_rows(training, task, rules, self.max_bins and int(self.max_bins), runner)
-        from duckopt.fit.settings import warn_of_levels
-
-        warn_of_levels(rows.features, rules)
-        return rows
-
-    def _min_rows(self, n_rows: int) -> int:
-        return min(math.ceil(count_of(self.min_samples_leaf, n_rows)), _UNLIMITED)
-
-    def _growth(self, rows: "CodedRows") -> "Growth":
-        from duckopt_udfs.greedy.layout import Growth
-
-        to_split, wanted, count = self.min_samples_split, self.max_features, len(rows.mappers)
-        if wanted is None or isinstance(wanted, str):
-            wanted = RELATIVE[wanted or "all"](max(count, 1))
-        elif not is_whole(wanted):
-            wanted *= count
-        to_split = to_split if is_whole(to_split) else math.ceil(to_split * rows.n_rows)
-        return Growth(
-            max_depth=MAX_TREE_DEPTH if self.max_depth is None else int(self.max_depth),
-            max_leaves=int(min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)),
-            min_rows_to_split=int(min(max(to_split, 2 * self._min_rows(rows.n_rows)), _UNLIMITED)),
-            min_gain=0.0,
-            max_features=max(int(min(wanted, count)), 1),
+        to_split, n_rows = self.min_samples_split, training.rows.n_rows
+        return GreedySettings(
+            rules=self._feature_rules(training),
+            criterion=criterion,
+            max_depth=None if self.max_depth is None else int(self.max_depth),
+            max_leaf_nodes=self.max_leaf_nodes and int(self.max_leaf_nodes),
+            min_samples_split=math.ceil(to_split if is_whole(to_split) else to_split * n_rows),
+            min_samples_leaf=min(math.ceil(count_of(self.min_samples_leaf, n_rows)), 2**40),
+            max_features=self._features_per_split,
+            max_bins=self.max_bins and int(self.max_bins),
+            seed=int(self.random_state),
+            **more,
         )
 
-    def _finish(
-        self,
-        training: "TrainingData",
-        features: Sequence[Feature],
-        runner: "Runner",
-        facts: Mapping[str, Any],
-        **parts: Any,
-    ) -> Model:
-        """The model, from the `facts` and `parts` that are the learner's own."""
-        shared = {
-            "status": "time_limit" if runner.was_cut_short else "greedy",
-            "max_depth": None if self.max_depth is None else int(self.max_depth),
-            "minbucket": self._min_rows(training.rows.n_rows),
-        }
-        from duckopt.fit.assembly import assemble_model
-
-        return assemble_model(training, features, shared | dict(facts), **parts)
+    def _features_per_split(self, count: int) -> float:
+        wanted = self.max_features or "all"
+        if isinstance(wanted, str):
+            return RELATIVE[wanted](count)
+        return float(wanted if is_whole(wanted) else wanted * count)
 
     def _curve(self, name: str, option: str) -> Any:
         """A series that the fit kept, if the option asked for it."""

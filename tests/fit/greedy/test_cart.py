@@ -8,12 +8,16 @@ from sklearn import tree as peer
 from duckopt import DecisionTreeClassifier, DecisionTreeRegressor, DuckoptError
 from paths import assert_rules_select_their_leaves, on_all_paths, splits_of
 
-RANDOM = np.random.default_rng(0)
-# scikit-learn rounds features to float32. Distinct weights leave no ties.
-X = RANDOM.normal(size=(900, 5)).astype(np.float32).astype(np.float64)
-SIGNAL = X[:, 0] * X[:, 1] + X[:, 2] + RANDOM.normal(size=len(X))
+
+def regression_data():
+    """scikit-learn rounds features to float32. Distinct weights leave no ties."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(900, 5)).astype(np.float32).astype(np.float64)
+    return x, x[:, 0] * x[:, 1] + x[:, 2] + random.normal(size=900), random.uniform(0.5, 2, 900)
+
+
+X, SIGNAL, WEIGHTS = regression_data()
 CLASSES = np.digitize(SIGNAL, [-0.7, 0.7])
-WEIGHTS = RANDOM.uniform(0.5, 2, len(X))
 
 
 def assert_same_partition(ours, theirs, matrix=X):
@@ -63,7 +67,7 @@ def test_a_regressor_finds_scikit_learns_partition(options, target):
 
 
 def test_missing_values_go_where_scikit_learn_sends_them():
-    holed = np.where(RANDOM.random(X.shape) < 0.15, np.nan, X)
+    holed = np.where(np.random.default_rng(3).random(X.shape) < 0.15, np.nan, X)
     ours = DecisionTreeRegressor(max_depth=4).fit(holed, SIGNAL)
     assert_same_partition(
         ours, peer.DecisionTreeRegressor(max_depth=4, random_state=0).fit(holed, SIGNAL), holed
@@ -159,7 +163,7 @@ def test_surrogates_place_the_rows_that_lack_a_feature(con):
 
 
 def test_a_deep_tree_with_surrogates_scores_its_rows_as_it_grew():
-    holed = np.where(RANDOM.random(X.shape) < 0.3, np.nan, X + X[:, :1])
+    holed = np.where(np.random.default_rng(3).random(X.shape) < 0.3, np.nan, X + X[:, :1])
     table = pa.table({f"x{i}": column for i, column in enumerate(holed.T)} | {"y": SIGNAL})
     table = table.append_column("level", pa.array([f"l{int(x * 2)}" for x in X[:, 0]]))
     fitted = DecisionTreeRegressor(max_leaf_nodes=25, max_surrogates=3).fit(table, "y")

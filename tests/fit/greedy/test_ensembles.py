@@ -24,12 +24,16 @@ from duckopt.cli import main
 from duckopt.fit.greedy import gradient_trees
 from paths import on_all_paths
 
-RANDOM = np.random.default_rng(0)
-# Few enough values for each to have a bin.
-X = RANDOM.integers(-60, 60, size=(1_200, 4)) / 32
-SIGNAL = X[:, 0] * X[:, 1] + 2 * X[:, 2] + RANDOM.normal(size=len(X))
-COUNTS = RANDOM.poisson(30 * np.exp(SIGNAL / 8))
-WEIGHTS = RANDOM.uniform(0.5, 2, len(X))
+
+def regression_data():
+    """Features with few enough values for each to have a bin, two targets and weights."""
+    random = np.random.default_rng(0)
+    x = random.integers(-60, 60, size=(1_200, 4)) / 32
+    signal = x[:, 0] * x[:, 1] + 2 * x[:, 2] + random.normal(size=len(x))
+    return x, signal, random.poisson(30 * np.exp(signal / 8)), random.uniform(0.5, 2, len(x))
+
+
+X, SIGNAL, COUNTS, WEIGHTS = regression_data()
 SMALL = {"n_estimators": 3, "max_depth": 3}
 LEARNERS = [
     (RandomForestClassifier(**SMALL), "label"),
@@ -152,18 +156,23 @@ def test_logistic_boosting_with_a_penalty_is_scikit_learns():
 def test_each_loss_falls_as_far_as_scikit_learns(loss, target, measure):
     kind = "Classifier" if loss == "log_loss" else "Regressor"
     options = {"loss": loss, "max_depth": 3, "min_samples_leaf": 10}
+    # The histogram learner leaves out Friedman's factor (K - 1) / K of a multinomial step.
+    rate = 0.1 * 2 / 3 if loss == "log_loss" else 0.1
     ours = getattr(duckopt, f"GradientBoosting{kind}")(n_estimators=40, **options)
-    theirs = getattr(peer, f"HistGradientBoosting{kind}")(max_iter=40, **options)
+    theirs = getattr(peer, f"HistGradientBoosting{kind}")(
+        max_iter=40, learning_rate=rate, **options
+    )
     own, other = (
         measure(target, getattr(one, "predict_proba", one.predict)(X), sample_weight=WEIGHTS)
         for one in (ours.fit(X, target, WEIGHTS), theirs.fit(X, target, WEIGHTS))
     )
     assert ours.train_score_[-1] == pytest.approx(own, rel=1e-4)
-    assert own < other * (1.2 if loss == "log_loss" else 1.05)
+    # Upward Poisson steps are damped, so that loss falls a little more slowly.
+    assert own < other * (1.025 if loss == "poisson" else 1.01)
 
 
 def test_a_weight_of_two_is_a_repeated_row():
-    weights = RANDOM.integers(0, 3, len(X))
+    weights = np.random.default_rng(3).integers(0, 3, len(X))
     learner = GradientBoostingRegressor(n_estimators=5, l2_regularization=20)
     weighted = learner.fit(X, SIGNAL, 4.0 * weights).predict(X)
     repeated = learner.fit(X.repeat(4 * weights, axis=0), SIGNAL.repeat(4 * weights)).predict(X)
@@ -269,7 +278,7 @@ def test_compare_is_the_same_from_python_sql_and_the_command(penguins, penguins_
 
 def test_compare_scores_on_rows_that_no_learner_saw():
     table = duckopt.compare(
-        X[:400], RANDOM.normal(size=400), sample_weight=WEIGHTS[:400], max_depth=1
+        X[:400], np.random.default_rng(3).normal(size=400), sample_weight=WEIGHTS[:400], max_depth=1
     )
     assert set(table["metric"].to_pylist()) == {"r2"}
     assert max(table["score"].to_pylist()) < 0.05

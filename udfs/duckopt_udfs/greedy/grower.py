@@ -13,7 +13,14 @@ from duckopt_udfs.greedy.layout import (
     GrowerWorkspace,
     GrowingTree,
 )
-from duckopt_udfs.greedy.nodes import copy_rows, deal, divide, enqueue, open_node, split_next
+from duckopt_udfs.greedy.nodes import (
+    copy_rows,
+    enqueue,
+    open_node,
+    partition,
+    partition_by_side,
+    split_next,
+)
 from duckopt_udfs.greedy.splitting import try_feature
 
 
@@ -28,8 +35,8 @@ def _is_pure(targets: Floats, rows: Indices) -> bool:
 @kernel
 def _search(inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree, node: int) -> None:
     """Sum a new leaf, and queue it with its best split."""
-    fork, order, scan = tree.nodes[node], workspace.order, workspace.scan
-    rows = workspace.rows[fork["start"] : fork["stop"]]
+    record, order, scan = tree.nodes[node], workspace.order, workspace.scan
+    rows = workspace.rows[record["start"] : record["stop"]]
     gather(inputs.entries, rows, workspace.gathered, tree.sums[node])
     if not open_node(inputs, scan, tree, node, tree.sums[node, len(scan.total) - 1]):
         return
@@ -39,7 +46,7 @@ def _search(inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree,
     for index in range(n_features):
         order[index] = inputs.features[index]
     for index in range(n_features):
-        if index >= wanted and fork["feature"] != NO_FEATURE:
+        if index >= wanted and record["feature"] != NO_FEATURE:
             break
         if wanted < n_features:
             other = index + below(scan.scratch.random, n_features - index)
@@ -51,21 +58,21 @@ def _search(inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree,
 
 @kernel
 def _split(
-    inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree, turns: Bytes
+    inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree, row_sides: Bytes
 ) -> None:
     node = split_next(tree)
-    fork = tree.nodes[node]
-    rows = workspace.rows[fork["start"] : fork["stop"]]
-    if len(turns):
-        n_lower = deal(rows, turns, rows, workspace.spare)
+    record = tree.nodes[node]
+    rows = workspace.rows[record["start"] : record["stop"]]
+    if len(row_sides):
+        n_lower = partition_by_side(rows, row_sides, rows, workspace.spare)
         copy_rows(workspace.spare, rows[n_lower:])
     else:
-        n_lower = divide(inputs.table, tree, node, rows, workspace.spare, workspace.turns)
-    lower, upper = tree.nodes[fork["lower"]], tree.nodes[fork["lower"] + 1]
-    lower["start"], lower["stop"] = fork["start"], fork["start"] + n_lower
-    upper["start"], upper["stop"] = lower["stop"], fork["stop"]
-    _search(inputs, workspace, tree, fork["lower"])
-    _search(inputs, workspace, tree, fork["lower"] + 1)
+        n_lower = partition(inputs.table, tree, node, rows, workspace.spare, workspace.row_sides)
+    lower, upper = tree.nodes[record["lower"]], tree.nodes[record["lower"] + 1]
+    lower["start"], lower["stop"] = record["start"], record["start"] + n_lower
+    upper["start"], upper["stop"] = lower["stop"], record["stop"]
+    _search(inputs, workspace, tree, record["lower"])
+    _search(inputs, workspace, tree, record["lower"] + 1)
 
 
 @entry
@@ -74,13 +81,13 @@ def grow(
     workspace: GrowerWorkspace,
     tree: GrowingTree,
     n_splits: int,
-    turns: Bytes,
+    row_sides: Bytes,
     halt: Ints,
 ) -> bool:
     """Make up to `n_splits` more splits. Returns whether the tree stopped for lack of room.
 
-    A tree with no node starts from the span and the seed in `nodes[0]`. If there are `turns`, they
-    are the sides of the rows of the next split.
+    A tree with no node starts from the span and the seed in `nodes[0]`. If there are `row_sides`,
+    they are the sides of the rows of the next split.
     """
     fixed, buffers, growing = by_reference(inputs), by_reference(workspace), by_reference(tree)
     sizes = tree.sizes
@@ -94,5 +101,5 @@ def grow(
             return True
         if sizes[SIDES] + 2 * workspace.scan.sides.shape[1] > len(tree.sides):
             return True
-        _split(fixed, buffers, growing, turns)
+        _split(fixed, buffers, growing, row_sides)
     return False

@@ -62,7 +62,7 @@ def read_histogram(histogram: Floats, scan: Scan) -> int:
 
 @kernel
 def _sort_by_code(workspace: GrowerWorkspace, count: int, n_codes: int) -> int:
-    """Sort `sorting[0]` by its upper halves, stably. Returns the row that holds the result."""
+    """Sort `sorting[0]` by its upper child_sums, stably. Returns the row that holds the result."""
     if count <= _FEW_ROWS:
         # No two items are equal, so counting the smaller ones places each without a branch.
         items = workspace.sorting[0]
@@ -130,7 +130,7 @@ def _fill_runs(
 
 @kernel
 def fill_runs(inputs: GrowerInputs, workspace: GrowerWorkspace, feature: int, rows: Indices) -> int:
-    """Write the runs of the rows last gathered into `plot.scan`. Returns their number."""
+    """Write the runs of the rows last gathered into `workspace.scan`. Returns their number."""
     table, shift = inputs.table, inputs.shift
     n_codes = table.n_codes[feature]
     if len(table.narrow):

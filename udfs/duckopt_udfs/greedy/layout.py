@@ -1,7 +1,7 @@
 """The arrays of greedy trees, which may be of any depth and grow on every row of a table.
 
-Codes are as in `layout`. A row adds its weight to one *slot* (its class, or slot 0), perhaps a
-value to sum 1, and its count to the last sum. A *run* is the weight, value and count of some rows
+Codes are as in `common.layout`. A row adds its weight to one *slot* (its class, or slot 0), perhaps
+a value to sum 1, and its count to the last sum. A *run* is the weight, value and count of some rows
 that share a *key*: their code, shifted left, and their slot.
 """
 
@@ -23,7 +23,7 @@ from duckopt_udfs.common.layout import (
 
 # The columns of a run or of a histogram's bin.
 WEIGHT, VALUE, COUNT = 0, 1, 2
-# The entries of `Sapling.sizes`.
+# The entries of `GrowingTree.sizes`.
 NODES, QUEUED, SIDES = 0, 1, 2
 # Added to the side of a free code that no row of the node had.
 ABSENT = 2
@@ -33,16 +33,16 @@ BINS_PER_ROW = 6
 RADIX_BITS = 8
 BLOCK = 2048
 
-FORK = np.dtype(
+NODE = np.dtype(
     [
         ("lower", np.int64),  # the lower child, which the upper follows; 0 for a leaf
         ("feature", np.int64),  # of the best split, whether or not it has been made
         ("cut", np.int64),
-        ("sides", np.int64),  # where its free codes start in `Sapling.sides`
+        ("sides", np.int64),  # where its free codes start in `GrowingTree.sides`
         ("low", np.int64),  # the highest ordered code sent down
         ("high", np.int64),  # the lowest sent up
         ("depth", np.int64),
-        ("start", np.int64),  # its rows are `Plot.rows[start:stop]`
+        ("start", np.int64),  # its rows are `GrowerWorkspace.rows[start:stop]`
         ("stop", np.int64),
         ("seed", np.uint64),
         ("gain", np.float64),
@@ -52,7 +52,7 @@ FORK = np.dtype(
 )
 
 
-class Table(NamedTuple):
+class CodeTable(NamedTuple):
     """Codes by (feature, row), in one of three widths. The other two arrays are empty."""
 
     narrow: Bytes
@@ -75,7 +75,7 @@ class Entries(NamedTuple):
     counts: Floats = np.zeros(0)  # how many of the table's rows each stands for, if not 1
 
 
-class Growth(NamedTuple):
+class GrowthLimits(NamedTuple):
     """How far a tree grows, and which splits it looks at."""
 
     max_depth: int
@@ -84,17 +84,17 @@ class Growth(NamedTuple):
     min_gain: float
     max_features: int
     is_random: bool = False  # one random split per feature
-    skips_missing: bool = False  # judge a feature only on the rows that have it
+    skips_missing: bool = False  # score a feature only on the rows that have it
     weighs_rows: bool = True  # else the heavier child is the one with more rows
 
 
 class GrowerInputs(NamedTuple):
     """Everything that stays fixed while a tree grows."""
 
-    table: Table
+    table: CodeTable
     entries: Entries
     loss: Loss
-    growth: Growth
+    growth: GrowthLimits
     features: Ints  # those that may be split
     n_slots: int
     shift: int  # the bits of a key that hold the slot
@@ -103,22 +103,22 @@ class GrowerInputs(NamedTuple):
 class GrowingTree(NamedTuple):
     """A tree whose nodes are numbered as they are made, so parents come first."""
 
-    nodes: Records  # of FORK
+    nodes: Records  # of NODE
     sums: Floats  # (node, sum)
-    halves: Floats  # (node, side, 3): what its best split sends each way
+    child_sums: Floats  # (node, side, 3): what its best split sends each way
     sides: Bytes
     queue: Ints  # a heap of the leaves that are worth splitting, by gain
     sizes: Ints  # how much of `nodes`, `queue` and `sides` is in use
 
 
 class Scan(NamedTuple):
-    """One feature's runs in one node, by rising key, and the buffers to judge them."""
+    """One feature's runs in one node, by rising key, and the buffers to score them."""
 
     keys: Indices
     runs: Floats  # (run, 3)
     scratch: Scratch
     total: Floats  # (sum,)
-    sides: Bytes  # (2, free code): of the split on trial, and of the best so far
+    sides: Bytes  # (2, free code): of the candidate split, and of the best so far
 
 
 class GrowerWorkspace(NamedTuple):
@@ -126,7 +126,7 @@ class GrowerWorkspace(NamedTuple):
 
     rows: Indices  # those that the tree grows on, grouped by leaf
     spare: Indices  # (row,)
-    turns: Bytes  # (BLOCK,): the sides of some rows
+    row_sides: Bytes  # (BLOCK,): the sides of some rows
     gathered: Entries  # of one node's rows
     histogram: Floats  # (key, 3): all zero between uses
     sorting: NDArray[np.uint64]  # (2, row)
@@ -138,16 +138,16 @@ class GrowerWorkspace(NamedTuple):
 def new_growing_tree(n_nodes: int, n_sums: int, n_sides: int) -> GrowingTree:
     """Allocate a tree with no node."""
     return GrowingTree(
-        nodes=np.zeros(n_nodes, FORK),
+        nodes=np.zeros(n_nodes, NODE),
         sums=np.zeros((n_nodes, n_sums)),
-        halves=np.zeros((n_nodes, 2, 3)),
+        child_sums=np.zeros((n_nodes, 2, 3)),
         sides=np.zeros(n_sides, np.uint8),
         queue=np.zeros(n_nodes, np.int64),
         sizes=np.zeros(3, np.int64),
     )
 
 
-def new_scan(table: Table, n_sums: int, n_runs: int) -> Scan:
+def new_scan(table: CodeTable, n_sums: int, n_runs: int) -> Scan:
     """Allocate for at most `n_runs` runs."""
     n_free = int(table.n_free.max(initial=0))
     return Scan(
@@ -166,7 +166,7 @@ def new_grower_workspace(inputs: GrowerInputs, n_rows: int) -> GrowerWorkspace:
     return GrowerWorkspace(
         rows=np.empty(n_rows, np.uint32),
         spare=np.empty(n_rows + 1, np.uint32),
-        turns=np.empty(BLOCK, np.uint8),
+        row_sides=np.empty(BLOCK, np.uint8),
         gathered=Entries(
             np.zeros(n_rows, np.uint16),
             np.empty(n_rows),

@@ -9,7 +9,15 @@ from duckopt_udfs._numba.jit import entry, inline, kernel, vectorised
 from duckopt_udfs._numba.references import by_reference
 from duckopt_udfs.common.layout import NO_FEATURE, Bytes, Floats, Indices, Ints, Records
 from duckopt_udfs.common.random import scramble
-from duckopt_udfs.greedy.layout import NODES, QUEUED, SIDES, GrowerInputs, GrowingTree, Scan, Table
+from duckopt_udfs.greedy.layout import (
+    NODES,
+    QUEUED,
+    SIDES,
+    CodeTable,
+    GrowerInputs,
+    GrowingTree,
+    Scan,
+)
 
 _BLOCK = 256
 
@@ -25,25 +33,25 @@ def open_node(
     inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, n_rows: float
 ) -> bool:
     """Get a leaf ready for `try_feature`. Returns whether its depth and size allow a split."""
-    fork, growth = tree.nodes[node], inputs.growth
-    fork["feature"], fork["gain"] = NO_FEATURE, growth.min_gain
-    scan.scratch.random[0] = fork["seed"]
+    record, growth = tree.nodes[node], inputs.growth
+    record["feature"], record["gain"] = NO_FEATURE, growth.min_gain
+    scan.scratch.random[0] = record["seed"]
     has_room = (tree.sizes[NODES] + 1) // 2 < growth.max_leaves
     return bool(
-        has_room and fork["depth"] < growth.max_depth and n_rows >= growth.min_rows_to_split
+        has_room and record["depth"] < growth.max_depth and n_rows >= growth.min_rows_to_split
     )
 
 
 @kernel
-def enqueue(table: Table, scan: Scan, tree: GrowingTree, node: int) -> None:
+def enqueue(table: CodeTable, scan: Scan, tree: GrowingTree, node: int) -> None:
     """Queue a leaf if a split was found for it."""
-    fork = tree.nodes[node]
-    if fork["feature"] == NO_FEATURE:
+    record = tree.nodes[node]
+    if record["feature"] == NO_FEATURE:
         return
-    fork["sides"] = tree.sizes[SIDES]
-    for code in range(table.n_free[fork["feature"]]):
-        tree.sides[fork["sides"] + code] = scan.sides[1, code]
-    tree.sizes[SIDES] += table.n_free[fork["feature"]]
+    record["sides"] = tree.sizes[SIDES]
+    for code in range(table.n_free[record["feature"]]):
+        tree.sides[record["sides"] + code] = scan.sides[1, code]
+    tree.sizes[SIDES] += table.n_free[record["feature"]]
     place = tree.sizes[QUEUED]
     tree.sizes[QUEUED] += 1
     while place and _precedes(tree, node, tree.queue[(place - 1) // 2]):
@@ -65,46 +73,50 @@ def split_next(tree: GrowingTree) -> int:
             break
         queue[place], place = queue[child], child
     queue[place] = moved
-    fork = tree.nodes[node]
-    fork["lower"] = tree.sizes[NODES]
+    record = tree.nodes[node]
+    record["lower"] = tree.sizes[NODES]
     tree.sizes[NODES] += 2
     for side in range(2):
-        leaf = tree.nodes[fork["lower"] + side]
-        leaf["lower"], leaf["depth"] = 0, fork["depth"] + 1
-        leaf["seed"] = scramble(fork["seed"] + np.uint64(side + 1))
+        leaf = tree.nodes[record["lower"] + side]
+        leaf["lower"], leaf["depth"] = 0, record["depth"] + 1
+        leaf["seed"] = scramble(record["seed"] + np.uint64(side + 1))
     return int(node)
 
 
 @vectorised
-def _fill_turns(codes: NDArray[Any], sides: Bytes, cut: int, rows: Indices, turns: Bytes) -> None:
+def _fill_row_sides(
+    codes: NDArray[Any], sides: Bytes, cut: int, rows: Indices, row_sides: Bytes
+) -> None:
     if len(sides) > 1 or cut < 0:
         for place in range(len(rows)):
             code = codes[rows[place]]
-            turns[place] = sides[code] & 1 if code < len(sides) else code > cut
+            row_sides[place] = sides[code] & 1 if code < len(sides) else code > cut
         return
     # Where the one free code goes up, subtracting 1 wraps it round to the highest number.
     drop = np.uint32(sides[0] & 1 if len(sides) else 0)
     bound = np.uint32(cut - np.int64(drop))
     for place in range(len(rows)):
-        turns[place] = np.uint32(codes[rows[place]] - drop) > bound
+        row_sides[place] = np.uint32(codes[rows[place]] - drop) > bound
 
 
 @kernel
-def fill_turns(table: Table, tree: GrowingTree, node: int, rows: Indices, turns: Bytes) -> None:
+def fill_row_sides(
+    table: CodeTable, tree: GrowingTree, node: int, rows: Indices, row_sides: Bytes
+) -> None:
     """Write the side that each of some rows takes at a split."""
-    fork = tree.nodes[node]
-    feature, cut = fork["feature"], fork["cut"]
-    sides = tree.sides[fork["sides"] : fork["sides"] + table.n_free[feature]]
+    record = tree.nodes[node]
+    feature, cut = record["feature"], record["cut"]
+    sides = tree.sides[record["sides"] : record["sides"] + table.n_free[feature]]
     if len(table.narrow):
-        _fill_turns(table.narrow[feature], sides, cut, rows, turns)
+        _fill_row_sides(table.narrow[feature], sides, cut, rows, row_sides)
     elif len(table.wide):
-        _fill_turns(table.wide[feature], sides, cut, rows, turns)
+        _fill_row_sides(table.wide[feature], sides, cut, rows, row_sides)
     else:
-        _fill_turns(table.exact[feature], sides, cut, rows, turns)
+        _fill_row_sides(table.exact[feature], sides, cut, rows, row_sides)
 
 
 @vectorised
-def deal(rows: Indices, turns: Bytes, lower: Indices, upper: Indices) -> int:
+def partition_by_side(rows: Indices, row_sides: Bytes, lower: Indices, upper: Indices) -> int:
     """Copy each row to one of two lists, in order. Returns how many went down.
 
     `lower` may be the memory of `rows`, or start before it.
@@ -114,7 +126,7 @@ def deal(rows: Indices, turns: Bytes, lower: Indices, upper: Indices) -> int:
         row = rows[place]
         lower[np.uint64(place) - n_upper] = row
         upper[n_upper] = row
-        n_upper += np.uint64(turns[place])
+        n_upper += np.uint64(row_sides[place])
     return len(rows) - np.int64(n_upper)  # type: ignore[return-value]
 
 
@@ -126,15 +138,15 @@ def copy_rows(source: Indices, target: Indices) -> None:
 
 
 @kernel
-def divide(
-    table: Table, tree: GrowingTree, node: int, rows: Indices, spare: Indices, turns: Bytes
+def partition(
+    table: CodeTable, tree: GrowingTree, node: int, rows: Indices, spare: Indices, row_sides: Bytes
 ) -> int:
     """Move the rows that go down before those that go up, in order. Returns their number."""
     n_lower = 0
-    for start in range(0, len(rows), len(turns)):
-        block = rows[start : start + len(turns)]
-        fill_turns(table, tree, node, block, turns)
-        n_lower += deal(block, turns, rows[n_lower:], spare[start - n_lower :])
+    for start in range(0, len(rows), len(row_sides)):
+        block = rows[start : start + len(row_sides)]
+        fill_row_sides(table, tree, node, block, row_sides)
+        n_lower += partition_by_side(block, row_sides, rows[n_lower:], spare[start - n_lower :])
     copy_rows(spare, rows[n_lower:])
     return n_lower
 
@@ -157,20 +169,20 @@ def _route(
         while is_moving:
             is_moving = False
             for place in range(start, stop):
-                fork = tree.nodes[leaves[place]]
-                if fork["lower"]:
-                    feature = np.uint64(fork["feature"])
-                    row = donors[place] if fork["feature"] == swapped else rows[place]
+                record = tree.nodes[leaves[place]]
+                if record["lower"]:
+                    feature = np.uint64(record["feature"])
+                    row = donors[place] if record["feature"] == swapped else rows[place]
                     code = np.int64(codes[feature, row])
-                    side = np.int64(code > fork["cut"])
+                    side = np.int64(code > record["cut"])
                     if code < n_free[feature]:
-                        side = np.int64(tree.sides[fork["sides"] + code] & 1)
-                    leaves[place], is_moving = fork["lower"] + side, True
+                        side = np.int64(tree.sides[record["sides"] + code] & 1)
+                    leaves[place], is_moving = record["lower"] + side, True
 
 
 @entry
 def route(
-    table: Table, tree: GrowingTree, rows: Indices, swap: tuple[int, Indices], leaves: Indices
+    table: CodeTable, tree: GrowingTree, rows: Indices, swap: tuple[int, Indices], leaves: Indices
 ) -> None:
     """Write the leaves of some rows. `swap` is a feature to read from other rows, and those."""
     if len(table.narrow):

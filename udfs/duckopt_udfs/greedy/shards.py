@@ -1,11 +1,11 @@
 """Growing one boosted tree on many threads, in rounds.
 
-Each thread owns a *shard* of the rows. In a round, every shard divides its rows at the new splits
-and sums the smaller child's histogram. Then one thread adds those up, finds the larger child's by
-subtraction, and chooses the next splits:
+Each thread owns a *shard* of the rows. In a round, every shard partitions its rows at the new
+splits and sums the smaller child's histogram. Then one thread adds those up, finds the larger
+child's by subtraction, and chooses the next splits:
 
-    shard 0   | divide, sum |                          | divide, sum |
-    shard 1   | divide, sum | add, subtract, choose -> | divide, sum | ...
+    shard 0   | partition, sum |                          | partition, sum |
+    shard 1   | partition, sum | add, subtract, choose -> | partition, sum | ...
 
 Hessians and gradients are rounded to a grid on which every sum is exact. So subtraction loses
 nothing, and the number of shards changes nothing.
@@ -27,12 +27,12 @@ from duckopt_udfs.greedy.layout import (
     QUEUED,
     VALUE,
     WEIGHT,
+    CodeTable,
     GrowerInputs,
     GrowingTree,
     Scan,
-    Table,
 )
-from duckopt_udfs.greedy.nodes import divide, enqueue, open_node, split_next
+from duckopt_udfs.greedy.nodes import enqueue, open_node, partition, split_next
 from duckopt_udfs.greedy.splitting import try_feature
 
 # A bin's count shares a word with its hessians, which leaves them this many bits each.
@@ -44,7 +44,7 @@ _AHEAD = 24
 PARENT, SUMMED = 0, 1
 
 
-class Slopes(NamedTuple):
+class Gradients(NamedTuple):
     """What a boosted tree is fitted to."""
 
     codes: NDArray[Any]  # (row, feature)
@@ -59,18 +59,18 @@ class Shard(NamedTuple):
     rows: Indices
     spans: Ints  # (node, 2): where its rows start and stop
     spare: Indices
-    turns: Bytes
+    row_sides: Bytes
     packed: Ints  # (code of any feature, 2): all zero between uses
     histograms: Floats  # (line of the plan, code of any feature, 3)
 
 
-class Store(NamedTuple):
+class HistogramPool(NamedTuple):
     """The histograms of a tree's leaves, and what the shards are to do next."""
 
     histograms: Floats  # (place, code of any feature, 3)
     places: Ints  # (node,)
     parts: Floats  # (shard, line of the plan, code of any feature, 3)
-    plan: Ints  # (line, 2): a node to divide, and its child to sum or -1
+    plan: Ints  # (line, 2): a node to partition, and its child to sum or -1
 
 
 @inline
@@ -80,7 +80,7 @@ def _on_grid(hessian: float, gradient: float, scales: tuple[float, float]) -> tu
 
 
 @entry
-def round_slopes(
+def round_gradients(
     hessians: NDArray[np.float32],
     gradients: NDArray[np.float32],
     steps: Floats,
@@ -95,9 +95,9 @@ def round_slopes(
 
 
 @vectorised
-def _pack(slopes: Slopes, offsets: Ints, rows: Indices, packed: Ints) -> None:
-    codes, hessians, gradients = slopes.codes, slopes.hessians, slopes.gradients
-    scales = 1 / slopes.steps[WEIGHT], 1 / slopes.steps[VALUE]
+def _pack(fitted: Gradients, offsets: Ints, rows: Indices, packed: Ints) -> None:
+    codes, hessians, gradients = fitted.codes, fitted.hessians, fitted.gradients
+    scales = 1 / fitted.steps[WEIGHT], 1 / fitted.steps[VALUE]
     width, last = codes.shape[1], len(rows) - 1
     for place in range(len(rows)):
         coming = np.int64(rows[np.uint64(min(place + _AHEAD, last))])
@@ -114,12 +114,12 @@ def _pack(slopes: Slopes, offsets: Ints, rows: Indices, packed: Ints) -> None:
 
 
 @vectorised
-def _sum_rows(slopes: Slopes, offsets: Ints, rows: Indices, packed: Ints, out: Floats) -> None:
+def _sum_rows(fitted: Gradients, offsets: Ints, rows: Indices, packed: Ints, out: Floats) -> None:
     for code in range(len(out)):
         out[code, WEIGHT] = out[code, VALUE] = out[code, COUNT] = 0.0
-    weight_step, value_step = slopes.steps[WEIGHT], slopes.steps[VALUE]
+    weight_step, value_step = fitted.steps[WEIGHT], fitted.steps[VALUE]
     for start in range(0, len(rows), _CHUNK):
-        _pack(slopes, offsets, rows[start : start + _CHUNK], packed)
+        _pack(fitted, offsets, rows[start : start + _CHUNK], packed)
         for code in range(len(out)):
             out[code, WEIGHT] += (packed[code, 0] >> _COUNT_BITS) * weight_step
             out[code, VALUE] += packed[code, 1] * value_step
@@ -128,7 +128,9 @@ def _sum_rows(slopes: Slopes, offsets: Ints, rows: Indices, packed: Ints, out: F
 
 
 @entry
-def work_shard(table: Table, slopes: Slopes, tree: GrowingTree, plan: Ints, shard: Shard) -> None:
+def work_shard(
+    table: CodeTable, fitted: Gradients, tree: GrowingTree, plan: Ints, shard: Shard
+) -> None:
     """Carry out a round's plan on one shard."""
     columns, growing, spans = by_reference(table), by_reference(tree), shard.spans
     for line in range(len(plan)):
@@ -136,13 +138,13 @@ def work_shard(table: Table, slopes: Slopes, tree: GrowingTree, plan: Ints, shar
         if parent >= 0:
             start, stop, lower = spans[parent, 0], spans[parent, 1], tree.nodes[parent]["lower"]
             rows = shard.rows[start:stop]
-            middle = start + divide(columns, growing, parent, rows, shard.spare, shard.turns)
+            middle = start + partition(columns, growing, parent, rows, shard.spare, shard.row_sides)
             spans[lower, 0], spans[lower, 1] = start, middle
             spans[lower + 1, 0], spans[lower + 1, 1] = middle, stop
         if summed >= 0:
             rows = shard.rows[spans[summed, 0] : spans[summed, 1]]
             out = shard.histograms[line]
-            _sum_rows(by_reference(slopes), table.offsets, rows, shard.packed, out)
+            _sum_rows(by_reference(fitted), table.offsets, rows, shard.packed, out)
 
 
 @entry
@@ -155,10 +157,10 @@ def mark_leaves(tree: GrowingTree, leaves: Indices, shard: Shard) -> None:
 
 
 @vectorised
-def _merge(store: Store, line: int, own: Floats, sibling: Floats) -> None:
+def _merge(pool: HistogramPool, line: int, own: Floats, sibling: Floats) -> None:
     """Add up the shards' histograms into `own`, and take that from `sibling` if there is one."""
-    for shard in range(len(store.parts)):
-        part = store.parts[shard, line]
+    for shard in range(len(pool.parts)):
+        part = pool.parts[shard, line]
         for code in range(len(own)):
             for column in range(3):
                 own[code, column] = part[code, column] + (own[code, column] if shard else 0.0)
@@ -180,14 +182,16 @@ def _search(
 
 
 @kernel
-def _absorb(inputs: GrowerInputs, scan: Scan, tree: GrowingTree, store: Store, line: int) -> None:
+def _search_children(
+    inputs: GrowerInputs, scan: Scan, tree: GrowingTree, pool: HistogramPool, line: int
+) -> None:
     """Search the leaves that one line of the plan has summed."""
-    parent, summed = store.plan[line, PARENT], store.plan[line, SUMMED]
+    parent, summed = pool.plan[line, PARENT], pool.plan[line, SUMMED]
     # Each split adds one leaf, so it takes one new place and passes its own on.
-    store.places[summed] = (summed + 1) // 2
-    own = store.histograms[store.places[summed]]
+    pool.places[summed] = (summed + 1) // 2
+    own = pool.histograms[pool.places[summed]]
     if parent < 0:
-        _merge(store, line, own, own[:0])
+        _merge(pool, line, own, own[:0])
         for column in range(3):
             tree.sums[0, column] = 0.0
             for code in range(inputs.table.offsets[1]):
@@ -195,33 +199,35 @@ def _absorb(inputs: GrowerInputs, scan: Scan, tree: GrowingTree, store: Store, l
         _search(inputs, scan, tree, 0, own)
         return
     lower = tree.nodes[parent]["lower"]
-    store.places[2 * lower + 1 - summed] = store.places[parent]
-    _merge(store, line, own, store.histograms[store.places[parent]])
+    pool.places[2 * lower + 1 - summed] = pool.places[parent]
+    _merge(pool, line, own, pool.histograms[pool.places[parent]])
     for child in range(lower, lower + 2):
-        _search(inputs, scan, tree, child, store.histograms[store.places[child]])
+        _search(inputs, scan, tree, child, pool.histograms[pool.places[child]])
 
 
 @entry
-def advance(inputs: GrowerInputs, scan: Scan, tree: GrowingTree, store: Store, n_lines: int) -> int:
+def advance(
+    inputs: GrowerInputs, scan: Scan, tree: GrowingTree, pool: HistogramPool, n_lines: int
+) -> int:
     """Take in the round just worked, and plan the next. Returns its number of lines."""
     fixed, growing, growth = by_reference(inputs), by_reference(tree), inputs.growth
     for line in range(n_lines):
-        if store.plan[line, SUMMED] >= 0:
-            _absorb(fixed, by_reference(scan), growing, by_reference(store), line)
+        if pool.plan[line, SUMMED] >= 0:
+            _search_children(fixed, by_reference(scan), growing, by_reference(pool), line)
     # Where the number of leaves is no limit, the order of the splits does not matter.
     is_limited = growth.max_depth > 62 or growth.max_leaves < 1 << growth.max_depth
     count = 0
     while tree.sizes[QUEUED] and (tree.sizes[NODES] + 1) // 2 < growth.max_leaves:
         parent = split_next(growing)
-        lower, halves = tree.nodes[parent]["lower"], tree.halves[parent]
+        lower, child_sums = tree.nodes[parent]["lower"], tree.child_sums[parent]
         for side in range(2):
             for column in range(3):
-                tree.sums[lower + side, column] = halves[side, column]
+                tree.sums[lower + side, column] = child_sums[side, column]
         is_last = tree.nodes[lower]["depth"] >= growth.max_depth
-        smaller = lower + (halves[1, COUNT] < halves[0, COUNT])
-        store.plan[count, PARENT], store.plan[count, SUMMED] = parent, -1 if is_last else smaller
+        smaller = lower + (child_sums[1, COUNT] < child_sums[0, COUNT])
+        pool.plan[count, PARENT], pool.plan[count, SUMMED] = parent, -1 if is_last else smaller
         count += 1
-        if count == len(store.plan) or (is_limited and not is_last):
+        if count == len(pool.plan) or (is_limited and not is_last):
             break
     return count
 

@@ -74,9 +74,9 @@ def _sum_levels(inputs: GrowerInputs, scan: Scan, start: int, stop: int) -> int:
 
 @kernel
 def _best_place(
-    inputs: GrowerInputs, scan: Scan, start: int, stop: int, bar: float
+    inputs: GrowerInputs, scan: Scan, start: int, stop: int, bound: float
 ) -> tuple[int, float]:
-    """The best place, with the sums in `vectors[3]` on the lower side. -1 if none beats `bar`."""
+    """The best place, with the sums in `vectors[3]` on the lower side. -1 if none beats `bound`."""
     lanes, running, places = scan.scratch.lanes, scan.scratch.vectors[3], scan.scratch.tags[1]
     keys, runs, sums = scan.keys, scan.runs, lanes.sums
     n_slots, last = inputs.n_slots, len(running) - 1
@@ -102,14 +102,14 @@ def _best_place(
             is_last = step + 1 == stop
             count += np.uint64(is_last | (keys[run] >> shift != keys[run + np.uint64(1)] >> shift))
         lane, cost = cheapest(inputs.loss, lanes, scan.total, np.int64(count))  # type: ignore[arg-type]
-        if cost < bar:
-            best, bar = places[lane], cost
-    return best, bar
+        if cost < bound:
+            best, bound = places[lane], cost
+    return best, bound
 
 
 @kernel
 def _best_threshold(
-    inputs: GrowerInputs, scan: Scan, n_levels: int, start: int, stop: int, bar: float
+    inputs: GrowerInputs, scan: Scan, n_levels: int, start: int, stop: int, bound: float
 ) -> tuple[int, float]:
     """Try every place with every assignment of the few free codes."""
     scratch, best = scan.scratch, -1
@@ -119,12 +119,12 @@ def _best_threshold(
             for level in range(n_levels):
                 base += 0.0 if uppers >> level & 1 else scratch.groups[index, level]
             scratch.vectors[3, index] = base
-        place, bar = _best_place(inputs, scan, start, stop, bar)
+        place, bound = _best_place(inputs, scan, start, stop, bound)
         if place >= 0:
             best = place
             for level in range(n_levels):
                 scan.sides[0, scratch.tags[0, level]] = uppers >> level & 1
-    return best, bar
+    return best, bound
 
 
 @kernel
@@ -165,40 +165,47 @@ def _random_split(
 def _record(
     inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, marks: tuple[int, int, int, int]
 ) -> None:
-    """Keep the split on trial. `marks` are the first run, the first ordered, the place, the end."""
+    """Store the candidate. `marks` are the first run, the first ordered, the place and the end."""
     first, ordered, place, stop = marks
-    fork, halves, sides = tree.nodes[node], tree.halves[node], scan.sides[1]
-    n_free, n_codes = inputs.table.n_free[fork["feature"]], inputs.table.n_codes[fork["feature"]]
+    record, child_sums, sides = tree.nodes[node], tree.child_sums[node], scan.sides[1]
+    n_free, n_codes = (
+        inputs.table.n_free[record["feature"]],
+        inputs.table.n_codes[record["feature"]],
+    )
     for side in range(2):
         weight = value = count = 0.0
         for run in range(place if side else ordered, stop if side else place):
             weight += scan.runs[np.uint64(run), WEIGHT]
             value += scan.runs[np.uint64(run), VALUE]
             count += scan.runs[np.uint64(run), COUNT]
-        halves[side, WEIGHT], halves[side, VALUE], halves[side, COUNT] = weight, value, count
+        child_sums[side, WEIGHT], child_sums[side, VALUE], child_sums[side, COUNT] = (
+            weight,
+            value,
+            count,
+        )
     for code in range(n_free):
         sides[code] = ABSENT
     for run in range(first, ordered):
         code = _code(inputs, scan, run)
         sides[code] = scan.sides[0, code]
         for column in range(3):
-            halves[sides[code], column] += scan.runs[run, column]
+            child_sums[sides[code], column] += scan.runs[run, column]
     mass = WEIGHT if inputs.growth.weighs_rows else COUNT
-    fork["upper_is_heavier"] = halves[1, mass] > halves[0, mass] * (1 + 1e-9)
+    record["upper_is_heavier"] = child_sums[1, mass] > child_sums[0, mass] * (1 + 1e-9)
 
     # Codes that the node never saw go where missing values do.
-    forced = inputs.table.forced[fork["feature"]]
-    default = forced if forced >= 0 else np.int64(fork["upper_is_heavier"])
+    forced = inputs.table.forced[record["feature"]]
+    default = forced if forced >= 0 else np.int64(record["upper_is_heavier"])
     if forced < 0 or n_free == n_codes:
         default = default if sides[0] == ABSENT else np.int64(sides[0])
     for code in range(n_free):
         sides[code] += default if sides[code] == ABSENT else 0
-    fork["low"] = _code(inputs, scan, place - 1) if place > ordered else NO_CODE_BELOW
-    fork["high"] = _code(inputs, scan, place) if place < stop else NO_CODE_ABOVE
+    record["low"] = _code(inputs, scan, place - 1) if place > ordered else NO_CODE_BELOW
+    record["high"] = _code(inputs, scan, place) if place < stop else NO_CODE_ABOVE
     if ordered < place < stop:
-        fork["cut"] = (fork["low"] + fork["high"] - 1) // 2
+        record["cut"] = (record["low"] + record["high"] - 1) // 2
     else:
-        fork["cut"] = n_free - 1 if ordered == stop and default else n_codes
+        record["cut"] = n_free - 1 if ordered == stop and default else n_codes
 
 
 @kernel
@@ -206,7 +213,7 @@ def try_feature(
     inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, feature: int, n_runs: int
 ) -> None:
     """Give the node its best split on the runs in `scan`, if that beats the one that it has."""
-    fork, total, n_free = tree.nodes[node], scan.total, inputs.table.n_free[feature]
+    record, total, n_free = tree.nodes[node], scan.total, inputs.table.n_free[feature]
     for index in range(len(total)):
         total[index] = tree.sums[node, index]
     first = 0
@@ -224,16 +231,16 @@ def try_feature(
     for slot in range(inputs.n_slots if inputs.n_slots > 1 else 0):
         noise += _NOISE * total[slot]
     # A first split need only reach the least gain. A later one must beat the first.
-    bar = whole - fork["gain"] + (noise if fork["feature"] < 0 else -noise)
+    bound = whole - record["gain"] + (noise if record["feature"] < 0 else -noise)
     if inputs.growth.is_random:
         place, cost = _random_split(inputs, scan, feature, n_levels, ordered, n_runs)
     elif ordered < n_runs:
-        place, cost = _best_threshold(inputs, scan, n_levels, ordered, n_runs, bar)
+        place, cost = _best_threshold(inputs, scan, n_levels, ordered, n_runs, bound)
     else:
         place = n_runs
         cost = best_subset(
-            inputs.loss, scan.scratch, total, scan.sides[0], n_levels, _SUBSET_RESTARTS, bar
+            inputs.loss, scan.scratch, total, scan.sides[0], n_levels, _SUBSET_RESTARTS, bound
         )
-    if place >= 0 and cost < bar:
-        fork["feature"], fork["gain"] = feature, whole - cost
+    if place >= 0 and cost < bound:
+        record["feature"], record["gain"] = feature, whole - cost
         _record(inputs, scan, tree, node, (first, ordered, place, n_runs))
