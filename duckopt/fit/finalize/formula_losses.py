@@ -14,14 +14,15 @@ from duckopt.model.schema import Input
 from duckopt.model.serial import FORMAT_VERSION
 from duckopt.model.tree import Tree
 from duckopt.predict import formulas
-from duckopt.predict.arrays.rows import ArrayScorer, find_leaves
+from duckopt.predict.arrays.prepared import PreparedModel
+from duckopt.predict.arrays.rows import find_leaves
 from duckopt.predict.formulas import Algebra, Vector, total
 from duckopt.predict.sql.cases import leaf_expression
+from duckopt.predict.sql.columns import StagedRows
 from duckopt.predict.sql.compiler import TableScorer
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import floats, group, staged
 from duckopt.pushdown.training_data import TrainingData
-from duckopt.sqlgen.expressions import project
 from duckopt.sqlgen.literals import integer, literal
 from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Task, is_negligible
@@ -84,12 +85,12 @@ def statistic_of(task: Task, part: Part) -> int:
 
 
 def _from_cells(cells: CellTable, task: Task, model: Model) -> Floats:
-    scorer, costs = ArrayScorer(model, cells.rows), np.zeros(len(cells))
+    scorer, costs = PreparedModel.of(model), np.zeros(len(cells))
     for index, (part, head) in enumerate(zip(parts_of(task), model.heads, strict=True)):
         own = statistic_of(task, part)
         outcome = _Outcome(
-            list(scorer.scores(index).T),
-            scorer.choices(index) if head.labels else None,
+            list(scorer.scores(cells.rows, index).T),
+            scorer.choices(cells.rows, index) if head.labels else None,
             cells.slots[own] - task.offsets[own],
             cells.values[own] / cells.weights,
         )
@@ -106,19 +107,19 @@ def _from_query(training: TrainingData, task: Task, model: Model) -> Floats:
     raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
     place = {"place": leaf_expression(algebra, tree)}
     rows = staged(training.rows, task, place | {f"raw{i}": score for i, score in enumerate(raw)})
-    columns = {name: rows.table[name] for name in rows.table.columns}
+    stages, columns = StagedRows(rows.table, (), training.source.dialect, "loss"), {}
     for index, head in enumerate(model.heads):
         own = [rows.table[f"raw{score}"] for score in range(*starts[index : index + 2])]
-        linked = formulas.link(algebra, head, own)
+        linked = formulas.link(stages, head, own)
         columns |= {f"score{index}_{score}": one for score, one in enumerate(linked)}
         if head.labels:
             options = list(map(integer, range(len(head.labels))))
-            columns[f"choice{index}"] = formulas.choose(algebra, head, own, options)
-    table, costs = project(rows.table, columns), []
+            columns[f"choice{index}"] = formulas.choose(stages, head, own, options)
+    table, costs = stages.extend(rows.table.columns, columns), []
     rows = dataclasses.replace(
         rows, table=table, weight=None if rows.weight is None else table.weight
     )
-    named = {name: table[name] for name in columns}
+    named = {name: table[name] for name in table.columns}
     for index, part in enumerate(parts_of(task)):
         own_index = statistic_of(task, part)
         levels = task.all_statistics[own_index].levels

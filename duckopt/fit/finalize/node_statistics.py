@@ -136,5 +136,4 @@ def finish(node_statistics: NodeStatistics, summed: SummedTree, settings: Settin
     tree = node_statistics.annotate(node_statistics.repair(summed, leaf_minimums(task, settings)))
     if settings.cp is not None:
         tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
-    directions = {i: rule.direction for i, rule in enumerate(settings.rules) if rule.direction}
-    return enforce_monotonicity(tree, features, directions, task.ordered_score)
+    return enforce_monotonicity(tree, features, settings.directions, task.ordered_score)

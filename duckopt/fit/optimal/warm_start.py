@@ -120,10 +120,10 @@ class PreviousTree:
         encoding, cells = self._encoding, self._encoding.cells
         columns = {mapper.index: column for column, mapper in enumerate(encoding.mappers)}
         splits: dict[int, Split | None] = {1: None}
-        for path, split in sorted(self._splits.items(), key=lambda item: len(item[0])):
+        for path, old in sorted(self._splits.items(), key=lambda item: len(item[0])):
             node = int("".join("01"[side] for side in (True, *path)), 2)
-            if node in splits and not isinstance(split, Hyperplane):
-                splits |= {node: split, 2 * node: None, 2 * node + 1: None}
+            if node in splits and not isinstance(old, Hyperplane):
+                splits |= {node: old, 2 * node: None, 2 * node + 1: None}
         blank = CandidateTree.leaf(encoding.n_free)
         candidate = CandidateTree._make(np.repeat(array, len(splits), axis=0) for array in blank)
         candidate.ids[:] = sorted(splits)
