@@ -1,4 +1,4 @@
-"""Sending many rows through a fitted model. `duckopt.predict.arrays.traversal` describes the arrays."""
+"""Scoring many rows. `duckopt.predict.arrays` describes the arrays."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def walk(
     rows: tuple[NDArray[Any], Indices],
     leaves: Indices,
 ) -> None:
-    """Write the (tree, row) leaves. A block of rows steps together, so that none waits."""
+    """Write the (tree, row) leaves. A block of rows descends in step, to overlap loads."""
     columns, signs, bounds, children = tests
     coded, offsets, table = flips
     roots, depths = trees
@@ -42,3 +42,31 @@ def walk(
                     moved |= child ^ node
                 if not moved:
                     break
+
+
+@entry
+def predict_linear(
+    terms: tuple[Indices, Ints, Floats, Floats],
+    values: NDArray[Any],
+    chosen: Indices,
+    parts: Floats,
+    out: Floats,
+) -> None:
+    """Write each row's value under its chosen formula. Terms are summed pairwise, as in SQL."""
+    starts, columns, weights, fills = terms
+    one = np.uint64(1)
+    for row in range(len(out)):
+        start, own = np.uint64(starts[chosen[row]]), values[row]
+        count = np.uint64(starts[chosen[row] + one]) - start
+        for place in range(count):
+            term = start + np.uint64(place)
+            value = np.float64(own[np.uint64(columns[term])]) if columns[term] >= 0 else 1.0
+            parts[place] = weights[term] * (value if value == value else fills[term])
+        while count > one:
+            for place in range(count >> one):
+                pair = np.uint64(place) << one
+                parts[place] = parts[pair] + parts[pair + one]
+            if count & one:
+                parts[count >> one] = parts[count - one]
+            count = (count + one) >> one
+        out[row] = parts[0]

@@ -19,11 +19,11 @@ from duckopt_udfs.common.layout import (
     Tree,
     new_tree,
 )
-from duckopt_udfs.search.routing import node_codes, route
+from duckopt_udfs.common.routing import node_codes, route
 
 
 class NodeCodes(NamedTuple):
-    """What each of a draft's nodes saw of some cells."""
+    """What each of a candidate's nodes saw of some cells."""
 
     # (node, 2): the highest ordered code sent down, or -1; the lowest sent up, or UNSEEN.
     gaps: Ints
@@ -89,17 +89,17 @@ class CandidateTree(NamedTuple):
         return sizes
 
     def partition(self) -> bytes:
-        """Equal for two drafts exactly if they put the same cells together in leaves."""
-        return np.sort(self.nodes["signature"][~self.is_split]).tobytes()
+        """Equal for two candidates exactly if they put the same cells together in leaves."""
+        return np.sort(self.nodes["cell_hash"][~self.is_split]).tobytes()
 
     def reopened(self) -> "CandidateTree":
-        """The same tree, for a search under other rules: no node counts as settled."""
+        """The same tree, for a search under other rules: no node counts as converged."""
         nodes = self.nodes.copy()
-        nodes["settled"] = nodes["searched"] = False
+        nodes["converged"] = nodes["searched"] = False
         return self._replace(nodes=nodes)
 
     def lower_children(self) -> Ints:
-        """Per node, the position of its lower child, which the upper follows. Junk for leaves."""
+        """Per split, the position of its lower child, which the upper follows."""
         return np.searchsorted(self.ids, 2 * self.ids)
 
     def leaves_of(self, cells: Cells) -> Ints:
@@ -116,7 +116,7 @@ class CandidateTree(NamedTuple):
         return NodeCodes(gaps, seen[:, :-2], seen[:, -1] > seen[:, -2] * (1 + 1e-9))
 
     def generalised(self, cells: Cells) -> "CandidateTree":
-        """The same tree on these cells, ready for others: cuts mid-gap, new codes the heavy way."""
+        """The same partition of these cells, with cuts mid-gap and new codes on the heavy side."""
         gaps, seen, upper_is_heavier = self.node_codes(cells)
         nodes, has_gap = self.nodes.copy(), (gaps[:, 0] >= 0) & (gaps[:, 1] < UNSEEN)
         nodes["cut"] = np.where(has_gap, (gaps.sum(axis=1) - 1) // 2, nodes["cut"])

@@ -1,7 +1,7 @@
 """Calls of the search kernel, in synchronous rounds."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from duckopt.fit.optimal.checkpoints import Checkpoint
 from duckopt.fit.runner import Runner
 from duckopt_udfs.common.layout import NO_FEATURE, Ints, Problem
 from duckopt_udfs.search.depth_two import Grid
-from duckopt_udfs.search.local_search import improve, improve_formulas
+from duckopt_udfs.search.local_search import improve
 from duckopt_udfs.search.workspace import (
     GREEDY_CUT,
     Effort,
@@ -22,10 +22,12 @@ from duckopt_udfs.search.workspace import (
 
 # A problem and its warm start.
 Problems = tuple[Problem, Problem]
+# Which searches this process has compiled: with formulas, or without.
+_compiled: set[bool] = set()
 
 
 class JobSpec(NamedTuple):
-    """One job: improve a draft, after giving its root an opening split if `feature` is set."""
+    """One job: improve a candidate, after giving its root an initial split if `feature` is set."""
 
     candidate: CandidateTree
     effort: Effort
@@ -36,12 +38,8 @@ class JobSpec(NamedTuple):
     is_essential: bool = False
 
 
-def _kernel(problem: Problem) -> Any:
-    return improve if problem.cells.formulas is None else improve_formulas
-
-
 class JobRunner:
-    """Runs orders on a runner's threads, or takes their results from a journal."""
+    """Runs jobs on a runner's threads, or takes their results from a checkpoint."""
 
     def __init__(
         self, runner: Runner, checkpoint: Checkpoint | None = None, ignores_errors: bool = False
@@ -51,18 +49,20 @@ class JobRunner:
         self.failures: list[str] = []
         self._n_jobs = 0
 
-    def run(self, problems: Problems, orders: Sequence[JobSpec]) -> list[CandidateTree]:
-        """The results of the orders that there was time for, in the same order."""
-        if orders and not _kernel(problems[0]).signatures:
+    def run(self, problems: Problems, specs: Sequence[JobSpec]) -> list[CandidateTree]:
+        """The results of the jobs that there was time for, in the same order."""
+        has_formulas = problems[0].cells.formulas is not None
+        if specs and has_formulas not in _compiled:
             # Compiling on this thread lets Ctrl-C interrupt it.
-            self._execute(problems, orders[0], np.ones(1, np.int64))
-        numbered = list(enumerate(orders, self._n_jobs))
-        self._n_jobs += len(orders)
+            self._execute(problems, specs[0], np.ones(1, np.int64))
+            _compiled.add(has_formulas)
+        numbered = list(enumerate(specs, self._n_jobs))
+        self._n_jobs += len(specs)
         candidates = self.runner.map(lambda job: self._attempt(problems, *job), numbered)
         return [candidate for candidate in candidates if candidate is not None]
 
-    def _attempt(self, problems: Problems, number: int, order: JobSpec) -> CandidateTree | None:
-        halt = self.runner.abort if order.is_essential else self.runner.halt
+    def _attempt(self, problems: Problems, number: int, spec: JobSpec) -> CandidateTree | None:
+        halt = self.runner.abort if spec.is_essential else self.runner.halt
         # Once the clock has cut a fit short, its jobs are no longer those of any other run.
         checkpoint = None if self.runner.was_cut_short else self.checkpoint
         if checkpoint and (known := checkpoint.get(number)):
@@ -70,9 +70,9 @@ class JobRunner:
         if halt[0]:
             return None
         try:
-            candidate = self._execute(problems, order, halt)
+            candidate = self._execute(problems, spec, halt)
         except Exception as error:
-            if order.is_essential or not self._ignores_errors:
+            if spec.is_essential or not self._ignores_errors:
                 raise
             self.failures.append(f"{type(error).__name__}: {error}")
             return None
@@ -80,18 +80,11 @@ class JobRunner:
             checkpoint.put(number, candidate)
         return candidate
 
-    def _execute(self, problems: Problems, order: JobSpec, halt: Ints) -> CandidateTree:
+    def _execute(self, problems: Problems, spec: JobSpec, halt: Ints) -> CandidateTree:
         work, grid = self._workspace(problems[0])
-        order.candidate.write(work.tree)
-        job = Job(
-            order.seed,
-            order.feature,
-            order.quantile,
-            problems[1],
-            order.effort,
-            halt,
-        )
-        count = _kernel(problems[0])(problems[0], work, grid, job)
+        spec.candidate.write(work.tree)
+        job = Job(spec.seed, spec.feature, spec.quantile, problems[1], spec.effort, halt)
+        count = improve(problems[0], work, grid, job)
         return CandidateTree.read(work.tree, work.scratch.nodes[:count])
 
     def _workspace(self, problem: Problem) -> tuple[Work, Grid | None]:

@@ -1,28 +1,25 @@
-"""The decorators that compile kernels, and the disk cache behind them.
+"""The decorators that compile kernels.
 
 Kernels run without the GIL and without reference counts, so they allocate nothing: callers hand
-them every buffer. Division by zero follows IEEE 754.
+them every buffer. Division by zero follows IEEE 754. Python can call any of them, and under
+`NUMBA_DISABLE_JIT=1` they stay Python functions.
 """
 
-import hashlib
-import sys
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from numba.core import types
-from numba.core.caching import FunctionCache
+import numpy as np
+from numba.core import config, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
 
+from duckopt_udfs._numba.cache import DiskCache
 from duckopt_udfs._numba.references import mark_references
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _OPTIONS = {
     "nopython": True,
     "nogil": True,
@@ -30,27 +27,6 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-
-
-class _DigestCache(FunctionCache):
-    """Keys code by all kernel sources. numba alone misses a change to a callee in another file."""
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        return (str(sig), codegen.magic_tuple(), _DIGEST)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        result = None
-        # numba would first import all that it can compile, which takes longer than a small fit.
-        with self._guard_against_spurious_io_errors():
-            result = self._load_overload(sig, target_context)
-        if result is None:
-            _announce_compiling()
-        return result
-
-
-@cache
-def _announce_compiling() -> None:
-    print("duckopt: compiling its kernels. This happens once per installation.", file=sys.stderr)
 
 
 class _CalleeLibrary(JITCodeLibrary):
@@ -84,18 +60,31 @@ class _CalleeCompiler(Compiler):
         self.state.library.attributes = function.llvm_attributes
         result = super().compile_extra(function)
 
-        def entry_point(*arguments: Any) -> None:
-            raise TypeError(f"Only kernels can call {function.__name__}.")
-
+        # numba only uses a callee's entry point as a key.
+        entry_point = object()
         context.insert_user_function(entry_point, result.fndesc, [result.library])
         return result._replace(entry_point=entry_point)
 
 
+class _Entry(CPUDispatcher):
+    def __init__(self, function: Any, **options: Any) -> None:
+        super().__init__(function, targetoptions=_OPTIONS | options)
+        self._cache = DiskCache(function)
+
+
 class _Callee(CPUDispatcher):
-    def __init__(self, function: Any, *attributes: str, inline: str = "never", **more: Any) -> None:
-        function.llvm_attributes = attributes
-        options = {**_OPTIONS, "no_cpython_wrapper": True, "forceinline": False, "inline": inline}
-        super().__init__(function, targetoptions=options | more, pipeline_class=_CalleeCompiler)
+    def __init__(self, function: Any, *attributes: str, **options: Any) -> None:
+        function.llvm_attributes, self._options = attributes, options
+        callee = {"no_cpython_wrapper": True, "forceinline": False, "inline": "never"}
+        super().__init__(function, {}, _OPTIONS | callee | options, _CalleeCompiler)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._for_python(*arguments, **named)
+
+    @cached_property
+    def _for_python(self) -> Any:
+        """A twin with a Python wrapper, which a fit never needs and so never compiles."""
+        return self.py_func if "inline" in self._options else _Entry(self.py_func, **self._options)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         """Compile once, and not again for each constant that a caller passes."""
@@ -105,33 +94,38 @@ class _Callee(CPUDispatcher):
         self.overloads[tuple(result.signature.args)] = result
 
 
+def _compile(kind: Any, function: Function, *attributes: str, **options: Any) -> Function:
+    if config.DISABLE_JIT:
+        # As in compiled code, integers wrap and floats overflow in silence.
+        return np.errstate(all="ignore")(function)
+    return cast(Function, kind(function, *attributes, **options))
+
+
 def entry(function: Function) -> Function:
-    """Compile a kernel that Python calls, and cache it on disk with all of its callees."""
-    dispatcher = CPUDispatcher(function, targetoptions=dict(_OPTIONS))
-    dispatcher._cache = _DigestCache(function)
-    return cast(Function, dispatcher)
+    """Compile a kernel that the product calls, and cache it on disk with all of its callees."""
+    return _compile(_Entry, function)
 
 
 def kernel(function: Function) -> Function:
-    """Compile a kernel that only other kernels may call. Its loops stay as they are written."""
-    return cast(Function, _Callee(function, "noinline", "optsize"))
+    """Compile a kernel that other kernels call. Its loops stay as they are written."""
+    return _compile(_Callee, function, "noinline", "optsize")
 
 
 def vectorised(function: Function) -> Function:
     """Compile a callee whose loops are worth the much longer time to vectorise and unroll."""
-    return cast(Function, _Callee(function, "noinline"))
+    return _compile(_Callee, function, "noinline")
 
 
 def reassociated(function: Function) -> Function:
     """Like `vectorised`, and free to add in any fixed order, so that sums vectorise too."""
-    return cast(Function, _Callee(function, "noinline", fastmath={"reassoc", "contract"}))
+    return _compile(_Callee, function, "noinline", fastmath={"reassoc", "contract"})
 
 
 def inline(function: Function) -> Function:
     """Compile a few lines that sit inside another kernel's hot loop."""
-    return cast(Function, _Callee(function, "alwaysinline"))
+    return _compile(_Callee, function, "alwaysinline")
 
 
 def view(function: Function) -> Function:
     """Paste a function into its callers: without reference counts, none can return a slice."""
-    return cast(Function, _Callee(function, inline="always"))
+    return _compile(_Callee, function, inline="always")

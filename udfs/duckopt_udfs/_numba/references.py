@@ -19,7 +19,7 @@ from numba.extending import (
     type_callable,
 )
 
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
+Fields = TypeVar("Fields", bound=tuple[Any, ...] | None)
 
 
 class _Reference(types.Type):
@@ -59,18 +59,19 @@ def _read_field(context: Any, builder: Any, reference: _Reference, pointer: Any,
 
 
 def by_reference(fields: Fields) -> Fields:
-    """In a kernel, a reference to the tuple, which is valid until that kernel returns."""
+    """In a kernel, a reference to the tuple, valid until that kernel returns. None stays None."""
     return fields
 
 
 @type_callable(by_reference)
 def _type_reference(context: Any) -> Any:
-    return lambda fields: _Reference(fields)
+    return lambda fields: fields if fields == types.none else _Reference(fields)
 
 
-@lower_builtin(by_reference, types.BaseNamedTuple)
+@lower_builtin(by_reference, types.Any)
 def _take_reference(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return cgutils.alloca_once_value(builder, arguments[0])
+    is_none = signature.args[0] == types.none
+    return arguments[0] if is_none else cgutils.alloca_once_value(builder, arguments[0])
 
 
 def mark_references(function: ir.Function, data_layout: Any) -> None:

@@ -1,4 +1,4 @@
-"""Numbers as the codes of their bins, and rows in an order that depends only on what they hold."""
+"""Binning numbers, and hashing rows."""
 
 from typing import Any
 
@@ -20,19 +20,19 @@ def find_bins(values: Array, edges: Array, least: Array, bins: Indices) -> None:
     The edges are padded with the greatest number, to a power of two. NaN falls in bin 0.
     """
     for start in range(0, len(values), _BLOCK):
-        block, found = values[start : start + _BLOCK], bins[start : start + _BLOCK]
+        block, codes = values[start : start + _BLOCK], bins[start : start + _BLOCK]
         for place in range(len(block)):
-            found[place] = 0
-        # One step of a binary search for a whole block, so that no value waits for another.
+            codes[place] = 0
+        # One step of a binary search for a whole block, so that the loads overlap.
         step = len(edges) >> 1
         while step:
             probes, stride = edges[step - 1 :], np.uint32(step)
             for place in range(len(block)):
-                found[place] += stride * np.uint32(probes[found[place]] < block[place])
+                codes[place] += stride * np.uint32(probes[codes[place]] < block[place])
             step >>= 1
         for place in range(len(block)):
-            if block[place] < least[found[place]]:
-                least[found[place]] = block[place]
+            if block[place] < least[codes[place]]:
+                least[codes[place]] = block[place]
 
 
 @entry

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckopt_udfs.common.layout import Bytes, Flags, Floats, Formulas, Indices, Ints
+from duckopt_udfs.common.layout import Bytes, Flags, Floats, Indices, Ints
 
 # The most inputs in one hyperplane.
 MAX_INPUTS = 128
@@ -17,7 +17,7 @@ RUN = 128
 
 
 class DesignMatrix(NamedTuple):
-    """One node's choice of hyperplane, as a weighted classification of the cells that care.
+    """One node's choice of hyperplane, as a weighted classification of the cells with a regret.
 
     A *slot* holds an input, centred and scaled for these cells. Slot 0 is the constant 1. A cell's
     *margin* is its weighted sum, and it goes to the upper child if that is positive.
@@ -26,9 +26,9 @@ class DesignMatrix(NamedTuple):
     size: Ints  # (2,): the slots and the cells in use
     columns: Floats  # (slot, position), with 0 for missing
     absences: Bytes  # (slot, position)
-    members: Indices  # (position,): the cell. Every long enough prefix is a fair sample
+    members: Indices  # (position,): the cell. Every long enough prefix is an even sample
     regrets: Floats  # (position,), with a mean size of 1
-    pulls: Floats  # (position,): the regrets that count in the present step
+    active: Floats  # (position,): the regrets as weighted in the current step
     margins: Floats  # (position,)
     steps: Floats  # (position,): a change to the margins
     curvatures: Floats  # (position,)
@@ -36,15 +36,15 @@ class DesignMatrix(NamedTuple):
     inputs: Ints  # (slot,)
     centres: Floats  # (slot,)
     spreads: Floats  # (slot,)
-    harms: Floats  # (slot,): regret that no plane on this input can avoid, since it is missing
-    is_on: Flags  # (slot,): whether a smooth fit may use it
+    missing_regrets: Floats  # (slot,): what missing values make unavoidable; -1 if none
+    is_used: Flags  # (slot,): whether a smooth fit may use it
     direction: Floats  # (slot,)
     weights: Floats  # (3, slot): the best plane so far, and two to work on
     factor: Floats  # (slot, slot): of the last smooth fit's Hessian
     inverse: Floats  # (slot, slot)
-    sample: Floats  # (slot, position): the cells that stand for all in a Hessian
+    sample: Floats  # (slot, position): the cells that a Hessian is estimated from
     bins: Floats  # (SCAN_BINS,)
-    merits: Floats  # (input,)
+    scores: Floats  # (input,)
 
 
 class LeafWorkspace(NamedTuple):
@@ -65,22 +65,6 @@ class LeafWorkspace(NamedTuple):
     members: Indices  # (cell,)
     within: Indices  # (cell + 1,)
     residuals: Floats  # (cell,)
-
-
-class FormulaWorkspace(NamedTuple):
-    """One thread's buffers for formulas."""
-
-    design: DesignMatrix
-    leaf_workspace: LeafWorkspace
-
-
-def new_formula_workspace(formulas: Formulas, max_depth: int, n_sums: int) -> FormulaWorkspace:
-    """Allocate for these formulas. Unused pages cost nothing."""
-    n_cells, width = formulas.regressors.shape
-    leaf_workspace = new_leaf_workspace(
-        n_sums, width, formulas.leaves.n_grams, n_cells, 2 ** (max_depth + 2)
-    )
-    return FormulaWorkspace(_new_sheet(*formulas.inputs.shape), leaf_workspace)
 
 
 def new_leaf_workspace(
@@ -107,7 +91,8 @@ def new_leaf_workspace(
     )
 
 
-def _new_sheet(n_cells: int, n_inputs: int) -> DesignMatrix:
+def new_design_matrix(n_cells: int, n_inputs: int) -> DesignMatrix:
+    """Allocate for nodes of up to `n_cells` cells. Unused pages cost nothing."""
     n_slots = min(n_inputs, MAX_INPUTS) + 1
     return DesignMatrix(
         size=np.zeros(2, np.int64),
@@ -115,7 +100,7 @@ def _new_sheet(n_cells: int, n_inputs: int) -> DesignMatrix:
         absences=np.zeros((n_slots, n_cells), np.uint8),
         members=np.zeros(n_cells + 1, np.uint32),
         regrets=np.zeros(n_cells),
-        pulls=np.zeros(n_cells),
+        active=np.zeros(n_cells),
         margins=np.zeros(n_cells),
         steps=np.zeros(n_cells),
         curvatures=np.zeros(n_cells),
@@ -123,13 +108,13 @@ def _new_sheet(n_cells: int, n_inputs: int) -> DesignMatrix:
         inputs=np.zeros(n_slots, np.int64),
         centres=np.zeros(n_slots),
         spreads=np.zeros(n_slots),
-        harms=np.zeros(n_slots),
-        is_on=np.zeros(n_slots, bool),
+        missing_regrets=np.zeros(n_slots),
+        is_used=np.zeros(n_slots, bool),
         direction=np.zeros(n_slots),
         weights=np.zeros((3, n_slots)),
         factor=np.zeros((n_slots, n_slots)),
         inverse=np.zeros((n_slots, n_slots)),
         sample=np.zeros((n_slots, SAMPLE + 4 * n_slots + 8)),
         bins=np.zeros(SCAN_BINS),
-        merits=np.zeros(n_inputs),
+        scores=np.zeros(n_inputs),
     )

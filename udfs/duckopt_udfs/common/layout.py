@@ -33,14 +33,14 @@ NODE = np.dtype(
         ("feature", np.int64),  # LEAF for a leaf, PLANE for a hyperplane
         ("cut", np.int64),
         ("size", np.int64),  # cells that reach the node
-        ("signature", np.int64),  # sum of a random number per cell: tells when the cells change
-        ("searched_signature", np.int64),
-        ("floor", np.float64),  # the cost if each cell had a leaf of its own
+        ("cell_hash", np.int64),  # sum of a hash per cell: tells when the cells change
+        ("searched_hash", np.int64),  # `cell_hash` when `searched` was set
+        ("lower_bound", np.float64),  # the cost if each cell had a leaf of its own
         ("leaf_cost", np.float64),  # infinite if the node may not be a leaf
         ("cost", np.float64),  # of the subtree, with its penalties
-        ("settled", np.bool_),  # no move improves the subtree on these cells
-        ("searched", np.bool_),  # the costly moves have been tried on about these cells
-        ("fresh", np.bool_),  # the split is new, and stays until its subtrees have adapted
+        ("converged", np.bool_),  # no move improves the subtree on these cells
+        ("searched", np.bool_),  # the expensive moves have been tried on about these cells
+        ("is_new", np.bool_),  # the split is new, and stays until its subtrees have adapted
     ],
     align=True,
 )
@@ -52,14 +52,14 @@ TERM = np.dtype(
         ("stop", np.int64),
         ("scale", np.float64),
         ("parameter", np.float64),
-        ("floor", np.float64),
+        ("count", np.float64),
     ],
     align=True,
 )
 
 
 class PlaneRules(NamedTuple):
-    """What hyperplanes may look like. A *family* is one hyperplane configuration."""
+    """The constraints on hyperplanes. A *family* is one hyperplane configuration."""
 
     owners: Ints  # (input,): the feature that an input comes from. One feature's are adjacent
     units: Floats  # (input,): the user's units in one of the input's
@@ -95,7 +95,7 @@ class Formulas(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """What the search knows of the table. Weights average 1 and entries are of that order."""
+    """The encoded training data. Weights average 1 and entries are of that order."""
 
     codes: Indices  # (feature, cell)
     order: Indices  # (feature, position): the cells, sorted by that feature's code
@@ -110,17 +110,17 @@ class Cells(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """A leaf costs the total of the terms, or infinity if `tallies @ sums < minimums` anywhere."""
+    """A leaf costs the total of the terms, or infinity if any `coefficients @ sums < minimums`."""
 
     terms: Records  # of TERM
     matrix: Floats  # (action, sum): what terms with a table of costs read
     coefficients: Floats  # (limit, sum)
     minimums: Floats  # (limit,)
-    ratio: Floats  # (0 or 2, sum): tallies whose ratio is what monotonic constraints order
+    ratio: Floats  # (0 or 2, sum): numerator and denominator of the prediction, if monotonic
 
 
 class Rules(NamedTuple):
-    """What makes a tree valid, and what it pays for its size."""
+    """What makes a tree valid, and the penalty on its size."""
 
     max_depth: int
     penalty: float  # per split
@@ -159,7 +159,7 @@ class Span(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """Candidate leaves side by side, so that one vectorised call prices them all."""
+    """Candidate leaves side by side, so that one vectorised call costs them all."""
 
     sums: Floats  # (sum, lane)
     costs: Floats  # (lane,)
@@ -177,7 +177,10 @@ class Scratch(NamedTuple):
     tags: Ints  # (3, lane or level)
     nodes: Ints  # (node,)
     random: NDArray[np.uint64]  # (1,): the generator's state
-    formula_workspace: Any = None  # a `benches.Bench`, if the cells have formulas
+    # From `formula_workspace` if the cells have formulas. A kernel that takes one as an argument
+    # and tests it for None is compiled without the code that needs it.
+    design: Any = None  # DesignMatrix
+    linear: Any = None  # LeafWorkspace
 
 
 def no_planes() -> PlaneRules:

@@ -12,7 +12,6 @@ import numpy as np
 from duckopt_udfs._numba.jit import entry, inline, kernel, vectorised
 from duckopt_udfs._numba.references import by_reference
 from duckopt_udfs.common.layout import TINY, Floats, Lanes, Loss
-from duckopt_udfs.common.prescription import add_prescription_costs
 
 MISCLASSIFICATION = 0  # sums: weight per class
 GINI = 1  # sums: weight per class
@@ -20,9 +19,11 @@ ENTROPY = 2  # sums: weight per class
 SQUARED = 3  # sums: weight, then the weighted target of each output; parameter: an L2 penalty
 TWEEDIE = 4  # sums: weight or exposure, weighted target or events; parameter: the variance power
 CHEAPEST = 5  # sums: cost per action
-COST_MATRIX = 6  # sums: any, priced by `floor` rows of the matrix (0: all) from row `parameter`
-PRESCRIPTION = 7  # see prescription.py; parameter: the factor; floor: the rows to prescribe
+COST_MATRIX = 6  # sums: any, times `count` rows of the matrix (0: all) from row `parameter`
+PRESCRIPTION = 7  # parameter: the prescription factor; count: the rows needed to prescribe
 
+# Subtracting sums leaves up to this much weight where there is none.
+_PRESENT = 1e-7
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
@@ -110,17 +111,46 @@ def _add_cheapest_costs(
     sums: Floats, matrix: Floats, scale: float, lanes: Lanes, count: int
 ) -> None:
     """The least cost of any action. An empty matrix stands for the identity."""
-    costs, least, priced = lanes.costs, lanes.spare[0], lanes.spare[1]
+    costs, least, combined = lanes.costs, lanes.spare[0], lanes.spare[1]
     for lane in range(count):
         least[lane] = np.inf
     for action in range(len(matrix) if len(matrix) else len(sums)):
         if len(matrix):
-            combine(sums, matrix[action], priced, count)
-        cost = priced if len(matrix) else sums[action]
+            combine(sums, matrix[action], combined, count)
+        cost = combined if len(matrix) else sums[action]
         for lane in range(count):
             least[lane] = cost[lane] if cost[lane] < least[lane] else least[lane]
     for lane in range(count):
         costs[lane] += scale * least[lane]
+
+
+@vectorised
+def _add_prescription_costs(
+    sums: Floats, factor: float, least_rows: float, scale: float, lanes: Lanes, count: int
+) -> None:
+    """`sums` holds each treatment's weight, then its weighted outcome, then its rows.
+
+    Outcomes are to be minimised. A treatment needs `least_rows` to be prescribed; where none has
+    that many, the leaf takes the mean outcome of its rows. An absent treatment's outcome adds
+    nothing to the fit, which keeps its gradient finite.
+    """
+    n_treatments = len(sums) // 3
+    costs, whole, least, outcomes = lanes.costs, lanes.spare[0], lanes.spare[1], lanes.spare[2]
+    for lane in range(count):
+        whole[lane], least[lane], outcomes[lane] = 0.0, np.inf, 0.0
+    for treatment in range(n_treatments):
+        weight, outcome = sums[treatment], sums[n_treatments + treatment]
+        rows = sums[2 * n_treatments + treatment]
+        for lane in range(count):
+            mean = outcome[lane] / (weight[lane] if weight[lane] > _PRESENT else np.inf)
+            eligible = mean if rows[lane] >= least_rows else np.inf
+            whole[lane] += weight[lane]
+            outcomes[lane] += outcome[lane]
+            least[lane] = eligible if eligible < least[lane] else least[lane]
+            costs[lane] -= scale * (1.0 - factor) * outcome[lane] * mean
+    for lane in range(count):
+        prescribed = whole[lane] * least[lane] if least[lane] < np.inf else outcomes[lane]
+        costs[lane] += scale * factor * prescribed
 
 
 @vectorised
@@ -137,7 +167,7 @@ def combine(sums: Floats, factors: Floats, out: Floats, count: int) -> None:
 
 @vectorised
 def fill_costs(loss: Loss, lanes: Lanes, count: int) -> None:
-    """Write the costs of the first `count` lanes, with no regard to limits."""
+    """Write the costs of the first `count` lanes, ignoring the leaf minimums."""
     for lane in range(count):
         lanes.costs[lane] = 0.0
     for index in range(len(loss.terms)):
@@ -150,11 +180,11 @@ def fill_costs(loss: Loss, lanes: Lanes, count: int) -> None:
         elif term["kind"] == TWEEDIE:
             _add_tweedie_costs(sums, term["parameter"], term["scale"], lanes, count)
         elif term["kind"] == PRESCRIPTION:
-            factor, least_rows = term["parameter"], term["floor"]
-            add_prescription_costs(sums, factor, least_rows, term["scale"], lanes, count)
+            factor, least_rows = term["parameter"], term["count"]
+            _add_prescription_costs(sums, factor, least_rows, term["scale"], lanes, count)
         else:
             first = int(term["parameter"])
-            n_actions = int(term["floor"]) if term["floor"] else len(loss.matrix)
+            n_actions = int(term["count"]) if term["count"] else len(loss.matrix)
             matrix = loss.matrix[first : first + n_actions * (term["kind"] == COST_MATRIX)]
             _add_cheapest_costs(sums, matrix, term["scale"], lanes, count)
 
@@ -162,20 +192,20 @@ def fill_costs(loss: Loss, lanes: Lanes, count: int) -> None:
 @vectorised
 def apply_limits(loss: Loss, lanes: Lanes, count: int) -> None:
     """Make the cost infinite in each lane that is too small to be a leaf."""
-    costs, tally = lanes.costs, lanes.spare[0]
+    costs, amount = lanes.costs, lanes.spare[0]
     for limit in range(len(loss.minimums)):
-        combine(lanes.sums, loss.coefficients[limit], tally, count)
+        combine(lanes.sums, loss.coefficients[limit], amount, count)
         minimum = loss.minimums[limit]
         for lane in range(count):
-            costs[lane] = np.inf if tally[lane] < minimum else costs[lane]
+            costs[lane] = np.inf if amount[lane] < minimum else costs[lane]
 
 
 @kernel
 def fill_gradients(loss: Loss, lanes: Lanes, sums: Floats, gradients: Floats) -> None:
     """Write the gradient of a leaf's cost: a cell's cost under the leaf's prediction is linear.
 
-    Costs are concave in the sums, so moving cells by these prices and then refitting the leaves
-    gains at least what the prices promise. Rounding makes equal predictions equal in price.
+    Costs are concave in the sums, so moving cells by these gradients and then refitting the leaves
+    gains at least the linear estimate. Rounding gives equal predictions equal gradients.
     """
     size = len(sums)
     step = TINY
@@ -193,12 +223,12 @@ def fill_gradients(loss: Loss, lanes: Lanes, sums: Floats, gradients: Floats) ->
 
 @entry
 def leaf_costs(loss: Loss, lanes: Lanes, count: int) -> None:
-    """`fill_costs`, for Python."""
+    """`fill_costs`, sharing the code that the search compiles."""
     fill_costs(by_reference(loss), by_reference(lanes), count)
 
 
 @entry
 def leaf_gradients(loss: Loss, lanes: Lanes, sums: Floats, gradients: Floats) -> None:
-    """`fill_prices` for each row of `sums`."""
+    """`fill_gradients` for each row of `sums`."""
     for leaf in range(len(sums)):
         fill_gradients(by_reference(loss), by_reference(lanes), sums[leaf], gradients[leaf])

@@ -1,7 +1,7 @@
 """The lasso by coordinate descent: on a leaf's moments, or on its cells' residuals.
 
 Both minimise the weighted squared error plus `strength * sum(factors * abs(slopes))`. A model is
-its intercept and then its slopes. Rows of `desk.vectors` have the meanings named below.
+its intercept and then its slopes. Rows of `workspace.vectors` have the meanings named below.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from duckopt_udfs.common.formula_workspace import LeafWorkspace
 from duckopt_udfs.common.layout import TINY, Cells, Floats, Indices, LeafRules
 
 # The pivot is the point that the fit passes through: the leaf's means, or else the origin.
-PIVOT, SQUARES, PRODUCTS, RESTS, STEP = range(5)
+PIVOT, SQUARES, PRODUCTS, CORRELATIONS, STEP = range(5)
 # A regressor whose spread is below this share of its size is constant but for rounding.
 _FLAT = 1e-10
 _CONVERGED = 1e-14
@@ -21,55 +21,53 @@ _NAIVE_SWEEPS = 300
 
 @kernel
 def set_pivot(
-    rules: LeafRules, leaf_workspace: LeafWorkspace, firsts: Floats, targets: Floats, slot: int
+    rules: LeafRules, workspace: LeafWorkspace, firsts: Floats, targets: Floats, slot: int
 ) -> float:
     """Write the pivot and each regressor's product with the target about it. Returns its target."""
-    pivot, width, weight = leaf_workspace.vectors[PIVOT], len(firsts), max(firsts[0], TINY)
+    pivot, width, weight = workspace.vectors[PIVOT], len(firsts), max(firsts[0], TINY)
     level = rules.origin[width + slot] if len(rules.origin) else targets[0] / weight
     for index in range(1, width):
         pivot[index] = rules.origin[index] if len(rules.origin) else firsts[index] / weight
         product = targets[index] - level * firsts[index]
-        leaf_workspace.vectors[PRODUCTS, index] = product - pivot[index] * (
+        workspace.vectors[PRODUCTS, index] = product - pivot[index] * (
             targets[0] - level * firsts[0]
         )
     return float(level)
 
 
 @kernel
-def centre_gram(leaf_workspace: LeafWorkspace, gram: Floats) -> None:
+def centre_gram(workspace: LeafWorkspace, gram: Floats) -> None:
     """Write the second moments about the pivot in `matrices[0]`, given their lower triangle."""
-    pivot, centred = leaf_workspace.vectors[PIVOT], leaf_workspace.matrices[0]
+    pivot, centred = workspace.vectors[PIVOT], workspace.matrices[0]
     for row in range(1, len(pivot)):
         excess = gram[row, 0] - pivot[row] * gram[0, 0]
         for column in range(1, row + 1):
             value = gram[row, column] - pivot[row] * gram[column, 0] - pivot[column] * excess
             centred[row, column] = centred[column, row] = value
         is_flat = centred[row, row] <= _FLAT * gram[row, row] + 1e-3 * TINY
-        leaf_workspace.vectors[SQUARES, row] = 0.0 if is_flat else centred[row, row]
+        workspace.vectors[SQUARES, row] = 0.0 if is_flat else centred[row, row]
 
 
 @inline
-def _shrink(pull: float, threshold: float, square: float) -> float:
-    size = abs(pull) - threshold
-    return float(np.sign(pull) * size / square) if size > 0.0 and square > 0.0 else 0.0
+def _soft_threshold(correlation: float, threshold: float, square: float) -> float:
+    size = abs(correlation) - threshold
+    return float(np.sign(correlation) * size / square) if size > 0.0 and square > 0.0 else 0.0
 
 
 @kernel
-def _jump(rules: LeafRules, leaf_workspace: LeafWorkspace, model: Floats, strength: float) -> None:
-    """Solve for the non-zero slopes at once, and go there, or as far as their signs hold.
+def _newton_step(
+    rules: LeafRules, workspace: LeafWorkspace, model: Floats, strength: float
+) -> None:
+    """Take a Newton step in the non-zero slopes, as far as their signs hold.
 
-    Coordinate descent alone crawls where regressors are correlated.
+    Coordinate descent alone is slow where regressors are correlated.
     """
-    centred, system, active = (
-        leaf_workspace.matrices[0],
-        leaf_workspace.matrices[1],
-        leaf_workspace.active,
-    )
-    rests, step, size = leaf_workspace.vectors[RESTS], leaf_workspace.vectors[STEP], 0
+    centred, system, active = (workspace.matrices[0], workspace.matrices[1], workspace.active)
+    correlations, step, size = workspace.vectors[CORRELATIONS], workspace.vectors[STEP], 0
     for index in range(1, len(model)):
         if model[index] != 0.0:
             active[size] = index
-            step[size] = rests[index] - 0.5 * strength * rules.factors[index] * np.sign(
+            step[size] = correlations[index] - 0.5 * strength * rules.factors[index] * np.sign(
                 model[index]
             )
             for other in range(size + 1):
@@ -86,54 +84,54 @@ def _jump(rules: LeafRules, leaf_workspace: LeafWorkspace, model: Floats, streng
         change = -model[active[place]] if place == blocker else length * step[place]
         model[active[place]] += change
         for index in range(1, len(model)):
-            rests[index] -= change * centred[active[place], index]
+            correlations[index] -= change * centred[active[place], index]
 
 
 @kernel
 def descend_moments(
-    rules: LeafRules, leaf_workspace: LeafWorkspace, model: Floats, strength: float, n_sweeps: int
+    rules: LeafRules, workspace: LeafWorkspace, model: Floats, strength: float, n_sweeps: int
 ) -> float:
     """Improve the slopes in `model`, after `centre_gram`. Returns the error they explain."""
-    centred, squares = leaf_workspace.matrices[0], leaf_workspace.vectors[SQUARES]
-    products, rests = leaf_workspace.vectors[PRODUCTS], leaf_workspace.vectors[RESTS]
+    centred, squares = workspace.matrices[0], workspace.vectors[SQUARES]
+    products, correlations = workspace.vectors[PRODUCTS], workspace.vectors[CORRELATIONS]
     for index in range(1, len(model)):
         model[index] = model[index] if squares[index] else 0.0
     for row in range(1, len(model)):
-        rests[row] = products[row]
+        correlations[row] = products[row]
         for index in range(1, len(model)):
-            rests[row] -= centred[row, index] * model[index]
+            correlations[row] -= centred[row, index] * model[index]
     explained = 0.0
     for sweep in range(n_sweeps):
         gain = 0.0
         for row in range(1, len(model)):
-            pull = rests[row] + squares[row] * model[row]
-            slope = _shrink(pull, 0.5 * strength * rules.factors[row], squares[row])
+            correlation = correlations[row] + squares[row] * model[row]
+            slope = _soft_threshold(correlation, 0.5 * strength * rules.factors[row], squares[row])
             change, model[row] = slope - model[row], slope
             gain += squares[row] * change * change
             for index in range(1, len(model) if change else 0):
-                rests[index] -= change * centred[row, index]
+                correlations[index] -= change * centred[row, index]
         explained = 0.0
         for row in range(1, len(model)):
-            explained += model[row] * (products[row] + rests[row])
+            explained += model[row] * (products[row] + correlations[row])
         if gain <= _CONVERGED * explained or sweep + 1 == n_sweeps:
             break
-        _jump(rules, leaf_workspace, model, strength)
+        _newton_step(rules, workspace, model, strength)
     return explained
 
 
 @kernel
 def descend_residuals(
-    cells: Cells, leaf_workspace: LeafWorkspace, rows: Indices, model: Floats, strength: float
+    cells: Cells, workspace: LeafWorkspace, rows: Indices, model: Floats, strength: float
 ) -> float:
-    """Fit slopes from zero. `desk.residuals` holds the weighted targets of `rows` about the pivot.
+    """Fit slopes from zero. `workspace.residuals` holds the weighted targets about the pivot.
 
     Returns the squared error that the slopes explain.
     """
     regressors, factors = cells.formulas.regressors, cells.formulas.leaves.factors
     pivot, squares, residuals = (
-        leaf_workspace.vectors[PIVOT],
-        leaf_workspace.vectors[SQUARES],
-        leaf_workspace.residuals,
+        workspace.vectors[PIVOT],
+        workspace.vectors[SQUARES],
+        workspace.residuals,
     )
     for index in range(1, len(model)):
         square, size = 0.0, 0.0
@@ -148,8 +146,8 @@ def descend_residuals(
             rest = 0.0
             for cell in rows:
                 rest += residuals[cell] * (regressors[cell, index] - pivot[index])
-            pull = rest + squares[index] * model[index]
-            slope = _shrink(pull, 0.5 * strength * factors[index], squares[index])
+            correlation = rest + squares[index] * model[index]
+            slope = _soft_threshold(correlation, 0.5 * strength * factors[index], squares[index])
             change, model[index] = slope - model[index], slope
             explained += change * (2.0 * rest - change * squares[index])
             for cell in rows[: len(rows) * (change != 0.0)]:

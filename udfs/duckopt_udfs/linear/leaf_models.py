@@ -1,4 +1,4 @@
-"""Linear leaves: sum their moments, fit them, and price cells by them.
+"""Linear leaves: sum their moments, fit them, and cost cells under them.
 
 The loss's terms say what to fit: a lasso per target of a squared error, a lasso per treatment of a
 prescription, and LDA for classes. A leaf's model has a formula in the row of each target's or
@@ -36,6 +36,7 @@ from duckopt_udfs.common.losses import (
     PRESCRIPTION,
     SQUARED,
 )
+from duckopt_udfs.common.routing import find_leaf
 from duckopt_udfs.linear.lasso import (
     PIVOT,
     SQUARES,
@@ -54,13 +55,13 @@ ABSENT = -50.0
 
 @kernel
 def _add_firsts(
-    cells: Cells, leaf_workspace: LeafWorkspace, rows: Indices, index: int, moments: Floats
+    cells: Cells, workspace: LeafWorkspace, rows: Indices, index: int, moments: Floats
 ) -> None:
     """Add one entry of each cell of a run, times its regressors."""
     slots, values, columns = (
         cells.slots[index],
-        leaf_workspace.weighted[: len(rows)],
-        leaf_workspace.columns,
+        workspace.weighted[: len(rows)],
+        workspace.columns,
     )
     first, is_keyed = slots[rows[0]], False
     for position in range(len(rows)):
@@ -76,13 +77,9 @@ def _add_firsts(
 
 
 @reassociated
-def _add_seconds(leaf_workspace: LeafWorkspace, count: int, squares: Floats, gram: Floats) -> None:
-    """Add a run's products of regressors, weighted by `desk.weights`. `gram` may have no rows."""
-    columns, weighted, weights = (
-        leaf_workspace.columns,
-        leaf_workspace.weighted[:count],
-        leaf_workspace.weights,
-    )
+def _add_seconds(workspace: LeafWorkspace, count: int, squares: Floats, gram: Floats) -> None:
+    """Add a run's products of regressors, times `workspace.weights`. `gram` may be empty."""
+    columns, weighted, weights = (workspace.columns, workspace.weighted[:count], workspace.weights)
     for row in range(len(columns)):
         own = columns[row]
         for position in range(count):
@@ -97,11 +94,11 @@ def _add_seconds(leaf_workspace: LeafWorkspace, count: int, squares: Floats, gra
 
 @kernel
 def add_moments(
-    cells: Cells, leaf_workspace: LeafWorkspace, rows: Indices, moments: Floats, has_grams: bool
+    cells: Cells, workspace: LeafWorkspace, rows: Indices, moments: Floats, has_grams: bool
 ) -> None:
     """Add cells to a matrix of moments. Runs of them are transposed, so that the sums vectorise."""
     regressors, n_grams = cells.formulas.regressors, cells.formulas.leaves.n_grams
-    width, columns = regressors.shape[1], leaf_workspace.columns
+    width, columns = regressors.shape[1], workspace.columns
     n_sums = len(moments) - 1 - n_grams * width
     for start in range(0, len(rows), RUN):
         run = rows[start : start + RUN]
@@ -109,17 +106,17 @@ def add_moments(
             for column in range(width):
                 columns[column, position] = regressors[run[position], column]
         for index in range(len(cells.slots)):
-            _add_firsts(cells, leaf_workspace, run, index, moments)
+            _add_firsts(cells, workspace, run, index, moments)
         for group in range(max(n_grams, 1)):
             for position in range(len(run)):
                 is_member = n_grams < 2 or cells.slots[0, run[position]] == group
-                leaf_workspace.weights[position] = cells.weights[run[position]] * is_member
+                workspace.weights[position] = cells.weights[run[position]] * is_member
             gram = moments[n_sums + 1 + group * width :][: width * has_grams]
-            _add_seconds(leaf_workspace, len(run), moments[n_sums], gram)
+            _add_seconds(workspace, len(run), moments[n_sums], gram)
 
 
 @reassociated
-def blend(target: Floats, kept: float, source: Floats, added: float) -> None:
+def scale_and_add(target: Floats, kept: float, source: Floats, added: float) -> None:
     """Replace a matrix by `kept` times itself plus `added` times another."""
     for row in range(len(target)):
         for column in range(target.shape[1]):
@@ -129,10 +126,10 @@ def blend(target: Floats, kept: float, source: Floats, added: float) -> None:
 
 @kernel
 def _fit_discriminant(
-    leaf_workspace: LeafWorkspace, firsts: Floats, squares: Floats, model: Floats
+    workspace: LeafWorkspace, firsts: Floats, squares: Floats, model: Floats
 ) -> float:
-    """LDA with independent regressors. Returns a guess at its Brier score, from the moments."""
-    weight, commonest, variances = max(squares[0], TINY), 0, leaf_workspace.vectors[SQUARES]
+    """LDA with independent regressors. Returns its Brier score, as estimated from moments."""
+    weight, commonest, variances = max(squares[0], TINY), 0, workspace.vectors[SQUARES]
     for label in range(len(firsts)):
         commonest = label if firsts[label, 0] > firsts[commonest, 0] * (1 + TINY) else commonest
     for index in range(1, len(squares)):
@@ -165,17 +162,15 @@ def _strength(rules: LeafRules, moments: Floats, n_sums: int, slot: int) -> floa
 
 @kernel
 def _list_residuals(
-    cells: Cells, leaf_workspace: LeafWorkspace, rows: Indices, slot: int, level: float
+    cells: Cells, workspace: LeafWorkspace, rows: Indices, slot: int, level: float
 ) -> int:
     """List the cells that have a target, with its weighted residual about `level`."""
     count = 0
     for cell in rows:
         for index in range(len(cells.slots)):
             if cells.slots[index, cell] == slot:
-                leaf_workspace.members[count] = cell
-                leaf_workspace.residuals[cell] = (
-                    cells.values[index, cell] - level * cells.weights[cell]
-                )
+                workspace.members[count] = cell
+                workspace.residuals[cell] = cells.values[index, cell] - level * cells.weights[cell]
                 count += 1
     return count
 
@@ -184,15 +179,15 @@ def _list_residuals(
 def fit_model(
     cells: Cells,
     loss: Loss,
-    leaf_workspace: LeafWorkspace,
+    workspace: LeafWorkspace,
     moments: Floats,
     model: Floats,
     n_sweeps: int,
     rows: Indices,
 ) -> tuple[float, float]:
-    """Fit a leaf, going on from the slopes in `model`. Lassos use the residuals of any `rows`.
+    """Fit a leaf, warm-started from the slopes in `model`. Lassos use the residuals of any `rows`.
 
-    Returns its loss as far as the moments tell, which is exact for squared error, and its penalty.
+    Returns its loss as estimated from the moments, exactly for squared error, and its penalty.
     """
     rules, n_sums, width = cells.formulas.leaves, len(model), model.shape[1]
     estimate, penalty = 0.0, 0.0
@@ -200,10 +195,8 @@ def fit_model(
         term = loss.terms[number]
         start, stop, scale = term["start"], term["stop"], term["scale"]
         if term["kind"] != SQUARED and term["kind"] != PRESCRIPTION:
-            guess = _fit_discriminant(
-                leaf_workspace, moments[start:stop], moments[n_sums], model[start:stop]
-            )
-            estimate += scale * guess
+            firsts, squares = moments[start:stop], moments[n_sums]
+            estimate += scale * _fit_discriminant(workspace, firsts, squares, model[start:stop])
             continue
         n_groups = (stop - start) // 3 if term["kind"] == PRESCRIPTION else 1
         if term["kind"] == PRESCRIPTION:
@@ -212,25 +205,25 @@ def fit_model(
             group = (slot - start) % n_groups
             firsts, targets, own = moments[start + group], moments[slot], model[slot]
             strength = _strength(rules, moments, n_sums, slot)
-            level = set_pivot(rules, leaf_workspace, firsts, targets, slot)
+            level = set_pivot(rules, workspace, firsts, targets, slot)
             if len(rows):
-                count = _list_residuals(cells, leaf_workspace, rows, slot, level)
+                count = _list_residuals(cells, workspace, rows, slot, level)
                 explained = descend_residuals(
-                    cells, leaf_workspace, leaf_workspace.members[:count], own, strength
+                    cells, workspace, workspace.members[:count], own, strength
                 )
             else:
-                centre_gram(leaf_workspace, moments[n_sums + 1 + group * width :])
-                explained = descend_moments(rules, leaf_workspace, own, strength, n_sweeps)
+                centre_gram(workspace, moments[n_sums + 1 + group * width :])
+                explained = descend_moments(rules, workspace, own, strength, n_sweeps)
             estimate += scale * (level * (level * firsts[0] - 2.0 * targets[0]) - explained)
             own[0] = level
             for index in range(1, width):
-                own[0] -= own[index] * leaf_workspace.vectors[PIVOT, index]
+                own[0] -= own[index] * workspace.vectors[PIVOT, index]
                 penalty += scale * strength * rules.factors[index] * abs(own[index])
     return estimate, penalty
 
 
 @kernel
-def _class_price(loss: Loss, number: int, scores: Floats, label: int) -> float:
+def _class_cost(loss: Loss, number: int, scores: Floats, label: int) -> float:
     """What a unit of a class costs under a term, given the scores of the term's classes."""
     term, best = loss.terms[number], 0
     for other in range(len(scores)):
@@ -245,12 +238,12 @@ def _class_price(loss: Loss, number: int, scores: Floats, label: int) -> float:
         return float(1.0 - 2.0 * scores[label] / total + square / (total * total))
     if term["kind"] == ENTROPY:
         return float(math.log(total) + top - own)
-    first, price, least = int(term["parameter"]), 0.0, np.inf
-    for action in range(first, first + (int(term["floor"]) or len(loss.matrix))):
+    first, unit_cost, least = int(term["parameter"]), 0.0, np.inf
+    for action in range(first, first + (int(term["count"]) or len(loss.matrix))):
         expected = dot(scores, loss.matrix[action])
         if expected < least:
-            price, least = loss.matrix[action, label], expected
-    return price
+            unit_cost, least = loss.matrix[action, label], expected
+    return unit_cost
 
 
 @inline
@@ -268,7 +261,7 @@ def _prescription_cost(model: Floats, own: Floats, given: int, mean: float, fact
 
 @kernel
 def loss_by_model(
-    cells: Cells, loss: Loss, leaf_workspace: LeafWorkspace, cell: int, model: Floats
+    cells: Cells, loss: Loss, workspace: LeafWorkspace, cell: int, model: Floats
 ) -> float:
     """A cell's cost in a linear leaf."""
     own, weight, cost = cells.formulas.regressors[cell], cells.weights[cell], 0.0
@@ -284,80 +277,86 @@ def loss_by_model(
                 cost += term["scale"] * fitted * (weight * fitted - 2.0 * value)
             elif kind == PRESCRIPTION and (slot - start) * 3 // (stop - start) == 1:
                 given, factor = slot - start - (stop - start) // 3, term["parameter"]
-                price = _prescription_cost(model[start:stop], own, given, value / weight, factor)
-                cost += term["scale"] * weight * price
+                unit_cost = _prescription_cost(
+                    model[start:stop], own, given, value / weight, factor
+                )
+                cost += term["scale"] * weight * unit_cost
             elif kind <= ENTROPY or kind == COST_MATRIX:
-                scores = leaf_workspace.scores[: stop - start]
+                scores = workspace.scores[: stop - start]
                 for label in range(len(scores)):
                     is_absent = model[start + label, 0] == ABSENT
                     scores[label] = ABSENT if is_absent else dot(model[start + label], own)
-                cost += term["scale"] * value * _class_price(loss, number, scores, slot - start)
+                cost += term["scale"] * value * _class_cost(loss, number, scores, slot - start)
     return cost
 
 
 @inline
-def _list_members(leaf_workspace: LeafWorkspace, node: int, rows: Indices) -> int:
+def _list_members(workspace: LeafWorkspace, node: int, rows: Indices) -> int:
     count = 0
     for cell in rows:
-        above = leaf_workspace.leaves[cell]
+        above = workspace.leaves[cell]
         while above > node:
             above >>= 1
-        leaf_workspace.within[count] = cell
+        workspace.within[count] = cell
         count += above == node
     return count
 
 
 @inline
 def _sum_leaves(
-    cells: Cells, leaf_workspace: LeafWorkspace, tree: Tree, nodes: Ints, rows: Indices
+    cells: Cells, workspace: LeafWorkspace, tree: Tree, nodes: Ints, rows: Indices
 ) -> None:
-    """Give each leaf its moments, and each split none."""
-    ends, count = leaf_workspace.ends, 0
+    """Write each cell's leaf. Give each leaf its moments, and each split none."""
+    ends, count = workspace.ends, 0
     for node in nodes:
-        blend(leaf_workspace.moments[node], 0.0, leaf_workspace.moments[node], 0.0)
+        scale_and_add(workspace.moments[node], 0.0, workspace.moments[node], 0.0)
         ends[node] = count
         count += tree.nodes[node]["size"] * (tree.nodes[node]["feature"] == LEAF)
     for cell in rows:
-        leaf_workspace.within[ends[leaf_workspace.leaves[cell]]] = cell
-        ends[leaf_workspace.leaves[cell]] += 1
+        leaf = workspace.leaves[cell] = find_leaf(cells, tree, nodes[0], cell)
+        workspace.within[ends[leaf]] = cell
+        ends[leaf] += 1
     count = 0
     for node in nodes:
-        own, count = leaf_workspace.within[count : ends[node]], ends[node]
+        own, count = workspace.within[count : ends[node]], ends[node]
         add_moments(
-            cells,
-            leaf_workspace,
-            own,
-            leaf_workspace.moments[node],
-            not cells.formulas.leaves.is_naive,
+            cells, workspace, own, workspace.moments[node], not cells.formulas.leaves.is_naive
         )
 
 
 @kernel
 def fit_nodes(
-    cells: Cells, loss: Loss, leaf_workspace: LeafWorkspace, tree: Tree, nodes: Ints, rows: Indices
+    cells: Cells,
+    loss: Loss,
+    workspace: LeafWorkspace | None,
+    tree: Tree,
+    nodes: Ints,
+    rows: Indices,
 ) -> None:
-    """Give each node of a tallied subtree its model and its cost, given `desk.leaves`."""
+    """If leaves are linear, give each node of a summed subtree its model and its cost."""
+    if workspace is None or not tree.models.shape[2]:
+        return
     is_naive, is_exact = cells.formulas.leaves.is_naive, True
     for number in range(len(loss.terms)):
         is_exact &= loss.terms[number]["kind"] == SQUARED
-    _sum_leaves(cells, leaf_workspace, tree, nodes, rows)
+    _sum_leaves(cells, workspace, tree, nodes, rows)
     for position in range(len(nodes) - 1, -1, -1):
         node = nodes[position]
         record, model = tree.nodes[node], tree.models[node]
         if position:
-            blend(leaf_workspace.moments[node >> 1], 1.0, leaf_workspace.moments[node], 1.0)
-        blend(model, 0.0, model, 0.0)
-        own = leaf_workspace.within[: _list_members(leaf_workspace, node, rows) if is_naive else 0]
+            scale_and_add(workspace.moments[node >> 1], 1.0, workspace.moments[node], 1.0)
+        scale_and_add(model, 0.0, model, 0.0)
+        own = workspace.within[: _list_members(workspace, node, rows) if is_naive else 0]
         estimate, penalty = fit_model(
-            cells, loss, leaf_workspace, leaf_workspace.moments[node], model, SWEEPS, own
+            cells, loss, workspace, workspace.moments[node], model, SWEEPS, own
         )
         if record["leaf_cost"] < np.inf:
             record["leaf_cost"] = penalty + (estimate if is_exact else 0.0)
     for cell in rows[: 0 if is_exact else len(rows)]:
-        node = leaf_workspace.leaves[cell]
+        node = workspace.leaves[cell]
         while node >= nodes[0]:
             tree.nodes[node]["leaf_cost"] += loss_by_model(
-                cells, loss, leaf_workspace, cell, tree.models[node]
+                cells, loss, workspace, cell, tree.models[node]
             )
             node >>= 1
     for node in nodes:
@@ -366,10 +365,10 @@ def fit_nodes(
 
 @entry
 def sum_moments(
-    cells: Cells, leaf_workspace: LeafWorkspace, members: Indices, starts: Ints, moments: Floats
+    cells: Cells, workspace: LeafWorkspace, members: Indices, starts: Ints, moments: Floats
 ) -> None:
     """Add the cells `members[starts[i] : starts[i + 1]]` to each `moments[i]`."""
-    shared, buffers = by_reference(cells), by_reference(leaf_workspace)
+    shared, buffers = by_reference(cells), by_reference(workspace)
     for place in range(len(moments)):
         own = members[starts[place] : starts[place + 1]]
         add_moments(shared, buffers, own, moments[place], True)
@@ -379,29 +378,24 @@ def sum_moments(
 def fit_models(
     cells: Cells,
     loss: Loss,
-    leaf_workspace: LeafWorkspace,
+    workspace: LeafWorkspace,
     moments: Floats,
     models: Floats,
     penalties: Floats,
 ) -> None:
     """Fit a model to each matrix of moments. Of the cells, only the rules are read."""
-    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(leaf_workspace)
+    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(workspace)
     for node in range(len(moments)):
-        own, no_rows = moments[node], leaf_workspace.members[:0]
+        own, no_rows = moments[node], workspace.members[:0]
         penalties[node] = fit_model(shared, terms, buffers, own, models[node], SWEEPS, no_rows)[1]
 
 
 @entry
 def cell_losses(
-    cells: Cells,
-    loss: Loss,
-    leaf_workspace: LeafWorkspace,
-    models: Floats,
-    pairs: Ints,
-    costs: Floats,
+    cells: Cells, loss: Loss, workspace: LeafWorkspace, models: Floats, pairs: Ints, costs: Floats
 ) -> None:
     """Write the cost of each cell `pairs[0, i]` under the model `pairs[1, i]`."""
-    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(leaf_workspace)
+    shared, terms, buffers = by_reference(cells), by_reference(loss), by_reference(workspace)
     for index in range(len(costs)):
         costs[index] = loss_by_model(
             shared, terms, buffers, pairs[0, index], models[pairs[1, index]]

@@ -1,4 +1,4 @@
-"""Laying out a node's cells for a hyperplane search, and moving planes on and off the sheet."""
+"""The standardised design matrix of a node's cells, and converting planes to and from it."""
 
 import numpy as np
 
@@ -6,9 +6,9 @@ from duckopt_udfs._numba.jit import kernel, reassociated
 from duckopt_udfs.common.algebra import fill, scale
 from duckopt_udfs.common.formula_workspace import MAX_INPUTS, DesignMatrix
 from duckopt_udfs.common.layout import PLANE, THRESHOLD, Cells, Floats, Formulas, Indices, Tree
-from duckopt_udfs.search.trees import side_of
+from duckopt_udfs.common.routing import side_of
 
-# Random starts race on this many cells.
+# Random starts are compared on this many cells.
 PREFIX = 400
 
 
@@ -33,7 +33,7 @@ def gather_cells(design: DesignMatrix, rows: Indices, regrets: Floats) -> float:
 
 @reassociated
 def _standardise(column: Floats, regrets: Floats) -> tuple[float, float, int]:
-    """Centre a column, with 0 for missing. Returns its mean, its mean deviation, and its gaps."""
+    """Centre a column, with 0 for missing. Returns its mean, mean deviation and missing count."""
     total, weight, n_missing = 0.0, 1e-300, 0
     for position in range(len(column)):
         value, size = column[position], abs(regrets[position])
@@ -62,34 +62,34 @@ def _load(design: DesignMatrix, formulas: Formulas, index: int, slot: int) -> bo
         design.absences[slot, position] = is_absent
         upper += is_absent * max(design.regrets[position], 0.0)
         lower -= is_absent * min(design.regrets[position], 0.0)
-    design.harms[slot] = min(upper, lower) if n_missing else -1.0
+    design.missing_regrets[slot] = min(upper, lower) if n_missing else -1.0
     return spread > 1e-10 * abs(centre) + 1e-100
 
 
 @kernel
 def _screen(design: DesignMatrix, formulas: Formulas, family: int, plane: Floats) -> None:
-    """Give a positive merit to the inputs to use: all that fit, else the most promising."""
-    merits, n_kept = design.merits, 0
-    for index in range(len(merits)):
-        merits[index] = formulas.planes.allowed[family, index]
+    """Give a positive score to the inputs to use: all that fit, else the most promising."""
+    scores, n_kept = design.scores, 0
+    for index in range(len(scores)):
+        scores[index] = formulas.planes.allowed[family, index]
         n_kept += formulas.planes.allowed[family, index]
     if n_kept <= MAX_INPUTS:
         return
-    for index in range(len(merits)):
-        if merits[index]:
+    for index in range(len(scores)):
+        if scores[index]:
             trend = 0.0
             if _load(design, formulas, index, 1):
                 for position in range(design.size[1]):
                     trend += (
                         design.regrets[position] * design.columns[1, position] / design.spreads[1]
                     )
-            merits[index] = 1.0 + abs(trend) + 1e100 * (len(plane) and plane[index] != 0.0)
+            scores[index] = 1.0 + abs(trend) + 1e100 * (len(plane) and plane[index] != 0.0)
     for _ in range(n_kept - MAX_INPUTS):
         weakest, least = 0, np.inf
-        for index in range(len(merits)):
-            if 0.0 < merits[index] < least:
-                weakest, least = index, merits[index]
-        merits[weakest] = 0.0
+        for index in range(len(scores)):
+            if 0.0 < scores[index] < least:
+                weakest, least = index, scores[index]
+        scores[weakest] = 0.0
 
 
 @kernel
@@ -99,10 +99,10 @@ def gather_inputs(
     """Fill the slots from a family's inputs. Returns their number."""
     rules, count, n_slots, widest = formulas.planes, design.size[1], 1, 0.0
     is_plane = tree.nodes[node]["feature"] == PLANE
-    _screen(design, formulas, family, tree.planes[node][: len(design.merits) * is_plane])
+    _screen(design, formulas, family, tree.planes[node][: len(design.scores) * is_plane])
     fill(design.columns[0][:count], 1.0)
-    for index in range(len(design.merits)):
-        if design.merits[index] and _load(design, formulas, index, n_slots):
+    for index in range(len(design.scores)):
+        if design.scores[index] and _load(design, formulas, index, n_slots):
             widest = max(widest, design.spreads[n_slots] * rules.units[index])
             n_slots += 1
     for slot in range(1, n_slots):

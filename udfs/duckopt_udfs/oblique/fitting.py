@@ -1,4 +1,4 @@
-"""Moving a hyperplane on a sheet: by Newton steps on a smooth loss, and by exact scans.
+"""Fitting a hyperplane: by Newton steps on a smooth loss, and by exact line searches.
 
 A cell with margin m on the side that it prefers costs its regret times sqrt(1 + m^2) - m, which is
 convex like the logistic loss, or times 1 - m / sqrt(1 + m^2), which is bounded like the true loss
@@ -30,31 +30,29 @@ def project(design: DesignMatrix, weights: Floats, margins: Floats) -> None:
 
 @reassociated
 def _loss_along(design: DesignMatrix, count: int, length: float, is_convex: bool) -> float:
-    pulls, margins, steps, total = design.pulls, design.margins, design.steps, 0.0
+    active, margins, steps, total = design.active, design.margins, design.steps, 0.0
     for position in range(count):
-        margin, pull = margins[position] + length * steps[position], pulls[position]
+        margin, signed = margins[position] + length * steps[position], active[position]
         root = math.sqrt(1.0 + margin * margin)
-        total += abs(pull) * root - pull * margin if is_convex else -pull * margin / root
+        total += abs(signed) * root - signed * margin if is_convex else -signed * margin / root
     return total
 
 
 @reassociated
 def _differentiate(design: DesignMatrix, count: int, is_convex: bool) -> float:
     """Write each cell's downhill slope in `steps`, and its curvature. Returns the sum of those."""
-    pulls, margins, slopes, curvatures = (
-        design.pulls,
-        design.margins,
-        design.steps,
-        design.curvatures,
-    )
+    active, margins = design.active, design.margins
+    slopes, curvatures = design.steps, design.curvatures
     total = 0.0
     for position in range(count):
-        margin, pull = margins[position], pulls[position]
+        margin, signed = margins[position], active[position]
         inverse = 1.0 / math.sqrt(1.0 + margin * margin)
-        bell = inverse * inverse * inverse
-        slopes[position] = pull - abs(pull) * margin * inverse if is_convex else pull * bell
-        curvatures[position] = abs(pull) * bell
-        total += abs(pull) * bell
+        density = inverse * inverse * inverse
+        slopes[position] = (
+            signed - abs(signed) * margin * inverse if is_convex else signed * density
+        )
+        curvatures[position] = abs(signed) * density
+        total += abs(signed) * density
     return total
 
 
@@ -71,12 +69,12 @@ def _factorise_hessian(design: DesignMatrix, count: int, curvature: float) -> No
             running, size = 0.0, size + 1
     for slot in range(n_slots):
         own, column = design.sample[slot][:size], design.columns[slot]
-        if slot and design.is_on[slot]:
+        if slot and design.is_used[slot]:
             for index in range(size):
                 own[index] = roots[index] * column[places[index]]
         for other in range(slot + 1):
-            are_on = design.is_on[slot] and design.is_on[other]
-            design.factor[slot, other] = dot(own, design.sample[other]) if are_on else 0.0
+            are_used = design.is_used[slot] and design.is_used[other]
+            design.factor[slot, other] = dot(own, design.sample[other]) if are_used else 0.0
         design.factor[slot, slot] += _RIDGE + 1e-5 * curvature / n_slots
     factorise(design.factor, n_slots)
 
@@ -93,31 +91,28 @@ def _value_along(
 
 
 @kernel
-def smooth(
+def newton_fit(
     design: DesignMatrix, weights: Floats, count: int, n_steps: int, is_convex: bool
 ) -> float:
     """Improve the weights that are on, for the first `count` cells. Returns the smooth loss."""
-    direction, margins, steps = (
-        design.direction[: len(weights)],
-        design.margins[:count],
-        design.steps,
-    )
+    direction, margins = design.direction[: len(weights)], design.margins[:count]
+    steps = design.steps[:count]
     project(design, weights, margins)
     fill(direction, 0.0)
-    fill(steps[:count], 0.0)
+    fill(steps, 0.0)
     value = _value_along(design, weights, count, 0.0, is_convex)
     for _ in range(n_steps):
         _factorise_hessian(design, count, _differentiate(design, count, is_convex))
         for slot in range(len(weights)):
-            slope = dot(steps[:count], design.columns[slot]) if design.is_on[slot] else 0.0
+            slope = dot(steps, design.columns[slot]) if design.is_used[slot] else 0.0
             direction[slot] = slope - _RIDGE * weights[slot] * (slot > 0)
         solve(design.factor, direction)
-        project(design, direction, steps[:count])
+        project(design, direction, steps)
         length, least, trial, factor = 0.0, value, 1.0 if is_convex else 2.0, 2.0
         for attempt in range(6):
-            found = _value_along(design, weights, count, trial, is_convex)
-            if found < least:
-                length, least = trial, found
+            loss = _value_along(design, weights, count, trial, is_convex)
+            if loss < least:
+                length, least = trial, loss
             elif length:
                 break
             elif attempt == 0:
@@ -145,24 +140,24 @@ def mean_margin(design: DesignMatrix) -> float:
 @reassociated
 def _place_crossings(design: DesignMatrix, column: Floats, reach: float) -> float:
     """Bin the step at which each cell changes side. Returns the regret before all of them."""
-    pulls, margins, changes, places = design.pulls, design.margins, design.steps, design.places
+    active, margins, changes, places = design.active, design.margins, design.steps, design.places
     regret = 0.0
     for position in range(design.size[1]):
-        margin, rate, pull = margins[position], column[position], pulls[position]
+        margin, rate, signed = margins[position], column[position], active[position]
         ahead = -margin if rate > 0.0 else margin
         share = ahead / (reach * abs(rate) + abs(margin) + 1e-300)
         places[position] = np.int32(_HALF + (_HALF - 1e-9) * share)
-        changes[position] = -pull if rate > 0.0 else pull if rate < 0.0 else 0.0
-        regret += pull if rate > 0.0 or (rate == 0.0 and margin <= 0.0) else 0.0
+        changes[position] = -signed if rate > 0.0 else signed if rate < 0.0 else 0.0
+        regret += signed if rate > 0.0 or (rate == 0.0 and margin <= 0.0) else 0.0
     return regret
 
 
 @kernel
-def scan(design: DesignMatrix, weights: Floats, slot: int) -> float:
+def line_search(design: DesignMatrix, weights: Floats, slot: int) -> float:
     """Move one weight to its best value, given the margins, and update them. Returns the regret.
 
     Each cell changes side at one value of the weight, so a running sum scores all values. Bins
-    stand in for a sort. They span all numbers, and hold about a cell each near the present value.
+    replace a sort. They span all numbers, and hold about a cell each near the current value.
     """
     count, bins = design.size[1], design.bins
     reach = mean_margin(design) * min(0.5, 400.0 / count)
@@ -185,27 +180,27 @@ def scan(design: DesignMatrix, weights: Floats, slot: int) -> float:
 
 
 @inline
-def shift(design: DesignMatrix, weights: Floats) -> float:
+def fit_offset(design: DesignMatrix, weights: Floats) -> float:
     """Give a plane its best offset. Returns its regret."""
     project(design, weights, design.margins[: design.size[1]])
-    return scan(design, weights, 0)
+    return line_search(design, weights, 0)
 
 
 @kernel
 def leave_out_missing(design: DesignMatrix, weights: Floats) -> float:
-    """Set the pulls, with none for cells that lack a plane's input. Returns their regret."""
-    pulls, regret = design.pulls[: design.size[1]], 0.0
-    assign(pulls, design.regrets)
+    """Deactivate the cells that lack one of a plane's inputs. Returns their regret."""
+    active, regret = design.active[: design.size[1]], 0.0
+    assign(active, design.regrets)
     for slot in range(1, len(weights)):
-        if weights[slot] != 0.0 and design.harms[slot] >= 0.0:
-            for position in range(len(pulls)):
+        if weights[slot] != 0.0 and design.missing_regrets[slot] >= 0.0:
+            for position in range(len(active)):
                 if design.absences[slot, position]:
-                    regret += pulls[position]
-                    pulls[position] = 0.0
+                    regret += active[position]
+                    active[position] = 0.0
     return regret
 
 
 @kernel
-def judge(design: DesignMatrix, weights: Floats) -> float:
-    """`shift`, with the cells that lack an input on their better side."""
-    return min(leave_out_missing(design, weights), 0.0) + shift(design, weights)
+def plane_regret(design: DesignMatrix, weights: Floats) -> float:
+    """`fit_offset`, with the cells that lack an input on their better side."""
+    return min(leave_out_missing(design, weights), 0.0) + fit_offset(design, weights)

@@ -8,19 +8,19 @@ from duckopt_udfs._numba.jit import inline, kernel
 from duckopt_udfs.common.algebra import add_scaled, assign, fill, solve
 from duckopt_udfs.common.formula_workspace import DesignMatrix
 from duckopt_udfs.common.layout import INTEGER, Floats, PlaneRules
-from duckopt_udfs.oblique.fitting import NEGLIGIBLE, judge, smooth
+from duckopt_udfs.oblique.fitting import NEGLIGIBLE, newton_fit, plane_regret
 
 # The smooth fit is renewed when this share of its inputs is left.
-_STALE = 0.7
+_REFIT_SHARE = 0.7
 _PATIENCE, _SWEEPS = 3, 3
 
 
 class Penalty(NamedTuple):
-    """What a plane pays beside its regret, in the sheet's units."""
+    """What a plane costs beside its regret, in the design matrix's units."""
 
     family: int
-    penalty: float  # per unit of complexity
-    chance: float  # per input: about what one more would gain on noise alone
+    per_split: float  # times the complexity
+    per_input: float  # about what one more input would gain on noise alone
 
 
 @kernel
@@ -35,40 +35,46 @@ def count_terms(design: DesignMatrix, rules: PlaneRules, weights: Floats) -> tup
 
 
 @kernel
-def appraise(design: DesignMatrix, rules: PlaneRules, tariff: Penalty, weights: Floats) -> float:
-    """Give a plane its best offset. Returns its regret plus its tariff: infinite if not allowed."""
+def penalised_regret(
+    design: DesignMatrix, rules: PlaneRules, penalty: Penalty, weights: Floats
+) -> float:
+    """Give a plane its best offset. Returns its penalised regret: infinite if not allowed."""
     n_inputs, n_features = count_terms(design, rules, weights)
-    size = rules.penalties[tariff.family, n_features]
+    size = rules.penalties[penalty.family, n_features]
     if size == np.inf:
         return np.inf
-    return float(judge(design, weights) + tariff.penalty * (size - 1.0) + tariff.chance * n_inputs)
+    return float(
+        plane_regret(design, weights)
+        + penalty.per_split * (size - 1.0)
+        + penalty.per_input * n_inputs
+    )
 
 
 @kernel
 def _refit(design: DesignMatrix, weights: Floats, n_steps: int) -> None:
-    """Smooth a plane on the inputs that it has, and invert the Hessian there."""
+    """Refit a plane on the inputs that it has, and invert the Hessian there."""
     for slot in range(1, len(weights)):
-        design.is_on[slot] = weights[slot] != 0.0
-    assign(design.pulls[: design.size[1]], design.regrets)
-    smooth(design, weights, design.size[1], n_steps, False)
+        design.is_used[slot] = weights[slot] != 0.0
+    assign(design.active[: design.size[1]], design.regrets)
+    newton_fit(design, weights, design.size[1], n_steps, False)
     for slot in range(len(weights)):
         row = design.inverse[slot][: len(weights)]
         fill(row, 0.0)
-        if design.is_on[slot]:
+        if design.is_used[slot]:
             row[slot] = 1.0
             solve(design.factor, row)
 
 
 @kernel
 def _drop_weakest(design: DesignMatrix, weights: Floats) -> None:
-    """Remove the input whose loss the others can best make up for, and let them."""
+    """Remove the input whose loss the others can best compensate, and adjust their weights."""
     inverse, weakest, least = design.inverse, 0, np.inf
     for slot in range(1, len(weights)):
         if weights[slot] != 0.0:
-            worth = weights[slot] * weights[slot] / max(inverse[slot, slot], 1e-300)
-            worth -= max(design.harms[slot], 0.0)
-            if not weakest or worth < least:
-                weakest, least = slot, worth
+            saliency = weights[slot] * weights[slot] / max(inverse[slot, slot], 1e-300)
+            saliency -= max(design.missing_regrets[slot], 0.0)
+            if not weakest or saliency < least:
+                weakest, least = slot, saliency
     row, pivot = inverse[weakest], max(inverse[weakest, weakest], 1e-300)
     add_scaled(weights, -weights[weakest] / pivot, row)
     weights[weakest] = 0.0
@@ -79,10 +85,12 @@ def _drop_weakest(design: DesignMatrix, weights: Floats) -> None:
 
 
 @kernel
-def thin_out(design: DesignMatrix, rules: PlaneRules, tariff: Penalty, best: Floats) -> float:
+def eliminate_inputs(
+    design: DesignMatrix, rules: PlaneRules, penalty: Penalty, best: Floats
+) -> float:
     """Drop a plane's inputs one by one, and keep the best plane on the way. Returns its value."""
     weights = design.weights[1][: len(best)]
-    least, misses, n_fitted = appraise(design, rules, tariff, best), 0, len(best)
+    least, misses, n_fitted = penalised_regret(design, rules, penalty, best), 0, len(best)
     assign(weights, best)
     _refit(design, weights, 1)
     for _ in range(len(best)):
@@ -90,10 +98,10 @@ def thin_out(design: DesignMatrix, rules: PlaneRules, tariff: Penalty, best: Flo
         if n_features < 2 or n_inputs == 2 or misses == _PATIENCE:
             break
         _drop_weakest(design, weights)
-        if n_inputs - 1 <= _STALE * n_fitted:
+        if n_inputs - 1 <= _REFIT_SHARE * n_fitted:
             _refit(design, weights, 2)
             n_fitted = n_inputs - 1
-        value = appraise(design, rules, tariff, weights)
+        value = penalised_regret(design, rules, penalty, weights)
         # An infinite value is no miss: the plane has yet to get sparse enough.
         misses = misses + 1 if value > least + NEGLIGIBLE else 0
         if value < least:
@@ -119,18 +127,15 @@ def _unit(design: DesignMatrix, rules: PlaneRules, slot: int) -> float:
 
 
 @kernel
-def snap(
-    design: DesignMatrix, rules: PlaneRules, tariff: Penalty, best: Floats
+def round_weights(
+    design: DesignMatrix, rules: PlaneRules, penalty: Penalty, best: Floats
 ) -> tuple[float, float]:
     """Replace a plane by a near one whose weights are allowed. Returns its value and orientation.
 
     With an orientation of -1, it is the negated weights that are allowed.
     """
-    free, weights, family = (
-        design.weights[2][: len(best)],
-        design.weights[1][: len(best)],
-        tariff.family,
-    )
+    free, weights = design.weights[2][: len(best)], design.weights[1][: len(best)]
+    family = penalty.family
     assign(free, best)
     heaviest, finest, smallest = 1, 1, np.inf
     for slot in range(1, len(best)):
@@ -146,12 +151,12 @@ def snap(
                 unit = _unit(design, rules, slot)
                 allowed = _nearest(rules, family, factor * free[slot] / unit)
                 weights[slot] = np.sign(factor) * allowed * unit
-            found = appraise(design, rules, tariff, weights)
-            if found < least - tariff.chance - NEGLIGIBLE:
-                least, orientation = found, np.sign(factor)
+            regret = penalised_regret(design, rules, penalty, weights)
+            if regret < least - penalty.per_input - NEGLIGIBLE:
+                least, orientation = regret, np.sign(factor)
                 assign(best, weights)
     if least < np.inf:
-        least = _step_weights(design, rules, tariff, best, orientation, least)
+        least = _step_weights(design, rules, penalty, best, orientation, least)
     return least, orientation
 
 
@@ -159,14 +164,14 @@ def snap(
 def _step_weights(
     design: DesignMatrix,
     rules: PlaneRules,
-    tariff: Penalty,
+    penalty: Penalty,
     best: Floats,
     orientation: float,
     least: float,
 ) -> float:
     """Try each weight at other allowed values, while that helps."""
-    weights, values = design.weights[1][: len(best)], rules.values[tariff.family]
-    is_integer = rules.kinds[tariff.family] == INTEGER
+    weights, values = design.weights[1][: len(best)], rules.values[penalty.family]
+    is_integer = rules.kinds[penalty.family] == INTEGER
     for _ in range(_SWEEPS):
         before = least
         for slot in range(1, len(best)):
@@ -180,9 +185,9 @@ def _step_weights(
                 else:
                     weights[slot] = values[choice - 1] * unit
                 if weights[slot] != best[slot]:
-                    found = appraise(design, rules, tariff, weights)
-                    if found < least - NEGLIGIBLE:
-                        least = found
+                    regret = penalised_regret(design, rules, penalty, weights)
+                    if regret < least - NEGLIGIBLE:
+                        least = regret
                         assign(best, weights)
         if least == before:
             break

@@ -1,7 +1,7 @@
 """The depth-2 move: rank a node's splits by the best two splits that could follow each.
 
 Each feature is cut into a few bins, drawn anew for the node and placed most densely where the
-present subtree loses most. A two-dimensional histogram for a pair of features, summed along both
+current subtree loses most. A two-dimensional histogram for a pair of features, summed along both
 axes, gives four quadrants at every pair of cuts:
 
                  second <= j   second > j
@@ -9,7 +9,7 @@ axes, gives four quadrants at every pair of cuts:
     first >  i       down         far           `second` on top: (low, down) and (right, far)
 
 So one histogram serves both orders. The result is only a proposal for the top split, which the
-search completes and judges on exact values.
+search completes and evaluates on exact values.
 """
 
 from typing import NamedTuple
@@ -38,8 +38,8 @@ from duckopt_udfs.search.trees import members
 
 MAX_BINS = 64
 MAX_AXES = 32
-# Histograms filled together, so that an addition never waits for the one before it.
-_TOGETHER = 4
+# Histograms filled together, so that consecutive additions are independent.
+_INTERLEAVED = 4
 
 
 class Grid(NamedTuple):
@@ -51,12 +51,12 @@ class Grid(NamedTuple):
     level_bins: Bytes  # (axis, free code)
     bins: Bytes  # (axis, position)
     positions: Indices  # (cell,): the cell's place among the node's members
-    emphasis: Floats  # (position,): how much the cell attracts cuts
+    importance: Floats  # (position,): the cell's weight in placing the cuts
     offsets: Indices  # (entry, position): the entry's slot, then its start in a histogram
     entries: Floats  # (entry, position)
     margins: Floats  # (axis, sum, bin): the sums in or below the bin
     children: Floats  # (axis, side, bin): the least cost of that child of the cut above the bin
-    histograms: Floats  # (_TOGETHER, sum * bin * bin), all zero between uses
+    histograms: Floats  # (_INTERLEAVED, sum * bin * bin), all zero between uses
     above: Floats  # (sum, bin)
 
 
@@ -71,12 +71,12 @@ def new_grid(cells: Cells, n_sums: int, n_free: int) -> Grid:
         level_bins=np.zeros((n_axes, n_free), np.uint8),
         bins=np.zeros((n_axes, n_cells), np.uint8),
         positions=np.zeros(n_cells, np.uint32),
-        emphasis=np.zeros(n_cells),
+        importance=np.zeros(n_cells),
         offsets=np.zeros(cells.slots.shape, np.uint32),
         entries=np.zeros(cells.slots.shape),
         margins=np.zeros((n_axes, n_sums, MAX_BINS)),
         children=np.zeros((n_axes, 2, MAX_BINS)),
-        histograms=np.zeros((_TOGETHER, n_sums * MAX_BINS**2 + 24)),
+        histograms=np.zeros((_INTERLEAVED, n_sums * MAX_BINS**2 + 24)),
         above=np.zeros((n_sums, MAX_BINS)),
     )
 
@@ -85,7 +85,7 @@ def new_grid(cells: Cells, n_sums: int, n_free: int) -> Grid:
 def _bin_axis(
     problem: Problem, scratch: Scratch, grid: Grid, axis: int, rows: Indices, max_bins: int
 ) -> None:
-    """Bin the sorted `rows`, into bins of about equal emphasis. Free codes go to either end."""
+    """Bin the sorted `rows`, into bins of about equal importance. Free codes go to either end."""
     cells, feature = problem.cells, grid.features[axis]
     codes, bins, level_bins = cells.codes[feature], grid.bins[axis], grid.level_bins[axis]
     n_levels, n_free_cells = sum_levels(cells, scratch, feature, rows)
@@ -112,7 +112,7 @@ def _bin_axis(
         previous = codes[rows[n_free_cells]]
         for cell in rows[n_free_cells:]:
             position, code = grid.positions[cell], codes[cell]
-            half = 0.5 * grid.emphasis[position]
+            half = 0.5 * grid.importance[position]
             if passed + half >= goal and code != previous and current < last:
                 grid.cuts[axis, current] = previous
                 current += 1
@@ -230,7 +230,7 @@ def _cost_margins(
 
 
 @kernel
-def look_ahead(
+def fill_grid(
     problem: Problem,
     scratch: Scratch,
     grid: Grid,
@@ -240,7 +240,7 @@ def look_ahead(
 ) -> None:
     """Fill `grid.children` for `shape` = (axes, bins per axis).
 
-    `grid.emphasis` holds the emphasis of each of the span's members, adding up to 1.
+    `grid.importance` holds the importance of each of the span's members, adding up to 1.
     """
     cells, rows = problem.cells, members(span)
     n_axes, width = shape
@@ -265,12 +265,12 @@ def look_ahead(
                 pairs[count] = first * MAX_AXES + second
                 count += 1
     axes = scratch.tags[0]
-    for start in range(0, count, _TOGETHER):
-        for index in range(_TOGETHER):
+    for start in range(0, count, _INTERLEAVED):
+        for index in range(_INTERLEAVED):
             pair = pairs[min(start + index, count - 1)]
             axes[2 * index], axes[2 * index + 1] = pair // MAX_AXES, pair % MAX_AXES
         _fill_histograms(grid, axes, len(rows), width)
-        for index in range(_TOGETHER):
+        for index in range(_INTERLEAVED):
             histogram = grid.histograms[index]
             if start + index < count:
                 pair_axes = (axes[2 * index], axes[2 * index + 1])
@@ -281,7 +281,7 @@ def look_ahead(
 
 @kernel
 def take_proposal(cells: Cells, grid: Grid, n_axes: int, tree: Tree, node: int) -> float:
-    """Give a node the best split left in the grid, and strike out that feature.
+    """Give a node the best split left in the grid, and remove that feature.
 
     Returns the cost of its two subtrees on the grid: infinite if no split is left.
     """

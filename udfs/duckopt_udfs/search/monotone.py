@@ -23,14 +23,14 @@ from duckopt_udfs.common.layout import (
     Tree,
 )
 from duckopt_udfs.common.losses import combine
-from duckopt_udfs.search.trees import depth_of, list_nodes, recost
+from duckopt_udfs.search.trees import depth_of, list_nodes, prune_fully
 
 DIRECTION, LOWEST, HIGHEST = range(3)
 _ROUNDING = 1e-12
 
 
 @vectorised
-def apply_order(loss: Loss, lanes: Lanes, count: int) -> None:
+def apply_monotonicity(loss: Loss, lanes: Lanes, count: int) -> None:
     """Make the cost infinite for each of `count` candidate splits that breaks `lanes.order`."""
     if not len(loss.ratio):
         return
@@ -61,7 +61,7 @@ def _is_within(node: int, top: int) -> bool:
 
 
 @kernel
-def _are_apart(cells: Cells, tree: Tree, child: int, other_tree: Tree, other_child: int) -> bool:
+def _are_disjoint(cells: Cells, tree: Tree, child: int, other_tree: Tree, other_child: int) -> bool:
     """Whether no value of one feature passes both of the splits above two nodes."""
     split, other = tree.nodes[child >> 1], other_tree.nodes[other_child >> 1]
     feature, side, other_side = split["feature"], child & 1, other_child & 1
@@ -101,19 +101,19 @@ def find_bounds(
                     lowest = max(lowest, _value(problem.loss, tree.sums[node]))
                 continue
             for child in range(2 * node, 2 * node + 2):
-                step, is_apart = leaf, False
-                while step != branch and not is_apart and tree.nodes[node]["feature"] != feature:
+                step, is_disjoint = leaf, False
+                while step != branch and not is_disjoint and tree.nodes[node]["feature"] != feature:
                     own = inner if _is_within(step >> 1, top) else outer
-                    is_apart = _are_apart(problem.cells, own, step, tree, child)
+                    is_disjoint = _are_disjoint(problem.cells, own, step, tree, child)
                     step >>= 1
                 stack[size] = child
-                size += not is_apart
+                size += not is_disjoint
         branch >>= 1
     return lowest - _ROUNDING, highest + _ROUNDING
 
 
 @kernel
-def is_in_order(
+def is_monotone(
     problem: Problem, scratch: Scratch, inner: Tree, outer: Tree, top: int, leaf: int
 ) -> bool:
     """Whether a leaf's prediction lies in the range that the other leaves allow it."""
@@ -122,21 +122,21 @@ def is_in_order(
 
 
 @kernel
-def conform(
+def prune_monotone(
     problem: Problem, scratch: Scratch, inner: Tree, outer: Tree, top: int, rows: Indices
 ) -> None:
-    """`recost` the subtree at `top`, merging leaves that are out of order, cheapest first.
+    """Prune and cost the subtree at `top`, merging leaves that are out of order, cheapest first.
 
     Its cost is infinite if it is out of order even as a single leaf.
     """
     while True:
-        recost(problem, scratch, inner, top, rows)
+        prune_fully(problem, scratch, inner, top, rows)
         if not len(problem.loss.ratio):
             return
         merged, least = 0, np.inf
         for node in scratch.nodes[: list_nodes(inner, top, scratch.nodes)]:
             is_leaf = inner.nodes[node]["feature"] == LEAF
-            if is_leaf and not is_in_order(problem, scratch, inner, outer, top, node):
+            if is_leaf and not is_monotone(problem, scratch, inner, outer, top, node):
                 if node == top:
                     inner.nodes[top]["cost"] = np.inf
                     return

@@ -1,32 +1,32 @@
-"""The moves at one node. Each builds a candidate in `work.trial`, and `offer` judges it."""
+"""The moves at one node. Each builds a candidate in `work.trial`, to be accepted if better."""
 
 import math
 
 import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel
-from duckopt_udfs.common.formula_workspace import FormulaWorkspace
+from duckopt_udfs.common.formula_workspace import DesignMatrix
 from duckopt_udfs.common.layout import LEAF, ROOT, Ints, Problem, Scratch, Span, Tree
 from duckopt_udfs.common.random import below, uniform
-from duckopt_udfs.oblique.hyperplane_move import Request, tilt
-from duckopt_udfs.search.depth_two import MAX_BINS, Grid, look_ahead, take_proposal
-from duckopt_udfs.search.monotone import HIGHEST, LOWEST, conform, find_bounds, is_in_order
-from duckopt_udfs.search.node_move import fill_leaf_gradients, propose_resplit
+from duckopt_udfs.common.routing import find_leaf
+from duckopt_udfs.oblique.hyperplane_move import Request, fit_hyperplane
+from duckopt_udfs.search.depth_two import MAX_BINS, Grid, fill_grid, take_proposal
+from duckopt_udfs.search.monotone import HIGHEST, LOWEST, find_bounds, is_monotone, prune_monotone
+from duckopt_udfs.search.node_move import best_node_move, fill_leaf_gradients
 from duckopt_udfs.search.stumps import split_on
 from duckopt_udfs.search.trees import (
+    add_children,
     copy_node,
     copy_subtree,
-    find_leaf,
+    excess_cost,
     is_forced,
-    linearized_cost,
     list_nodes,
     make_leaf,
     members,
     move_subtree,
     partition,
-    sprout,
+    sum_nodes,
     swap_children,
-    tally,
 )
 from duckopt_udfs.search.workspace import Effort, Work
 
@@ -36,10 +36,10 @@ _THOROUGH_SHARE = 0.25
 
 
 @inline
-def unsettle(tree: Tree, node: int) -> None:
+def mark_changed(tree: Tree, node: int) -> None:
     """Have the search visit a node and its ancestors again."""
     while node >= ROOT:
-        tree.nodes[node]["settled"] = False
+        tree.nodes[node]["converged"] = False
         node >>= 1
 
 
@@ -47,32 +47,32 @@ def unsettle(tree: Tree, node: int) -> None:
 def can_gain(problem: Problem, tree: Tree, node: int) -> bool:
     """Whether a subtree costs more than one split and a perfect fit would."""
     record = tree.nodes[node]
-    room = record["cost"] - record["floor"] - problem.rules.penalty
+    room = record["cost"] - record["lower_bound"] - problem.rules.penalty
     worth_trying = room > problem.rules.tolerance or is_forced(problem.rules, node)
     return bool(worth_trying and record["size"] > 1 and record["leaf_cost"] < np.inf)
 
 
 @inline
-def slack(problem: Problem, effort: Effort, loss: float) -> float:
-    """How much worse than a subtree with this loss an unfinished trial may be, and go on."""
+def allowed_gap(problem: Problem, effort: Effort, loss: float) -> float:
+    """How far above a subtree with this loss an unfinished trial may be before it is dropped."""
     loss = max(loss, 0.0)
     return effort.margin * loss + effort.noise * math.sqrt(loss * problem.rules.grain)
 
 
 @kernel
-def offer(problem: Problem, work: Work, node: int) -> bool:
+def accept_if_better(problem: Problem, work: Work, node: int) -> bool:
     """Put the evaluated trial in the node's place if it is better."""
-    held, trial = work.tree.nodes[node], work.trial.nodes[node]
-    bar = held["cost"] - problem.rules.tolerance
+    current, trial = work.tree.nodes[node], work.trial.nodes[node]
+    bound = current["cost"] - problem.rules.tolerance
     if is_forced(problem.rules, node):
         if trial["feature"] != problem.rules.root_feature:
             return False
-        bar = np.inf if held["feature"] == LEAF else bar
-    if not trial["cost"] < bar:
+        bound = np.inf if current["feature"] == LEAF else bound
+    if not trial["cost"] < bound:
         return False
-    trial["searched"], trial["searched_signature"] = held["searched"], held["searched_signature"]
+    trial["searched"], trial["searched_hash"] = current["searched"], current["searched_hash"]
     copy_subtree(work.trial, node, work.tree, node, work.scratch.nodes)
-    unsettle(work.tree, node >> 1)
+    mark_changed(work.tree, node >> 1)
     return True
 
 
@@ -80,47 +80,46 @@ def offer(problem: Problem, work: Work, node: int) -> bool:
 def fit_stump(
     problem: Problem, scratch: Scratch, tree: Tree, node: int, span: Span, features: Ints
 ) -> bool:
-    """Make a tallied leaf or stump the best stump on `features`. Returns whether it changed."""
+    """Make a summed leaf or stump the best stump on `features`. Returns whether it changed."""
     rules, record = problem.rules, tree.nodes[node]
-    bar = np.inf if is_forced(rules, node) else record["leaf_cost"] - rules.penalty
+    bound = np.inf if is_forced(rules, node) else record["leaf_cost"] - rules.penalty
     if record["feature"] != LEAF:
-        bar = min(bar, tree.nodes[2 * node]["leaf_cost"] + tree.nodes[2 * node + 1]["leaf_cost"])
+        bound = min(
+            bound, tree.nodes[2 * node]["leaf_cost"] + tree.nodes[2 * node + 1]["leaf_cost"]
+        )
     if record["size"] < 2 or record["leaf_cost"] == np.inf:
         return False
-    held = bar
+    current = bound
     for index in range(1 if is_forced(rules, node) else len(features)):
-        if bar - record["floor"] > rules.tolerance:
+        if bound - record["lower_bound"] > rules.tolerance:
             feature = rules.root_feature if is_forced(rules, node) else features[index]
-            bar = split_on(problem, scratch, tree, node, span, feature, bar)
-    if bar < held:
-        sprout(tree, node)
-    return bool(bar < held)
+            bound = split_on(problem, scratch, tree, node, span, feature, bound)
+    if bound < current:
+        add_children(tree, node)
+    return bool(bound < current)
 
 
 @inline
-def _tilts(
-    problem: Problem,
-    work: Work,
-    formula_workspace: FormulaWorkspace | None,
-    node: int,
-    span: Span,
-    bar: float,
+def _try_hyperplane(
+    problem: Problem, work: Work, design: DesignMatrix | None, node: int, span: Span, bound: float
 ) -> bool:
-    """Give the trial a hyperplane in place of the tree's split, if one gets under `bar`."""
-    if formula_workspace is not None and not is_forced(problem.rules, node):
-        is_new = not work.tree.nodes[node]["searched"]
+    """Give the trial a hyperplane in place of the tree's split, if one gets under `bound`."""
+    if design is not None and not is_forced(problem.rules, node):
+        rules, is_new = problem.rules, not work.tree.nodes[node]["searched"]
         is_thorough = is_new or uniform(work.scratch.random) < _THOROUGH_SHARE
-        request = Request(node, bar, problem.rules.penalty, problem.rules.tolerance, is_thorough)
-        return tilt(problem.cells, work, work.tree, work.trial, members(span), request)
+        request = Request(node, bound, rules.penalty, rules.tolerance, work.regrets, is_thorough)
+        return fit_hyperplane(
+            problem.cells, work.scratch, work.tree, work.trial, members(span), request
+        )
     return False
 
 
 @kernel
-def move_node(problem: Problem, work: Work, node: int, span: Span) -> bool:
-    """Change the trial by its best node move, if it has one. It then needs a tally."""
+def apply_node_move(problem: Problem, work: Work, node: int, span: Span) -> bool:
+    """Change the trial by its best node move, if it has one. It must then be summed."""
     trial, scratch = work.trial, work.scratch
-    move, regret = propose_resplit(problem, work, trial, node, span)
-    if _tilts(problem, work, scratch.formula_workspace, node, span, regret):
+    move, regret = best_node_move(problem, work, trial, node, span)
+    if _try_hyperplane(problem, work, scratch.design, node, span, regret):
         return True
     if move == -1:
         swap_children(trial, node, scratch.nodes)
@@ -130,42 +129,46 @@ def move_node(problem: Problem, work: Work, node: int, span: Span) -> bool:
 
 
 @kernel
-def _bring_into_order(problem: Problem, work: Work, top: int, node: int, span: Span) -> None:
+def _repair_monotonicity(problem: Problem, work: Work, top: int, node: int, span: Span) -> None:
     """If a new stump in the trial breaks a monotonic constraint, fit one that surely does not."""
     trial, scratch, order = work.trial, work.scratch, work.scratch.lanes.order
-    lower_holds = is_in_order(problem, scratch, trial, work.tree, top, 2 * node)
-    if lower_holds and is_in_order(problem, scratch, trial, work.tree, top, 2 * node + 1):
+    lower_holds = is_monotone(problem, scratch, trial, work.tree, top, 2 * node)
+    if lower_holds and is_monotone(problem, scratch, trial, work.tree, top, 2 * node + 1):
         return
     make_leaf(trial, node)
     order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, trial, work.tree, top, node)
     fit_stump(problem, scratch, trial, node, span, work.features)
     order[LOWEST], order[HIGHEST] = -np.inf, np.inf
-    tally(problem.cells, problem.loss, scratch, trial, node, members(span))
+    sum_nodes(problem.cells, problem.loss, scratch, trial, node, members(span))
 
 
 @kernel
-def _polish_bottom(problem: Problem, work: Work, effort: Effort, node: int, span: Span) -> None:
-    """Improve a trial of depth 2, by turns below its top split and at it."""
+def _alternate(problem: Problem, work: Work, effort: Effort, node: int, span: Span) -> None:
+    """Improve a trial of depth 2, alternating between its children and its top split."""
     trial, scratch, lists = work.trial, work.scratch, work.lists[2]
-    record, held = trial.nodes[node], work.tree.nodes[node]
+    record, current = trial.nodes[node], work.tree.nodes[node]
     previous = np.inf
-    for turn in range(effort.polishes):
+    for turn in range(effort.alternations):
         middle = partition(problem.cells, trial, node, span, lists, work.spare)
-        tally(problem.cells, problem.loss, scratch, trial, node, members(span))
+        sum_nodes(problem.cells, problem.loss, scratch, trial, node, members(span))
         for side in range(2):
             part = Span(lists, middle, span.stop) if side else Span(lists, span.start, middle)
             if fit_stump(problem, scratch, trial, 2 * node + side, part, work.features):
-                tally(problem.cells, problem.loss, scratch, trial, 2 * node + side, members(part))
+                sum_nodes(
+                    problem.cells, problem.loss, scratch, trial, 2 * node + side, members(part)
+                )
                 if len(problem.loss.ratio):
-                    _bring_into_order(problem, work, node, 2 * node + side, part)
-        conform(problem, scratch, trial, work.tree, node, members(span))
-        offer(problem, work, node)
+                    _repair_monotonicity(problem, work, node, 2 * node + side, part)
+        prune_monotone(problem, scratch, trial, work.tree, node, members(span))
+        accept_if_better(problem, work, node)
         if record["feature"] == LEAF or record["cost"] > previous - problem.rules.tolerance:
             return
-        if record["cost"] - held["cost"] > slack(problem, effort, held["cost"] - held["floor"]):
+        if record["cost"] - current["cost"] > allowed_gap(
+            problem, effort, current["cost"] - current["lower_bound"]
+        ):
             return
         previous = record["cost"]
-        if turn + 1 == effort.polishes or not move_node(problem, work, node, span):
+        if turn + 1 == effort.alternations or not apply_node_move(problem, work, node, span):
             return
         if record["feature"] == LEAF:
             return
@@ -196,39 +199,37 @@ def _choose_axes(work: Work, grid: Grid, node: int, n_axes: int) -> None:
 
 
 @kernel
-def _emphasise(problem: Problem, work: Work, grid: Grid, node: int, span: Span) -> None:
-    """Share out emphasis: most by each cell's loss in the present subtree, the rest by weight."""
+def _fill_importance(problem: Problem, work: Work, grid: Grid, node: int, span: Span) -> None:
+    """Weigh cells for binning: mostly by their loss in the current subtree, the rest by weight."""
     cells, rows = problem.cells, members(span)
     fill_leaf_gradients(problem, work.scratch, work.tree, node, work.gradients)
     lost, weight = 1e-12, 0.0
     for position in range(len(rows)):
         cell = rows[position]
         gradients = work.gradients[find_leaf(cells, work.tree, node, cell)]
-        grid.emphasis[position] = max(
-            linearized_cost(cells, cell, gradients) - cells.lower_bounds[cell], 0.0
-        )
-        lost += grid.emphasis[position]
+        grid.importance[position] = excess_cost(cells, cell, gradients)
+        lost += grid.importance[position]
         weight += cells.weights[cell]
     share = 0.5 + 0.45 * uniform(work.scratch.random)
     for position in range(len(rows)):
         by_weight = (1.0 - share) / weight * cells.weights[rows[position]]
-        grid.emphasis[position] = share / lost * grid.emphasis[position] + by_weight
+        grid.importance[position] = share / lost * grid.importance[position] + by_weight
 
 
 @kernel
-def survey_splits(
+def rank_splits(
     problem: Problem, work: Work, grid: Grid, effort: Effort, node: int, span: Span
 ) -> int:
     """Run the depth-2 move on an evaluated node. Returns the number of axes to take splits from."""
     cells, total = problem.cells, work.tree.sums[node]
     n_axes = min(effort.axes, len(grid.n_bins))
     _choose_axes(work, grid, node, n_axes)
-    _emphasise(problem, work, grid, node, span)
+    _fill_importance(problem, work, grid, node, span)
     # At this size, scanning a histogram takes about as long as filling it.
     size = span.stop - span.start
     n_bins = int(effort.resolution * math.sqrt(size * len(cells.slots) / len(total)))
     n_bins = min(max(n_bins, _MIN_BINS), MAX_BINS)
-    look_ahead(problem, work.scratch, grid, span, total, (n_axes, n_bins))
+    fill_grid(problem, work.scratch, grid, span, total, (n_axes, n_bins))
     if is_forced(problem.rules, node):
         for axis in range(n_axes):
             grid.n_bins[axis] *= grid.features[axis] == problem.rules.root_feature
@@ -236,24 +237,26 @@ def survey_splits(
 
 
 @kernel
-def improve_bottom(
+def improve_depth_two(
     problem: Problem, work: Work, grid: Grid, effort: Effort, node: int, span: Span
 ) -> None:
     """Improve a subtree that has room for two levels of splits."""
     record = work.tree.nodes[node]
     if record["feature"] != LEAF:
         copy_subtree(work.tree, node, work.trial, node, work.scratch.nodes)
-        _polish_bottom(problem, work, effort, node, span)
+        _alternate(problem, work, effort, node, span)
     if record["searched"] or not effort.proposals or not can_gain(problem, work.tree, node):
         return
-    record["searched"], record["searched_signature"] = True, record["signature"]
-    n_axes = survey_splits(problem, work, grid, effort, node, span)
+    record["searched"], record["searched_hash"] = True, record["cell_hash"]
+    n_axes = rank_splits(problem, work, grid, effort, node, span)
     for _ in range(effort.proposals):
         copy_node(work.tree, node, work.trial, node)
         cost = take_proposal(problem.cells, grid, n_axes, work.trial, node)
         gap = cost + problem.rules.penalty - record["cost"]
-        hopeless = gap > 2 * slack(problem, effort, record["cost"] - record["floor"])
-        if cost == np.inf or (hopeless and not is_forced(problem.rules, node)):
+        is_too_costly = gap > 2 * allowed_gap(
+            problem, effort, record["cost"] - record["lower_bound"]
+        )
+        if cost == np.inf or (is_too_costly and not is_forced(problem.rules, node)):
             return
-        sprout(work.trial, node)
-        _polish_bottom(problem, work, effort, node, span)
+        add_children(work.trial, node)
+        _alternate(problem, work, effort, node, span)

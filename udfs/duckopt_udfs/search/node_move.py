@@ -7,7 +7,7 @@ finds exactly, whatever the loss and however many leaves there are.
 """
 
 from duckopt_udfs._numba.jit import inline, kernel
-from duckopt_udfs.common.formula_workspace import FormulaWorkspace
+from duckopt_udfs.common.formula_workspace import LeafWorkspace
 from duckopt_udfs.common.layout import (
     LEAF,
     Bytes,
@@ -20,17 +20,10 @@ from duckopt_udfs.common.layout import (
     Tree,
 )
 from duckopt_udfs.common.losses import fill_gradients
+from duckopt_udfs.common.routing import find_leaf, side_of
 from duckopt_udfs.linear.leaf_models import loss_by_model
 from duckopt_udfs.search.stumps import place_cut
-from duckopt_udfs.search.trees import (
-    complexity,
-    find_leaf,
-    is_forced,
-    linearized_cost,
-    list_nodes,
-    members,
-    side_of,
-)
+from duckopt_udfs.search.trees import complexity, is_forced, linearized_cost, list_nodes, members
 from duckopt_udfs.search.workspace import Work
 
 
@@ -38,7 +31,7 @@ from duckopt_udfs.search.workspace import Work
 def fill_leaf_gradients(
     problem: Problem, scratch: Scratch, tree: Tree, top: int, gradients: Floats
 ) -> float:
-    """Write the prices of a subtree's leaves, by node, and return its complexity."""
+    """Write the gradients of a subtree's leaves, by node, and return its complexity."""
     size = 0.0
     for node in scratch.nodes[: list_nodes(tree, top, scratch.nodes)]:
         if tree.nodes[node]["feature"] == LEAF:
@@ -49,50 +42,26 @@ def fill_leaf_gradients(
 
 
 @inline
-def _cost_at(
-    problem: Problem,
-    formula_workspace: FormulaWorkspace | None,
-    tree: Tree,
-    leaf: int,
-    cell: int,
-    gradients: Floats,
+def _cost_below(
+    problem: Problem, work: Work, linear: LeafWorkspace | None, tree: Tree, top: int, cell: int
 ) -> float:
-    if formula_workspace is not None and tree.models.shape[2]:
-        return loss_by_model(
-            problem.cells, problem.loss, formula_workspace.leaf_workspace, cell, tree.models[leaf]
-        )
-    return linearized_cost(problem.cells, cell, gradients[leaf])
+    """A cell's cost in the leaf that it reaches from `top`."""
+    leaf = find_leaf(problem.cells, tree, top, cell)
+    if linear is not None and tree.models.shape[2]:
+        return loss_by_model(problem.cells, problem.loss, linear, cell, tree.models[leaf])
+    return linearized_cost(problem.cells, cell, work.gradients[leaf])
 
 
 @kernel
 def fill_regrets(
     problem: Problem, work: Work, tree: Tree, node: int, rows: Indices
 ) -> tuple[float, float]:
-    """Write the cells' regrets. Returns their sum over the present lower side, and over all."""
-    cells, formula_workspace, gradients, regrets = (
-        problem.cells,
-        work.scratch.formula_workspace,
-        work.gradients,
-        work.regrets,
-    )
+    """Write the cells' regrets. Returns their sum over the current lower side, and over all."""
+    cells, linear, regrets = problem.cells, work.scratch.linear, work.regrets
     present, whole = 0.0, 0.0
     for cell in rows:
-        lower = _cost_at(
-            problem,
-            formula_workspace,
-            tree,
-            find_leaf(cells, tree, 2 * node, cell),
-            cell,
-            gradients,
-        )
-        upper = _cost_at(
-            problem,
-            formula_workspace,
-            tree,
-            find_leaf(cells, tree, 2 * node + 1, cell),
-            cell,
-            gradients,
-        )
+        lower = _cost_below(problem, work, linear, tree, 2 * node, cell)
+        upper = _cost_below(problem, work, linear, tree, 2 * node + 1, cell)
         regrets[cell] = lower - upper
         present += (lower - upper) * (1 - side_of(cells, tree, node, cell))
         whole += lower - upper
@@ -120,36 +89,36 @@ def _scan_free(
 
 @inline
 def _scan_ordered(
-    codes: Indices, rows: Indices, regrets: Floats, sign: float, bar: float
+    codes: Indices, rows: Indices, regrets: Floats, sign: float, bound: float
 ) -> tuple[int, float]:
-    """The prefix of `rows` with the least regret, or -1 if none is under `bar`."""
+    """The prefix of `rows` with the least regret, or -1 if none is under `bound`."""
     best, running = -1, 0.0
-    if bar > 0.0:
-        best, bar = 0, 0.0
+    if bound > 0.0:
+        best, bound = 0, 0.0
     for position in range(len(rows)):
         cell = rows[position]
         running += sign * regrets[cell]
-        if running < bar and (
+        if running < bound and (
             position + 1 == len(rows) or codes[cell] != codes[rows[position + 1]]
         ):
-            best, bar = position + 1, running
-    # Cells that care for neither side make a plateau. Its middle leaves both subtrees most room.
+            best, bound = position + 1, running
+    # Cells with no regret make a plateau. Its middle leaves both subtrees most room.
     end = best
     while 0 < end < len(rows) and regrets[rows[end]] == 0.0:
         end += 1
     middle = (best + end) // 2
     while middle > best and codes[rows[middle - 1]] == codes[rows[middle]]:
         middle -= 1
-    return middle, bar
+    return middle, bound
 
 
 @kernel
-def best_resplit(
-    problem: Problem, tree: Tree, node: int, span: Span, regrets: Floats, sign: float, bar: float
+def split_by_regret(
+    problem: Problem, tree: Tree, node: int, span: Span, regrets: Floats, sign: float, bound: float
 ) -> float:
-    """Give a node the split of least regret, if that is under `bar`. Returns it, or else `bar`.
+    """Give a node the split of least regret, if that is under `bound`. Returns it, or else `bound`.
 
-    A sign of -1 searches for the split that would suit the subtrees if they changed places.
+    A sign of -1 searches for the split that would suit the subtrees if they were swapped.
     """
     cells, rules, record = problem.cells, problem.rules, tree.nodes[node]
     for feature in range(len(cells.codes)):
@@ -157,24 +126,24 @@ def best_resplit(
             continue
         rows = span.lists[feature][span.start : span.stop]
         start, free = _scan_free(cells, feature, rows, regrets, sign, tree.sides[node][:0])
-        limit = bar - rules.tolerance - free
+        limit = bound - rules.tolerance - free
         n_lower, regret = _scan_ordered(cells.codes[feature], rows[start:], regrets, sign, limit)
         if n_lower >= 0:
-            bar = free + regret
+            bound = free + regret
             record["feature"] = feature
             record["cut"] = place_cut(cells, feature, rows[start:], n_lower)
             _scan_free(cells, feature, rows, regrets, sign, tree.sides[node])
-    return bar
+    return bound
 
 
 @kernel
-def propose_resplit(
+def best_node_move(
     problem: Problem, work: Work, tree: Tree, node: int, span: Span
 ) -> tuple[int, float]:
     """Find the best node move on an evaluated subtree, and say what is left to do.
 
     Returns 0 if there is none; 1 if the node has a new split; -1 if it has one and its subtrees
-    must change places; or the child that should take the node's place. Also returns the regret
+    must be swapped; or the child that should take the node's place. Also returns the regret
     after that move, with any penalty beyond that of one parallel split.
     """
     rules, scratch, gradients, regrets = problem.rules, work.scratch, work.gradients, work.regrets
@@ -191,7 +160,9 @@ def propose_resplit(
             least = min(only_lower, only_upper)
     for reverse in range(1 + rules.scan_reversed):
         offset = whole * reverse
-        regret = best_resplit(problem, tree, node, span, regrets, 1.0 - 2 * reverse, least - offset)
+        regret = split_by_regret(
+            problem, tree, node, span, regrets, 1.0 - 2 * reverse, least - offset
+        )
         if regret < least - offset:
             move, least = 1 - 2 * reverse, regret + offset
     return move, least

@@ -6,7 +6,7 @@ from duckopt_udfs._numba.jit import inline, kernel, vectorised
 from duckopt_udfs.common.layout import LANES, TINY, Bytes, Floats, Ints, Lanes, Loss, Scratch
 from duckopt_udfs.common.losses import apply_limits, fill_costs, fill_gradients
 from duckopt_udfs.common.random import uniform
-from duckopt_udfs.search.monotone import apply_order
+from duckopt_udfs.search.monotone import apply_monotonicity
 
 # A candidate takes two lanes, one for each child.
 CANDIDATES = LANES // 2
@@ -28,7 +28,7 @@ def cheapest(loss: Loss, lanes: Lanes, total: Floats, count: int) -> tuple[int, 
     """The first of the best valid candidates, and its cost."""
     cost_children(loss, lanes, total, count)
     apply_limits(loss, lanes, 2 * count)
-    apply_order(loss, lanes, count)
+    apply_monotonicity(loss, lanes, count)
     lower, upper = lanes.costs, lanes.costs[count:]
     best, least = 0, np.inf
     for lane in range(count):
@@ -112,22 +112,28 @@ def _scan_levels(loss: Loss, scratch: Scratch, total: Floats, count: int) -> tup
 
 
 @inline
-def _aim_between_children(loss: Loss, scratch: Scratch, total: Floats) -> None:
-    """Point `vectors[0]` along the difference in price between the children of the last scan."""
-    direction, upper_prices, sums = scratch.vectors[0], scratch.vectors[1], scratch.vectors[2]
+def _direction_from_children(loss: Loss, scratch: Scratch, total: Floats) -> None:
+    """Point `vectors[0]` along the difference of the last scan's two gradients."""
+    direction, upper_gradients, sums = scratch.vectors[0], scratch.vectors[1], scratch.vectors[2]
     fill_gradients(loss, scratch.lanes, sums, direction)
     for index in range(len(total)):
         sums[index] = total[index] - sums[index]
-    fill_gradients(loss, scratch.lanes, sums, upper_prices)
+    fill_gradients(loss, scratch.lanes, sums, upper_gradients)
     for index in range(len(total)):
-        direction[index] -= upper_prices[index]
+        direction[index] -= upper_gradients[index]
 
 
 @kernel
 def best_subset(
-    loss: Loss, scratch: Scratch, total: Floats, sides: Bytes, count: int, restarts: int, bar: float
+    loss: Loss,
+    scratch: Scratch,
+    total: Floats,
+    sides: Bytes,
+    count: int,
+    restarts: int,
+    bound: float,
 ) -> float:
-    """Split `count` levels in two. If that costs less than `bar`, write `sides`. Returns the cost.
+    """Split `count` levels in two. If that costs under `bound`, write `sides`. Returns the cost.
 
     `scratch.groups` holds each level's sums and then its weight, and `tags[0]` its code. Few levels
     are enumerated. Otherwise each restart sorts them along a random direction, cuts that order, and
@@ -136,13 +142,13 @@ def best_subset(
     """
     codes = scratch.tags[0]
     if count < 2:
-        return bar
+        return bound
     if count <= MAX_LEVELS_ENUMERATED:
         mask, cost = _enumerate_subsets(loss, scratch, total, count)
-        if cost < bar:
+        if cost < bound:
             for level in range(count):
                 sides[codes[level]] = 1 - (mask >> level & 1)
-        return min(cost, bar)
+        return min(cost, bound)
     for _ in range(1 if loss.terms[len(loss.terms) - 1]["stop"] <= 2 else restarts):
         draw_direction(loss, scratch, scratch.vectors[0])
         previous = np.inf
@@ -152,9 +158,9 @@ def best_subset(
             if not cost < previous - TINY:
                 break
             previous = cost
-            if cost < bar:
-                bar = cost
+            if cost < bound:
+                bound = cost
                 for rank in range(count):
                     sides[codes[scratch.tags[1, rank]]] = rank >= n_lower
-            _aim_between_children(loss, scratch, total)
-    return bar
+            _direction_from_children(loss, scratch, total)
+    return bound

@@ -6,8 +6,8 @@ and only the ends of blocks are costed at first:
     cells     | . . . . | . . . . | . . . . | . . . . |
               <------ lower ------>  block  <- upper ->
 
-No cut inside a block can cost less than `lower` and `upper` do without it, plus the floors of the
-block's own cells. Only blocks that this bound leaves open are then scanned cell by cell.
+No cut inside a block can cost less than `lower` and `upper` do without it, plus the lower bounds of
+the block's own cells. Only blocks that this bound cannot rule out are then scanned cell by cell.
 """
 
 import numpy as np
@@ -15,12 +15,12 @@ import numpy as np
 from duckopt_udfs._numba.jit import inline, kernel
 from duckopt_udfs.common.layout import Cells, Floats, Indices, Problem, Scratch, Span, Tree
 from duckopt_udfs.common.losses import apply_limits
-from duckopt_udfs.search.monotone import DIRECTION, apply_order
+from duckopt_udfs.search.monotone import DIRECTION, apply_monotonicity
 from duckopt_udfs.search.split_selection import CANDIDATES, best_subset, cheapest, cost_children
 from duckopt_udfs.search.trees import add_cell
 
 MIN_BLOCK = 16
-# Blocks filled in turn, so that an addition never waits for the one before it.
+# Blocks filled in turn, so that consecutive additions are independent.
 _INTERLEAVED = 8
 
 
@@ -49,8 +49,8 @@ def sum_levels(cells: Cells, scratch: Scratch, feature: int, rows: Indices) -> t
 
 
 @kernel
-def _sum_blocks(cells: Cells, rows: Indices, size: int, blocks: Floats, with_floors: bool) -> None:
-    """Write in `blocks[:, b]` the sums of the cells before block b, and last their floors."""
+def _sum_blocks(cells: Cells, rows: Indices, size: int, blocks: Floats, with_bounds: bool) -> None:
+    """Write in `blocks[:, b]` the sums of the cells before block b, and last its lower bound."""
     n_full = len(rows) // size
     n_blocks = (len(rows) + size - 1) // size
     for index in range(len(blocks)):
@@ -71,12 +71,12 @@ def _sum_blocks(cells: Cells, rows: Indices, size: int, blocks: Floats, with_flo
         for block in range(n_blocks + 1):
             running += blocks[index, block]
             blocks[index, block] = running
-    if with_floors:
+    if with_bounds:
         for block in range(n_blocks):
-            floor = 0.0
+            total = 0.0
             for cell in rows[block * size : (block + 1) * size]:
-                floor += cells.lower_bounds[cell]
-            blocks[len(blocks) - 1, block] = floor
+                total += cells.lower_bounds[cell]
+            blocks[len(blocks) - 1, block] = total
 
 
 @kernel
@@ -87,11 +87,11 @@ def _best_cut(
     rows: Indices,
     blocks: Floats,
     total: Floats,
-    bar: float,
+    bound: float,
 ) -> tuple[int, float]:
     """How many of `rows` best join the sums in `vectors[3]` on the lower side, and the cost.
 
-    Returns -1 and `bar` if nothing is cheaper than that.
+    Returns -1 and `bound` if nothing is cheaper than that.
     """
     loss, lanes, base, bounds = problem.loss, scratch.lanes, scratch.vectors[3], scratch.keys
     size = _block_size(len(rows))
@@ -104,18 +104,18 @@ def _best_cut(
     for block in range(n_ends - 1):
         bounds[block] = lower[block] + upper[block + 1] + blocks[len(total), block]
     apply_limits(loss, lanes, 2 * n_ends)
-    apply_order(loss, lanes, n_ends)
+    apply_monotonicity(loss, lanes, n_ends)
     best = -1
     for end in range(n_ends):
-        if lower[end] + upper[end] < bar:
+        if lower[end] + upper[end] < bound:
             place = min(end * size, len(rows))
             if place == 0 or place == len(rows) or codes[rows[place - 1]] != codes[rows[place]]:
-                best, bar = place, lower[end] + upper[end]
+                best, bound = place, lower[end] + upper[end]
 
     running, places, count = scratch.vectors[1], scratch.tags[1], 0
     for block in range(n_ends - 1):
         start, last = block * size, min((block + 1) * size, len(rows)) - 1
-        if bounds[block] < bar and codes[rows[start]] != codes[rows[last]]:
+        if bounds[block] < bound and codes[rows[start]] != codes[rows[last]]:
             for index in range(len(total)):
                 running[index] = base[index] + blocks[index, block]
         else:
@@ -129,10 +129,10 @@ def _best_cut(
                 count += codes[rows[position]] != codes[rows[position + 1]]
             if count == CANDIDATES // 2 or (count and position == len(rows) - 1):
                 lane, cost = cheapest(loss, lanes, total, count)
-                if cost < bar:
-                    best, bar = places[lane], cost
+                if cost < bound:
+                    best, bound = places[lane], cost
                 count = 0
-    return best, bar
+    return best, bound
 
 
 @inline
@@ -153,18 +153,24 @@ def place_cut(cells: Cells, feature: int, rows: Indices, n_lower: int) -> int:
 
 @kernel
 def split_on(
-    problem: Problem, scratch: Scratch, tree: Tree, node: int, span: Span, feature: int, bar: float
+    problem: Problem,
+    scratch: Scratch,
+    tree: Tree,
+    node: int,
+    span: Span,
+    feature: int,
+    bound: float,
 ) -> float:
-    """Give a tallied node its best split on one feature, if the two leaves cost less than `bar`.
+    """Give a summed node its best split on one feature, if the two leaves cost less than `bound`.
 
-    Returns their cost, or else `bar`. The node's children are left as they were.
+    Returns their cost, or else `bound`. The node's children are left as they were.
     """
     cells, record, total = problem.cells, tree.nodes[node], tree.sums[node]
     rows = span.lists[feature][span.start : span.stop]
     n_levels, n_free_cells = sum_levels(cells, scratch, feature, rows)
     rows = rows[n_free_cells:]
     # Later features must win by more than rounding noise, so that ties go to the first.
-    least = bar - problem.rules.tolerance
+    least = bound - problem.rules.tolerance
     scratch.lanes.order[DIRECTION] = problem.rules.directions[feature] if len(rows) else 0
     if len(rows) == 0:
         restarts = problem.rules.categoric_restarts
@@ -172,11 +178,11 @@ def split_on(
             problem.loss, scratch, total, tree.sides[node], n_levels, restarts, least
         )
         if cost < least:
-            record["feature"], record["cut"], bar = feature, cells.n_codes[feature], cost
-        return bar
+            record["feature"], record["cut"], bound = feature, cells.n_codes[feature], cost
+        return bound
 
     blocks = scratch.groups[:, n_levels:]
-    _sum_blocks(cells, rows, _block_size(len(rows)), blocks, record["floor"] != 0.0)
+    _sum_blocks(cells, rows, _block_size(len(rows)), blocks, record["lower_bound"] != 0.0)
     for uppers in range(1 << n_levels):
         for index in range(len(total)):
             base = 0.0
@@ -188,7 +194,7 @@ def split_on(
         )
         if n_lower >= 0:
             record["feature"], record["cut"] = feature, place_cut(cells, feature, rows, n_lower)
-            bar, least = cost, cost - problem.rules.tolerance
+            bound, least = cost, cost - problem.rules.tolerance
             for level in range(n_levels):
                 tree.sides[node, scratch.tags[0, level]] = uppers >> level & 1
-    return bar
+    return bound

@@ -1,21 +1,17 @@
-"""Walking, copying, summing and pruning heap-ordered trees."""
+"""Listing, copying, summing and pruning heap-ordered trees."""
 
 import numpy as np
 
-from duckopt_udfs._numba.jit import inline, kernel, reassociated, view
-from duckopt_udfs.common.formula_workspace import FormulaWorkspace
+from duckopt_udfs._numba.jit import inline, kernel, view
 from duckopt_udfs.common.layout import (
     COMPLEXITY,
     LANES,
     LEAF,
-    MISSING_SIDE,
     NO_FEATURE,
     PLANE,
     ROOT,
-    THRESHOLD,
     Cells,
     Floats,
-    Formulas,
     Indices,
     Ints,
     Loss,
@@ -27,11 +23,12 @@ from duckopt_udfs.common.layout import (
 )
 from duckopt_udfs.common.losses import apply_limits, fill_costs
 from duckopt_udfs.common.random import scramble
+from duckopt_udfs.common.routing import find_leaf, side_of
 from duckopt_udfs.linear.leaf_models import fit_nodes
 
-# A cell's signature is uniform on 32 bits. Changing k cells moves a node's by k such variances.
-_SIGNATURE_VARIANCE = 2.0**64 / 12
-_SHARE_WORTH_A_NEW_SEARCH = 0.02
+# A cell's hash is uniform on 32 bits. Changing k cells moves a node's by k such variances.
+_HASH_VARIANCE = 2.0**64 / 12
+_CHANGED_SHARE = 0.02
 
 
 @inline
@@ -50,41 +47,6 @@ def members(span: Span) -> Indices:
     return span.lists[0][span.start : span.stop]  # type: ignore[no-any-return]
 
 
-@reassociated
-def _side_of_plane(inputs: Floats, plane: Floats) -> int:
-    value = 0.0
-    for index in range(len(inputs)):
-        value += plane[index] * inputs[index] if plane[index] != 0.0 else 0.0
-    if value != value:
-        return int(plane[MISSING_SIDE])
-    return 1 if value > plane[THRESHOLD] else 0
-
-
-@inline
-def side_of(cells: Cells, tree: Tree, node: int, cell: int) -> int:
-    """0 if the node's split sends the cell to the lower child, 1 if to the upper."""
-    return _side_of(cells, cells.formulas, tree, node, cell)
-
-
-@inline
-def _side_of(cells: Cells, formulas: Formulas | None, tree: Tree, node: int, cell: int) -> int:
-    if formulas is not None and tree.nodes[node]["feature"] == PLANE:
-        return _side_of_plane(formulas.inputs[cell], tree.planes[node])
-    feature = np.uint64(tree.nodes[np.uint64(node)]["feature"])
-    code = cells.codes[feature, cell]
-    if code < cells.n_free[feature]:
-        return int(np.int64(tree.sides[node, code]))
-    return 1 if code > tree.nodes[np.uint64(node)]["cut"] else 0
-
-
-@inline
-def find_leaf(cells: Cells, tree: Tree, node: int, cell: int) -> int:
-    """The leaf below `node` that the cell reaches."""
-    while tree.nodes[np.uint64(node)]["feature"] != LEAF:
-        node = 2 * node + side_of(cells, tree, node, cell)
-    return node
-
-
 @inline
 def add_cell(cells: Cells, cell: int, sums: Floats) -> None:
     """Add a cell's entries to a vector of sums."""
@@ -94,7 +56,7 @@ def add_cell(cells: Cells, cell: int, sums: Floats) -> None:
 
 @inline
 def linearized_cost(cells: Cells, cell: int, gradients: Floats) -> float:
-    """A cell's cost at a leaf's prices."""
+    """A cell's cost in a leaf with these gradients."""
     cost = 0.0
     for index in range(len(cells.slots)):
         cost += gradients[cells.slots[index, cell]] * cells.values[index, cell]
@@ -102,8 +64,14 @@ def linearized_cost(cells: Cells, cell: int, gradients: Floats) -> float:
 
 
 @inline
+def excess_cost(cells: Cells, cell: int, gradients: Floats) -> float:
+    """How much more a cell costs in a leaf with these gradients than in a leaf of its own."""
+    return float(max(linearized_cost(cells, cell, gradients) - cells.lower_bounds[cell], 0.0))
+
+
+@inline
 def complexity(tree: Tree, node: int) -> float:
-    """How many penalties a node's split pays."""
+    """The multiple of the penalty that a node's split costs."""
     return float(tree.planes[node, COMPLEXITY]) if tree.nodes[node]["feature"] == PLANE else 1.0
 
 
@@ -157,28 +125,28 @@ def move_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) 
     copy_subtree(source, top, target, place, nodes)
     for index in range(list_nodes(target, place, nodes)):
         record = target.nodes[nodes[index]]
-        record["settled"] = record["searched"] = False
+        record["converged"] = record["searched"] = False
 
 
 @kernel
 def swap_children(tree: Tree, top: int, nodes: Ints) -> None:
-    """Let a split's two subtrees change places. Node 0, which no tree uses, is the go-between."""
+    """Swap a split's two subtrees. Node 0, which no tree uses, is the temporary."""
     nodes[0] = 2 * top
     count, done = 1, 0
     while done < count:
         node = nodes[done]
         done += 1
-        twin = node + (1 << (depth_of(node) - depth_of(2 * top)))
+        mirror = node + (1 << (depth_of(node) - depth_of(2 * top)))
         # Below a leaf lies garbage, which must not read as a split.
-        splits = (tree.nodes[node]["feature"] != LEAF, tree.nodes[twin]["feature"] != LEAF)
+        splits = (tree.nodes[node]["feature"] != LEAF, tree.nodes[mirror]["feature"] != LEAF)
         if splits[0] != splits[1]:
-            sprout(tree, twin if splits[0] else node)
+            add_children(tree, mirror if splits[0] else node)
         if splits[0] or splits[1]:
             nodes[count], nodes[count + 1] = 2 * node, 2 * node + 1
             count += 2
         copy_node(tree, node, tree, 0)
-        copy_node(tree, twin, tree, node)
-        copy_node(tree, 0, tree, twin)
+        copy_node(tree, mirror, tree, node)
+        copy_node(tree, 0, tree, mirror)
 
 
 @kernel
@@ -187,75 +155,62 @@ def make_leaf(tree: Tree, node: int) -> None:
     record = tree.nodes[node]
     record["feature"] = LEAF
     record["cost"] = record["leaf_cost"]
-    record["settled"] = record["searched"] = record["fresh"] = False
+    record["converged"] = record["searched"] = record["is_new"] = False
     # A split sets only the sides of codes that it sees. The rest must not depend on earlier jobs.
     for code in range(tree.sides.shape[1]):
         tree.sides[node, code] = 0
 
 
 @inline
-def sprout(tree: Tree, node: int) -> None:
+def add_children(tree: Tree, node: int) -> None:
     """Give a split two new leaves."""
     make_leaf(tree, 2 * node)
     make_leaf(tree, 2 * node + 1)
 
 
 @kernel
-def tally(cells: Cells, loss: Loss, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+def sum_nodes(
+    cells: Cells, loss: Loss, scratch: Scratch, tree: Tree, top: int, rows: Indices
+) -> None:
     """Send the cells `rows` down from `top`, and give every node its sums and its leaf cost."""
     nodes = scratch.nodes[: list_nodes(tree, top, scratch.nodes)]
     for node in nodes:
         record = tree.nodes[node]
-        # The old signature waits in `cost`, which `prune` is about to overwrite.
-        record["cost"] = record["signature"]
-        record["size"] = record["signature"] = 0
-        record["floor"] = 0.0
+        # The old hash is kept in `cost`, which `prune` is about to overwrite.
+        record["cost"] = record["cell_hash"]
+        record["size"] = record["cell_hash"] = 0
+        record["lower_bound"] = 0.0
         for index in range(tree.sums.shape[1]):
             tree.sums[node, index] = 0.0
     for cell in rows:
         leaf = np.uint64(find_leaf(cells, tree, top, cell))
         record = tree.nodes[leaf]
         record["size"] += 1
-        record["signature"] += np.int64(scramble(np.uint64(cell + 1))) >> 32
-        record["floor"] += cells.lower_bounds[cell]
+        record["cell_hash"] += np.int64(scramble(np.uint64(cell + 1))) >> 32
+        record["lower_bound"] += cells.lower_bounds[cell]
         add_cell(cells, cell, tree.sums[leaf])
     for position in range(len(nodes) - 1, -1, -1):
         _finish_node(tree, nodes[position], top)
     for start in range(0, len(nodes), LANES):
         _cost_as_leaves(loss, scratch, tree, nodes[start : start + LANES])
-    _cost_as_models(cells, loss, scratch.formula_workspace, tree, nodes, rows)
-
-
-@inline
-def _cost_as_models(
-    cells: Cells,
-    loss: Loss,
-    formula_workspace: FormulaWorkspace | None,
-    tree: Tree,
-    nodes: Ints,
-    rows: Indices,
-) -> None:
-    if formula_workspace is not None and tree.models.shape[2]:
-        for cell in rows:
-            formula_workspace.leaf_workspace.leaves[cell] = find_leaf(cells, tree, nodes[0], cell)
-        fit_nodes(cells, loss, formula_workspace.leaf_workspace, tree, nodes, rows)
+    fit_nodes(cells, loss, scratch.linear, tree, nodes, rows)
 
 
 @inline
 def _finish_node(tree: Tree, node: int, top: int) -> None:
     """Note whether a node's cells have changed, and add it to its parent."""
     record = tree.nodes[node]
-    if record["signature"] != record["cost"]:
-        record["settled"] = False
-        drift = np.float64(record["signature"] - record["searched_signature"])
-        if drift * drift > _SHARE_WORTH_A_NEW_SEARCH * record["size"] * _SIGNATURE_VARIANCE:
+    if record["cell_hash"] != record["cost"]:
+        record["converged"] = False
+        drift = np.float64(record["cell_hash"] - record["searched_hash"])
+        if drift * drift > _CHANGED_SHARE * record["size"] * _HASH_VARIANCE:
             record["searched"] = False
     if node != top:
         parent = tree.nodes[node >> 1]
         parent["size"] += record["size"]
-        parent["signature"] += record["signature"]
-        parent["floor"] += record["floor"]
-        parent["settled"] &= record["settled"]
+        parent["cell_hash"] += record["cell_hash"]
+        parent["lower_bound"] += record["lower_bound"]
+        parent["converged"] &= record["converged"]
         for index in range(tree.sums.shape[1]):
             tree.sums[node >> 1, index] += tree.sums[node, index]
 
@@ -276,10 +231,10 @@ def _cost_as_leaves(loss: Loss, scratch: Scratch, tree: Tree, nodes: Ints) -> No
 
 @kernel
 def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
-    """Cost a tallied subtree from the bottom up, dropping splits that do not pay or lie too deep.
+    """Cost a summed subtree bottom-up, dropping splits that are too deep or gain too little.
 
-    A split with a child too small for a leaf gives way to its other child. Cells then take new
-    paths, so the return value says whether the subtree needs another tally.
+    A split with a child too small for a leaf is replaced by its other child. Cells then take new
+    paths, so the return value says whether the subtree must be summed again.
     """
     nodes = scratch.nodes
     count = list_nodes(tree, top, nodes)
@@ -288,8 +243,10 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
         if tree.nodes[node]["feature"] == LEAF or is_forced(rules, node):
             continue
         for child in range(2 * node, 2 * node + 2):
-            stunted = tree.nodes[child ^ 1]["leaf_cost"] == np.inf
-            if stunted and tree.nodes[child]["feature"] != LEAF:
+            if (
+                tree.nodes[child ^ 1]["leaf_cost"] == np.inf
+                and tree.nodes[child]["feature"] != LEAF
+            ):
                 move_subtree(tree, child, tree, node, nodes)
                 return True
     for position in range(count - 1, -1, -1):
@@ -309,17 +266,17 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
 
 
 @kernel
-def recost(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
-    """Make a tallied subtree valid on its cells `rows`, and cost it."""
+def prune_fully(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
+    """Make a summed subtree valid on its cells `rows`, and cost it."""
     while prune(problem.rules, scratch, tree, top):
-        tally(problem.cells, problem.loss, scratch, tree, top, rows)
+        sum_nodes(problem.cells, problem.loss, scratch, tree, top, rows)
 
 
 @inline
 def evaluate(problem: Problem, scratch: Scratch, tree: Tree, top: int, rows: Indices) -> None:
-    """`tally`, then `recost`."""
-    tally(problem.cells, problem.loss, scratch, tree, top, rows)
-    recost(problem, scratch, tree, top, rows)
+    """`sum_nodes`, then `prune_fully`."""
+    sum_nodes(problem.cells, problem.loss, scratch, tree, top, rows)
+    prune_fully(problem, scratch, tree, top, rows)
 
 
 @kernel

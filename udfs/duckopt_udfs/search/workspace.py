@@ -1,10 +1,10 @@
-"""What one thread needs to search, and how hard it is asked to try."""
+"""One thread's buffers for the search, and the parameters of a job."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from duckopt_udfs.common.formula_workspace import new_formula_workspace
+from duckopt_udfs.common.formula_workspace import new_design_matrix, new_leaf_workspace
 from duckopt_udfs.common.layout import (
     THRESHOLD,
     Floats,
@@ -25,21 +25,21 @@ class Effort(NamedTuple):
     """How much work each move may do."""
 
     passes: int  # from the top of a subtree to its leaves; 0 only grows a greedy tree
-    polishes: int  # turns between a bottom node's split and its children's
+    alternations: int  # between optimising a depth-2 node's split and its children's
     proposals: int  # taken from one depth-2 move
     axes: int  # features in a depth-2 move
     resolution: float  # scales the number of bins in a depth-2 move
-    n_perturbations: int  # perturbations
+    n_perturbations: int
     margin: float  # a trial is dropped early if it is worse by this share of the loss
-    noise: float  # and by this many times the loss's chance variation
+    noise: float  # and by this many times the loss's standard deviation
 
 
 class Job(NamedTuple):
     """One call's instructions."""
 
     seed: int
-    feature: int  # the root's opening split, or NO_FEATURE to go on from the tree in hand
-    quantile: float  # of the opening split's cut, or GREEDY_CUT
+    feature: int  # of the root's initial split, or NO_FEATURE to start from the workspace's tree
+    quantile: float  # of the initial split's cut, or GREEDY_CUT
     warm: Problem  # what greedy splits minimise: the same cells, with no penalty
     effort: Effort
     halt: Ints  # (1,): another thread sets it to end the job early, with a valid tree
@@ -64,12 +64,8 @@ class Work(NamedTuple):
 def workspace_shape(problem: Problem) -> tuple[int, ...]:
     """What must be equal for two problems to share a workspace."""
     cells, formulas = problem.cells, problem.cells.formulas
-    shape = (
-        len(cells.codes),
-        len(cells.slots),
-        problem.loss.coefficients.shape[1],
-        cells.n_free.max(),
-    )
+    n_sums = problem.loss.coefficients.shape[1]
+    shape = (len(cells.codes), len(cells.slots), n_sums, cells.n_free.max())
     if formulas is None:
         return shape
     return (*shape, formulas.inputs.shape[1], formulas.regressors.shape[1], formulas.leaves.n_grams)
@@ -82,8 +78,10 @@ def new_workspace(problem: Problem) -> tuple[Work, Grid | None]:
     n_sums, n_free = problem.loss.coefficients.shape[1], int(cells.n_free.max(initial=0))
     formulas, scratch, widths = cells.formulas, new_scratch(depth, n_sums, n_free), (0, 0)
     if formulas is not None:
-        scratch = scratch._replace(formula_workspace=new_formula_workspace(formulas, depth, n_sums))
         widths = (formulas.inputs.shape[1] - THRESHOLD, formulas.regressors.shape[1])
+        n_grams, n_nodes = formulas.leaves.n_grams, len(scratch.nodes)
+        linear = new_leaf_workspace(n_sums, widths[1], n_grams, n_cells, n_nodes)
+        scratch = scratch._replace(design=new_design_matrix(*formulas.inputs.shape), linear=linear)
     tree = new_tree(depth, n_sums, n_free, *widths)
     work = Work(
         tree=tree,

@@ -1,32 +1,32 @@
 """Splitting a leaf for linear leaves.
 
 A fit per threshold would be too slow. So each feature's sorted cells are summed in a few blocks,
-and both children are fitted at the end of each. The node move then settles the cut on exact values.
+and both children are fitted at the end of each. The node move then refines the cut on exact values.
 """
 
 import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel
-from duckopt_udfs.common.formula_workspace import MODEL_BLOCKS
+from duckopt_udfs.common.formula_workspace import MODEL_BLOCKS, LeafWorkspace
 from duckopt_udfs.common.layout import Floats, Indices, Ints, Loss, Problem, Scratch, Span, Tree
 from duckopt_udfs.common.random import uniform
-from duckopt_udfs.linear.leaf_models import add_moments, blend, fit_model
+from duckopt_udfs.linear.leaf_models import add_moments, fit_model, scale_and_add
 from duckopt_udfs.search.split_selection import sort_by_key
 from duckopt_udfs.search.stumps import place_cut
-from duckopt_udfs.search.trees import is_forced, linearized_cost, sprout
+from duckopt_udfs.search.trees import add_children, is_forced, linearized_cost
 
 _TOTAL, _LOWER, _UPPER = range(MODEL_BLOCKS, MODEL_BLOCKS + 3)
-# Each fit goes on from its neighbour's, so few sweeps come close.
+# Each fit is warm-started from the previous block's, so few sweeps are enough.
 _SWEEPS = 2
 
 
 @inline
 def _is_large_enough(loss: Loss, moments: Floats) -> bool:
     for limit in range(len(loss.minimums)):
-        tally = 0.0
+        amount = 0.0
         for index in range(loss.coefficients.shape[1]):
-            tally += loss.coefficients[limit, index] * moments[index, 0]
-        if tally < loss.minimums[limit]:
+            amount += loss.coefficients[limit, index] * moments[index, 0]
+        if amount < loss.minimums[limit]:
             return False
     return True
 
@@ -35,35 +35,29 @@ def _is_large_enough(loss: Loss, moments: Floats) -> bool:
 def _order_levels(
     problem: Problem, scratch: Scratch, model: Floats, feature: int, rows: Indices
 ) -> None:
-    """Copy a feature's sorted rows to `desk.within`, with the free codes in a promising order.
+    """Copy a feature's sorted rows to `workspace.within`, with the free codes in a promising order.
 
     That is the order of their entries along a random direction, with the targets taken as residuals
     of the leaf's model. Beside ordered codes they go first or last.
     """
-    cells, leaf_workspace, codes = (
-        problem.cells,
-        scratch.formula_workspace.leaf_workspace,
-        problem.cells.codes[feature],
-    )
-    starts, order, keys, direction = (
-        scratch.tags[0],
-        scratch.tags[1],
-        scratch.keys,
-        scratch.vectors[0],
-    )
+    cells, workspace, codes = (problem.cells, scratch.linear, problem.cells.codes[feature])
+    starts, order = scratch.tags[0], scratch.tags[1]
+    keys, direction = scratch.keys, scratch.vectors[0]
     for index in range(len(direction)):
         direction[index] = uniform(scratch.random) - 0.5
-    tilted = int(uniform(scratch.random) * 2 * model.shape[1]) - model.shape[1]
+    regressor = int(uniform(scratch.random) * 2 * model.shape[1]) - model.shape[1]
     n_levels, end = 0, 0
     while end < len(rows) and codes[rows[end]] < cells.n_free[feature]:
         starts[n_levels], key, weight = end, 0.0, 0.0
         while end < len(rows) and codes[rows[end]] == codes[rows[starts[n_levels]]]:
             cell, end = rows[end], end + 1
-            own, pull = cells.formulas.regressors[cell], linearized_cost(cells, cell, direction)
+            own, residual = cells.formulas.regressors[cell], linearized_cost(cells, cell, direction)
             for slot in range(len(model) if cells.formulas.leaves.n_grams == 1 else 0):
                 for index in range(len(own)):
-                    pull -= direction[slot] * cells.weights[cell] * model[slot, index] * own[index]
-            key, weight = key + pull * own[max(tilted, 0)], weight + cells.weights[cell]
+                    residual -= (
+                        direction[slot] * cells.weights[cell] * model[slot, index] * own[index]
+                    )
+            key, weight = key + residual * own[max(regressor, 0)], weight + cells.weights[cell]
         keys[n_levels], n_levels = key / weight, n_levels + 1
     starts[n_levels] = end
     sort_by_key(keys, order, n_levels)
@@ -71,19 +65,15 @@ def _order_levels(
     place = first
     for level in order[:n_levels]:
         for position in range(starts[level], starts[level + 1]):
-            leaf_workspace.within[place], place = rows[position], place + 1
+            workspace.within[place], place = rows[position], place + 1
     for position in range(end, len(rows)):
-        leaf_workspace.within[position - end if first else position] = rows[position]
+        workspace.within[position - end if first else position] = rows[position]
 
 
 @kernel
 def _sum_blocks(problem: Problem, scratch: Scratch, feature: int, rows: Indices) -> int:
     """Sum blocks of about equal size, which end in `tags[2]`. Returns their number."""
-    cells, blocks, codes = (
-        problem.cells,
-        scratch.formula_workspace.leaf_workspace.blocks,
-        problem.cells.codes[feature],
-    )
+    cells, blocks, codes = (problem.cells, scratch.linear.blocks, problem.cells.codes[feature])
     start, count, phase = 0, 0, uniform(scratch.random) - 0.5
     while start < len(rows):
         stop = start + max(int((len(rows) - start) * (1.0 + phase) / (MODEL_BLOCKS - count)), 1)
@@ -96,10 +86,8 @@ def _sum_blocks(problem: Problem, scratch: Scratch, feature: int, rows: Indices)
         # A long run of one value gets a block of its own.
         if start < before and count < MODEL_BLOCKS - 1 and stop - before > before - start:
             stop = before
-        blend(blocks[count], 0.0, blocks[count], 0.0)
-        add_moments(
-            cells, scratch.formula_workspace.leaf_workspace, rows[start:stop], blocks[count], True
-        )
+        scale_and_add(blocks[count], 0.0, blocks[count], 0.0)
+        add_moments(cells, scratch.linear, rows[start:stop], blocks[count], True)
         scratch.tags[2, count], start, count = stop, stop, count + 1
     return count
 
@@ -107,30 +95,22 @@ def _sum_blocks(problem: Problem, scratch: Scratch, feature: int, rows: Indices)
 @kernel
 def _best_end(problem: Problem, scratch: Scratch, count: int) -> tuple[int, float]:
     """The number of cells that best go to the lower child, and the cost of both."""
-    cells, loss, leaf_workspace = (
-        problem.cells,
-        problem.loss,
-        scratch.formula_workspace.leaf_workspace,
-    )
-    blocks, best, least = leaf_workspace.blocks, 0, np.inf
+    cells, loss, workspace = (problem.cells, problem.loss, scratch.linear)
+    blocks, best, least = workspace.blocks, 0, np.inf
     for block in range(count):
-        blend(blocks[_TOTAL], 1.0 if block else 0.0, blocks[block], 1.0)
+        scale_and_add(blocks[_TOTAL], 1.0 if block else 0.0, blocks[block], 1.0)
     for side in range(2):
-        blend(leaf_workspace.models[side], 0.0, leaf_workspace.models[side], 0.0)
+        scale_and_add(workspace.models[side], 0.0, workspace.models[side], 0.0)
     for block in range(count - 1):
-        blend(blocks[_LOWER], 1.0 if block else 0.0, blocks[block], 1.0)
-        blend(blocks[_UPPER], 0.0, blocks[_TOTAL], 1.0)
-        blend(blocks[_UPPER], 1.0, blocks[_LOWER], -1.0)
+        scale_and_add(blocks[_LOWER], 1.0 if block else 0.0, blocks[block], 1.0)
+        scale_and_add(blocks[_UPPER], 0.0, blocks[_TOTAL], 1.0)
+        scale_and_add(blocks[_UPPER], 1.0, blocks[_LOWER], -1.0)
         if _is_large_enough(loss, blocks[_LOWER]) and _is_large_enough(loss, blocks[_UPPER]):
-            cost = 0.0
+            cost, no_rows = 0.0, workspace.members[:0]
             for side in range(2):
-                moments, model, no_rows = (
-                    blocks[_LOWER + side],
-                    leaf_workspace.models[side],
-                    leaf_workspace.members[:0],
-                )
+                moments, model = blocks[_LOWER + side], workspace.models[side]
                 estimate, penalty = fit_model(
-                    cells, loss, leaf_workspace, moments, model, _SWEEPS, no_rows
+                    cells, loss, workspace, moments, model, _SWEEPS, no_rows
                 )
                 cost += estimate + penalty
             if cost < least:
@@ -139,28 +119,35 @@ def _best_end(problem: Problem, scratch: Scratch, count: int) -> tuple[int, floa
 
 
 @kernel
-def fit_model_stump(
-    problem: Problem, scratch: Scratch, tree: Tree, node: int, span: Span, features: Ints
-) -> None:
-    """Give a tallied leaf the best split on `features` that is found, whether or not it pays."""
-    cells, rules, record, bar = problem.cells, problem.rules, tree.nodes[node], np.inf
-    rows = scratch.formula_workspace.leaf_workspace.within[: span.stop - span.start]
+def fit_linear_stump(
+    problem: Problem,
+    scratch: Scratch,
+    linear: LeafWorkspace | None,
+    tree: Tree,
+    node: int,
+    span: Span,
+    features: Ints,
+) -> bool:
+    """Give a summed leaf its best split on `features`. Returns False if leaves are not linear."""
+    if linear is None or not tree.models.shape[2]:
+        return False
+    cells, rules, record, bound = problem.cells, problem.rules, tree.nodes[node], np.inf
+    rows = linear.within[: span.stop - span.start]
     for index in range(1 if is_forced(rules, node) else len(features)):
         feature = rules.root_feature if is_forced(rules, node) else features[index]
         ranked, codes = span.lists[feature][span.start : span.stop], cells.codes[feature]
         _order_levels(problem, scratch, tree.models[node], feature, ranked)
         n_lower, cost = _best_end(problem, scratch, _sum_blocks(problem, scratch, feature, rows))
-        if cost < bar - rules.tolerance:
-            bar, n_free, n_below = cost, 0, 0
+        if cost < bound - rules.tolerance:
+            bound, n_free, n_below = cost, 0, 0
             for position in range(len(rows)):
                 if codes[rows[position]] < cells.n_free[feature]:
-                    tree.sides[node, codes[rows[position]]], n_free = (
-                        position >= n_lower,
-                        n_free + 1,
-                    )
+                    tree.sides[node, codes[rows[position]]] = position >= n_lower
+                    n_free += 1
                 else:
                     n_below += position < n_lower
             record["feature"] = feature
             record["cut"] = place_cut(cells, feature, ranked[n_free:], n_below)
-    if bar < np.inf:
-        sprout(tree, node)
+    if bound < np.inf:
+        add_children(tree, node)
+    return True
