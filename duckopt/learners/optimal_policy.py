@@ -131,7 +131,7 @@ class PolicyLearner(TreatmentLearner):
     def _estimate(self, observed: "Observed") -> "Array":
         return RewardEstimator(
             method=self.reward_method, random_state=self.random_state, n_jobs=self.n_jobs
-        ).estimate(observed)
+        )._estimate(observed)
 
     def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
         rewards, treatments = targets.get("rewards"), targets.get("treatments")

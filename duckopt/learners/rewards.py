@@ -100,7 +100,7 @@ class RewardEstimator(Estimator):
             labels = rows.treatments()
             head = TreatmentHead(labels.type, labels.values, maximize=True)
             observed, _ = observe(rows, rows.targets["outcomes"][0], training.columns, head)
-        rewards = self.estimate(observed)
+        rewards = self._estimate(observed)
         index = data.index if isinstance(data, pd.DataFrame) else None
         frame = pd.DataFrame(rewards, index, [label_text(label) for label in head.labels])
         frame.attrs[SOURCES] = [
@@ -108,7 +108,7 @@ class RewardEstimator(Estimator):
         ]
         return frame
 
-    def estimate(self, observed: "Observed") -> "Array":
+    def _estimate(self, observed: "Observed") -> "Array":
         """(row, treatment): the rewards of rows that are in memory already."""
         import numpy as np
 

@@ -57,8 +57,7 @@ def weighted_median(values: Floats, weights: Floats) -> float:
 def auc(scores: Floats, positives: Floats, negatives: Floats) -> float:
     """The area under the ROC curve, given each score's weight of either kind. NaN without both."""
     ranks = np.unique(scores, return_inverse=True)[1]
-    positives, negatives = (np.bincount(ranks, one) * 1.0 for one in (positives, negatives))
-    if not (positives.sum() > 0 and negatives.sum() > 0):
+    hits, misses = np.bincount(ranks, positives), np.bincount(ranks, negatives)
+    if not (hits.sum() > 0 and misses.sum() > 0):
         return np.nan
-    below = np.cumsum(negatives) - negatives / 2
-    return float(positives @ below / (positives.sum() * negatives.sum()))
+    return float(hits @ (np.cumsum(misses) - misses / 2) / (hits.sum() * misses.sum()))

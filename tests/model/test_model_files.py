@@ -1,6 +1,7 @@
 """Saving and opening models: old ones, damaged ones, and writes that fail."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,19 @@ def test_a_model_saved_by_a_release_opens_and_scores_as_it_did(path, penguins):
     scored = learner.predict_table(rows).drop_columns(rows.column_names)
     assert_same(scored, json.loads(path.with_suffix(".scores").read_text()))
     assert duckopt.from_json(learner.to_json()).model_ == learner.model_
+    unpickled = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    assert (unpickled.model_, unpickled.get_params()) == (learner.model_, learner.get_params())
+
+
+def test_a_pickled_search_and_reward_estimator_of_a_release_open_and_fit_again(penguins):
+    saved = pickle.loads((SAVED / "v1" / "others.pickle").read_bytes())
+    grid = saved["grid"]
+    assert grid.best_params_["minbucket"] == grid.minbucket
+    assert grid.score(penguins) > 0.9
+    assert (
+        grid.fit(penguins, "species", features=["island", "bill_length_mm"]).score(penguins) > 0.9
+    )
+    assert saved["rewards"].fit_predict(penguins, "island", "year").shape == (344, 3)
 
 
 JUNK = [None, True, -1, 0, 1, 7, 2**70, 0.5, -1e308, "", "x", "'); DROP TABLE t; --", [], [[]], {}]

@@ -1,6 +1,7 @@
-"""Save a model of each learner in the current format, with its scores. Never rewrite old ones."""
+"""Save a model of each learner in the current format, with its scores and pickle. Never rewrite old ones."""
 
 import json
+import pickle
 from pathlib import Path
 
 import duckdb
@@ -54,3 +55,11 @@ if __name__ == "__main__":
             path.write_text(json.dumps(json.loads(learner.to_json())) + "\n")
             scored = learner.predict_table(PENGUINS[::43]).drop_columns(PENGUINS.column_names)
             path.with_suffix(".scores").write_text(json.dumps(scored.to_pydict()) + "\n")
+        if not path.with_suffix(".pickle").exists():
+            path.with_suffix(".pickle").write_bytes(pickle.dumps(duckopt.read_json(path)))
+    if not (path := FOLDER / "others.pickle").exists():
+        chosen = [duckopt.Between("island", "bill_length_mm"), duckopt.Not(duckopt.All())]
+        tree = duckopt.OptimalTreeClassifier(**SMALL, split_features=chosen)
+        grid = duckopt.GridSearch(tree, minbucket=[5, 50]).fit(ROWS, "species", features=FEATURES)
+        rewards = duckopt.RewardEstimator(outcome_estimator=duckopt.DecisionTreeRegressor())
+        path.write_bytes(pickle.dumps({"grid": grid, "rewards": rewards}))
