@@ -40,7 +40,7 @@ class Inputs:
         taken = {one.column for one in self._arguments()} | self._shadowed().keys()
         return [name for name in self.source.table.columns if name not in taken]
 
-    def mere_namesakes(self) -> list[str]:
+    def same_named_columns(self) -> list[str]:
         """The columns that have the name of a series among the arguments, but other values."""
         table, own = self.source.table, {one.column for one in self._arguments()}
         pairs = {n: (table[n], table[s]) for n, s in self._shadowed().items() if n not in own}

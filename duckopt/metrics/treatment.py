@@ -12,7 +12,7 @@ from duckopt.metrics.intervals import Interval, LeafIntervals, normal_interval, 
 from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.model.model import Model
 from duckopt.predict.node_predictions import predictions
-from duckopt.predict.sql.compiler import label_place
+from duckopt.predict.sql.compiler import label_index
 from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.estimates import estimate
@@ -24,7 +24,7 @@ def refuse_unseen(head: TreatmentHead, rows: Rows) -> None:
     """Raise if a row was given a treatment that the head does not know."""
     [target] = rows.targets["treatments"]
     unseen = rows.table.select(treatment=target.column)
-    unseen = unseen.filter(label_place(head, unseen.treatment) == len(head.labels))
+    unseen = unseen.filter(label_index(head, unseen.treatment) == len(head.labels))
     for treatment in rows.fetch(unseen.limit(1))["treatment"].to_pylist():
         known = ", ".join(map(label_text, head.labels[:30]))
         raise DuckoptError(
@@ -38,7 +38,7 @@ class _TreatmentMetrics(Metrics):
 
     @property
     def _chosen(self) -> Expression:
-        return label_place(self.head, self.outputs[0])
+        return label_index(self.head, self.outputs[0])
 
     def _by_treatment(self, prefix: str, values: object) -> dict[str, float]:
         pairs = zip(self.head.labels, np.asarray(values).tolist(), strict=True)
@@ -103,7 +103,7 @@ class PrescriptionMetrics(_TreatmentMetrics):
         """Each treatment's mean outcome among the rows that received it."""
         rows, size = self.unscored, len(self.head.labels)
         # The last position is that of treatments that the model does not know.
-        given = label_place(self.head, rows.targets["treatments"][0].column)
+        given = label_index(self.head, rows.targets["treatments"][0].column)
         key = self.unscored_leaf.cast("int64") * (size + 1) + given
         centre = predictions(self.model, self.model.trees[0].nodes[0])[0].scores[0]
         leaves: dict[int, LeafIntervals] = {}
@@ -121,7 +121,7 @@ class PrescriptionMetrics(_TreatmentMetrics):
         """Sums by leaf and prescription. Outcomes are less their mean."""
         refuse_unseen(self.head, self.unscored)
         rows, centre = self.rows, double(self._mean)
-        given = label_place(self.head, rows.targets["treatments"][0].column)
+        given = label_index(self.head, rows.targets["treatments"][0].column)
         outcome, predicted = number(rows.targets["outcomes"][0]), self.outputs[1:]
         error = outcome - given.cases(*enumerate(predicted))
         matches = (given == self._chosen).cast("int32")

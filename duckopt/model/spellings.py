@@ -39,7 +39,7 @@ def respelt_numbers(levels: Sequence[Level]) -> dict[int, Level]:
     return {number: one for number, one in parsed if counts[number] == 1 and str(number) != one}
 
 
-def warn_of_twins(name: str, values: Iterable[str]) -> None:
+def warn_of_near_duplicates(name: str, values: Iterable[str]) -> None:
     """Warn of values that differ only in case, spacing or the like. They stay separate levels."""
     seen: dict[str, str] = {}
     for value in sorted(values):

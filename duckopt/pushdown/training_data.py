@@ -59,7 +59,7 @@ class TrainingData:
 def profile(inputs: Inputs, features: Sequence[str] | None) -> TrainingData:
     """Check the rows and choose the features: those named, or else all but the identifiers."""
     source, names = inputs.source, inputs.other_columns()
-    namesakes = inputs.mere_namesakes()
+    namesakes = inputs.same_named_columns()
     if features is None and namesakes:
         # It may be what the series was computed from, and so give the answer away.
         warnings.warn(

@@ -28,7 +28,7 @@ class Dialect:
     # Whether a number with an exponent is a double, so that it needs no cast.
     has_exponents: bool = False
     # The most nodes of a tree that a fit puts in one query, if planning more takes too much memory.
-    most_nodes: int | None = None
+    max_query_nodes: int | None = None
     # Whether an expression may hold only Ibis's own operations, and no `Template`.
     is_portable: bool = False
 
@@ -54,7 +54,7 @@ DIALECTS = {
             raises="raise_error",
             uncollate=(("string",),),
             has_exponents=True,
-            most_nodes=4096,
+            max_query_nodes=4096,
         ),
         Dialect("sqlite", has_nan=False, uncollate=(("substr", 1),), select_except="subquery"),
         Dialect("mysql", has_nan=False, uncollate=(("hex",), ("unhex",)), select_except="lateral"),

@@ -12,7 +12,7 @@ from duckopt.errors import DuckoptError
 from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.predict.arrays.rows import to_array
 from duckopt.predict.sql.columns import TableRows
-from duckopt.predict.sql.compiler import label_place
+from duckopt.predict.sql.compiler import label_index
 from duckopt.tasks.rows import Expression, Rows, Target, number
 from duckopt_udfs.common.layout import Floats, Ints
 
@@ -41,7 +41,7 @@ def observe(
     # This refuses text and infinity.
     rows.scale(outcome)
     features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
-    own = {"treatment": label_place(head, treatment.column), "outcome": number(outcome)}
+    own = {"treatment": label_index(head, treatment.column), "outcome": number(outcome)}
     own |= {} if rows.weight is None else {"weight": rows.weight}
     query = rows.table.select(**features, **own, **more)
     table = pa.Table.from_batches(rows.batches(query, rows.n_rows))

@@ -9,7 +9,7 @@ from duckdb import DuckDBPyRelation as Relation
 
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import TIMES, FeatureType
-from duckopt.model.spellings import MISSING, NUMBER, warn_of_twins
+from duckopt.model.spellings import MISSING, NUMBER, warn_of_near_duplicates
 from duckopt.sqlgen.quoting import quoted, string
 
 # A text column counts as numbers or dates from this share of its distinct values on.
@@ -88,7 +88,7 @@ def check_levels(rows: Relation, name: str, options: Mapping[str, Any]) -> None:
             "If that means missing, name it in the CSV option nullstr.",
             stacklevel=2,
         )
-    warn_of_twins(name, sample_levels(rows, name))
+    warn_of_near_duplicates(name, sample_levels(rows, name))
 
 
 def sample_levels(rows: Relation, name: str) -> list[str]:

@@ -51,6 +51,3 @@ def reason_columns(reasons: Reasons, rows: ArrayRows) -> pa.Table:
                 columns[name] = value if is_ready else np.broadcast_to(value, some.n_rows)
         parts.append(pa.table({reasons.request.prefix + n: v for n, v in columns.items()}))
     return pa.concat_tables(parts)
-
-
-ArraySheet = ArrayLookup

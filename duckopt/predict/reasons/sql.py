@@ -14,7 +14,7 @@ from duckopt.predict.sql.cases import case_expression
 from duckopt.predict.sql.columns import StagedRows
 from duckopt.predict.sql.compiler import (
     SUMS,
-    label_place,
+    label_index,
     refuse_clashes,
     score_table,
 )
@@ -57,7 +57,7 @@ class _TableLookup(Lookup):
 
     def choice(self, head: int) -> Vector:
         name = next(column.name for column in self._model.columns() if column.head == head)
-        return label_place(self._model.heads[head], self.rows.table[self._prefix + name])
+        return label_index(self._model.heads[head], self.rows.table[self._prefix + name])
 
 
 def explain_table(model: Model, table: Table, dialect: Dialect, request: Request) -> Table:

@@ -65,7 +65,7 @@ def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
 
 def leaf_parts(rows: TableRows, tree: Tree) -> Iterator[Vector]:
     """`leaf_expression` in parts that the engine can plan. Each gives -1 for the others' leaves."""
-    size, ends = rows.dialect.most_nodes or len(tree.nodes), tree.ends()
+    size, ends = rows.dialect.max_query_nodes or len(tree.nodes), tree.ends()
 
     def part(own: range) -> Vector:
         ids: list[int] = []

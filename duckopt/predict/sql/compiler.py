@@ -35,7 +35,7 @@ def label_literals(head: Head) -> list[Vector]:
     return [cast(value, head.label_type) for value in values]
 
 
-def label_place(head: Head, column: Vector) -> Vector:
+def label_index(head: Head, column: Vector) -> Vector:
     """A value's position among a head's labels, or their number. Its type may have changed."""
     trained, actual = ibis.dtype(head.label_type), column.type()
     # Text such as True stands for the label 1.

@@ -104,7 +104,7 @@ def test_a_large_tree_is_summed_in_parts(postgres_engine, monkeypatch, criterion
     table = postgres_engine.table(rows)
     tree = duckopt.DecisionTreeRegressor(criterion=criterion, max_leaf_nodes=150)
     whole = tree.fit(table, "y").rules().to_pydict()
-    monkeypatch.setitem(DIALECTS, "postgres", replace(DIALECTS["postgres"], most_nodes=37))
+    monkeypatch.setitem(DIALECTS, "postgres", replace(DIALECTS["postgres"], max_query_nodes=37))
     assert_same(tree.fit(table, "y").rules(), whole)
 
 
