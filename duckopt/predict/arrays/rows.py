@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duckopt.model.heads import Head
-from duckopt.model.model import Model
 from duckopt.model.schema import Level
 from duckopt.model.tree import Tree
 from duckopt.predict import formulas
@@ -137,18 +136,3 @@ def find_leaves(tree: Tree, rows: ArrayRows) -> NDArray[np.int64]:
                 if len(part):
                     stack.append((child, part))
     return leaves
-
-
-class ArrayScorer:
-    """A model's outputs for some rows, a head at a time."""
-
-    def __init__(self, model: Model, rows: ArrayRows) -> None:
-        from duckopt.predict.arrays.prepared import PreparedModel
-
-        self._rows, self._prepared = rows, PreparedModel.of(model)
-
-    def scores(self, head: int) -> Array:
-        return self._prepared.scores(self._rows, head)
-
-    def choices(self, head: int) -> Array:
-        return self._prepared.choices(self._rows, head)

@@ -18,7 +18,8 @@ from duckopt.predict.sql.compiler import (
     refuse_clashes,
     score_table,
 )
-from duckopt.predict.sql.statements import placeholder_table, widened_sql
+from duckopt.predict.sql.statements import placeholder_table
+from duckopt.sqlgen.compiler import compile_over
 from duckopt.sqlgen.dialects import Dialect, builtin
 from duckopt.sqlgen.expressions import switch
 from duckopt.sqlgen.literals import double, integer, literal
@@ -80,9 +81,9 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
 
 
 def explaining_sql(
-    model: Model, source: Any, dialect: Dialect, request: Request, **more: str
+    model: Model, source: str, dialect: Dialect, request: Request, **more: str
 ) -> str:
     """The SELECT that gives `explain_table` of a table that is not at hand, with `more` columns."""
     table = placeholder_table(model, **more)
     explained = explain_table(model, table, dialect, request)
-    return widened_sql(table, explained, source, dialect, pretty=not model.is_ensemble)
+    return compile_over(table, explained, source, dialect, pretty=not model.is_ensemble)

@@ -16,9 +16,7 @@ from duckopt.predict.formulas import Vector
 from duckopt.predict.sql.cases import case_expression, leaf_expression
 from duckopt.predict.sql.columns import StagedRows, TableRows
 from duckopt.sqlgen.dialects import Dialect, builtin
-from duckopt.sqlgen.expressions import cast, is_constant
-from duckopt.sqlgen.expressions import extend as extend
-from duckopt.sqlgen.expressions import project as project
+from duckopt.sqlgen.expressions import cast, extend, is_constant
 from duckopt.sqlgen.literals import double, is_among, literal
 from duckopt.sqlgen.types import Table
 

@@ -2,24 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import ibis
-from sqlglot import exp
 
-from duckopt.files import has_table_ending
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Feature
 from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.predict.sql.compiler import CLASH, output_names, score_table
 from duckopt.sqlgen.compiler import compile_over
 from duckopt.sqlgen.dialects import DUCKDB, Dialect, dialect_named
-from duckopt.sqlgen.quoting import is_plain, string, table_sql
+from duckopt.sqlgen.quoting import string, table_sql
 from duckopt.sqlgen.types import IBIS_TYPES, Table
 
-_PART = r'("(?:[^"]|"")+"|[^".]+)'
-_PARTS = re.compile(rf"(?:{_PART}\.)?(?:{_PART}\.)?{_PART}")
-# By a feature's type, the DuckDB types that would be cast to something else without a word.
+# By a feature's type, the DuckDB types that would be silently cast to something else.
 _NO_NUMBERS = "^(BOOLEAN|VARCHAR|ENUM|DATE|TIME)"
 _MISREAD_TYPES = {
     "text": "^(FLOAT|DOUBLE|DECIMAL|DATE|TIME)",
@@ -33,24 +28,6 @@ _MISREAD_TYPES = {
 def select_sql(model: Model, source: str, dialect: str, prefix: str = "") -> str:
     """The SELECT that adds the model's output columns to those of the table named `source`."""
     return scoring_sql(model, table_sql(source, dialect), dialect_named(dialect), prefix)
-
-
-def table_named(name: str) -> exp.Table:
-    """A table from its name, with dots between catalog, schema and table. It never becomes code.
-
-    Plain words stay unquoted, so that each engine folds their case in its own way.
-    """
-    if has_table_ending(name) or name.lower().endswith(".json"):
-        return exp.Table(this=exp.to_identifier(name, quoted=True))
-    found = _PARTS.fullmatch(name)
-    parts = [part for part in found.groups() if part] if found else [f'"{name}"']
-    identifiers = [
-        exp.to_identifier(part[1:-1].replace('""', '"') if found else name, quoted=True)
-        if part.startswith('"')
-        else exp.to_identifier(part, quoted=not is_plain(part))
-        for part in parts
-    ]
-    return exp.Table(**dict(zip(("this", "db", "catalog"), reversed(identifiers), strict=False)))
 
 
 def placeholder_table(*models: Model, **more: str) -> Table:
@@ -71,25 +48,11 @@ def features_read(*models: Model) -> list[Feature]:
     return list({feature.name: feature for feature in used}.values())
 
 
-def scoring_sql(model: Model, source: Any, dialect: Dialect, prefix: str = "", **more: str) -> str:
+def scoring_sql(model: Model, source: str, dialect: Dialect, prefix: str = "", **more: str) -> str:
     """The SELECT that adds the model's outputs to the columns of `source`, which has `more`."""
     table = placeholder_table(model, **more)
     scored = score_table(model, table, dialect, prefix)
-    return widened_sql(table, scored, source, dialect, pretty=not model.is_ensemble)
-
-
-def widened_sql(
-    table: Table, scored: Table, source: Any, dialect: Dialect, *, pretty: bool = False
-) -> str:
-    """A stack of projections over the placeholder `table`, as SQL over `source`."""
-    if not isinstance(source, str):
-        source = source.sql("spark" if dialect.name == "pyspark" else dialect.name)
-    return compile_over(table, scored, source, dialect, pretty)
-
-
-def verbatim(query: str) -> exp.Expression:
-    """A query of duckopt's own making, as a source."""
-    return exp.Subquery(this=exp.Var(this=query))
+    return compile_over(table, scored, source, dialect, pretty=not model.is_ensemble)
 
 
 def checked_source(source: str, features: Sequence[Feature], outputs: Sequence[str]) -> str:
