@@ -16,6 +16,7 @@ from duckopt.errors import DuckoptError
 from duckopt.files import replacing, write_text
 from duckopt.io.csv.options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
 from duckopt.model.model import Model
+from duckopt.report.terminal import for_stdout
 
 if TYPE_CHECKING:
     from duckopt.io.sources import Source
@@ -68,12 +69,12 @@ def check_output(output: str | None, *inputs: str | None) -> None:
             raise DuckoptError(f"The output would replace the input {path}. Choose another name.")
 
 
-def emit(text: str, output: str | None) -> None:
-    """Print text, or write it to a file."""
-    if output is None:
-        click.echo(text)
-    else:
+def emit(text: str, output: str | None = None, *, is_for_people: bool = False) -> None:
+    """Print text, or write it to a file. What programs read is UTF-8 on any terminal."""
+    if output is not None:
         write_text(output, text + "\n")
+    else:
+        click.echo(for_stdout(text) if is_for_people else text.encode(errors="surrogateescape"))
 
 
 def write_rows(rows: "Source", expression: Any, output: str | None) -> None:

@@ -36,7 +36,7 @@ def compare(
     else:
         names = [name for name in table.column_names if records[0][name] is not None]
         cells = [[_ROUNDED.get(name, "{}").format(row[name]) for name in names] for row in records]
-        emit(as_table([names, *cells]), output)
+        emit(as_table([names, *cells]), output, is_for_people=True)
 
 
 compare.params += (option_for([one]) for one in declared(Comparison))

@@ -36,7 +36,7 @@ def evaluate(
         emit(as_csv([table.column_names, *metrics.items()]), output)
     else:
         rounded = [(name, None if v is None else _round(v)) for name, v in metrics.items()]
-        emit(as_table([table.column_names, *rounded]), output)
+        emit(as_table([table.column_names, *rounded]), output, is_for_people=True)
 
 
 def _round(value: float) -> str:

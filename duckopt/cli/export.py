@@ -105,11 +105,13 @@ def _write(fitted: Learner, kind: str, options: dict[str, Any], output: str | No
         else:
             picture.save(output, kind)
         return
+    from duckopt.report.text import describe
+
     named = {name: options[name] for name in _FORMATS[kind]}
     writers: dict[str, Any] = {
         "sql": fitted.explain_sql if named.pop("reasons", False) else fitted.to_sql,
-        "text": fitted.__str__,
+        "text": lambda: describe(fitted.model_),
         "html": fitted.to_html,
         "dot": fitted.to_dot,
     }
-    emit(writers[kind](**named), output)
+    emit(writers[kind](**named), output, is_for_people=kind == "text")

@@ -1,17 +1,22 @@
 """Rows as text for a terminal or a pipe."""
 
 import csv
-import io
 from collections.abc import Sequence
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
+
+from duckopt.io.csv.escaping import escape_text
 
 
 def as_csv(rows: Sequence[Sequence[Any]]) -> str:
-    """The rows as lines of CSV."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().removesuffix("\n")
+    """The rows as lines of CSV, in which text stays text in a spreadsheet."""
+    lines: list[str] = []
+    # The writer quotes only the line breaks in its terminator, so that keeps both kinds.
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(
+        [escape_text(one) if isinstance(one, str) else one for one in row] for row in rows
+    )
+    return "\n".join(line.removesuffix("\r\n") for line in lines)
 
 
 def as_table(rows: Sequence[Sequence[Any]]) -> str:

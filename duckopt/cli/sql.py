@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from duckopt.cli.common import emit
 from duckopt.cli.printing import as_csv, as_table
 from duckopt.errors import DuckoptError, unknown
 
@@ -74,19 +75,18 @@ def _run(
         return
     names = result.columns
     if statement.type.name == "EXPLAIN":
-        click.echo("\n".join(str(row[-1]) for row in result.fetchall()))
+        emit("\n".join(str(row[-1]) for row in result.fetchall()), is_for_people=True)
     elif kind == "csv":
         pending = [tuple(names)]
         # The header waits for the first rows, so that a query which fails prints nothing.
         for batch in result.project("COLUMNS(*)::VARCHAR").to_arrow_reader(_BATCH_ROWS):
-            click.echo(
-                as_csv([*pending, *zip(*(one.to_pylist() for one in batch.columns), strict=True)])
-            )
+            emit(as_csv([*pending, *zip(*(one.to_pylist() for one in batch.columns), strict=True)]))
             pending = []
-        click.echo(as_csv(pending), nl=bool(pending))
+        if pending:
+            emit(as_csv(pending))
     else:
         rows = result.project("COLUMNS(*)::VARCHAR").limit(limit + 1).fetchall()
-        click.echo(as_table([names, *map(_shorten, rows[:limit])]))
+        emit(as_table([names, *map(_shorten, rows[:limit])]), is_for_people=True)
         click.echo(f"Only the first {limit:,} rows are shown.\n" if len(rows) > limit else "")
 
 
@@ -100,12 +100,18 @@ def _shorten(row: tuple[str | None, ...]) -> list[str | None]:
 
 def _name_unknown_argument(query: str, message: str) -> None:
     """DuckDB lists the arguments that a macro takes, but not the one that it does not."""
+    from duckopt.catalog.suggestions import unknown_argument
     from duckopt.sql_functions.udfs import table_functions
 
     called = re.search(r"Macro (\w+)\(\) does not support", message)
     if called and (function := table_functions().get(called[1])):
         known = [name.lower() for name in (*function.positional, *function.options)]
         arguments = query[query.lower().find(called[1]) :]
+        what = f"argument of {function.name}:"
+        given = dict(re.findall(r"(learner|task)\s*(?::=|=>)\s*'(\w+)'", arguments))
         for name in re.findall(r"(\w+)\"?\s*(?::=|=>)", arguments):
-            if name.lower() not in known:
-                raise unknown(f"argument of {function.name}:", name, known)
+            if name.lower() in known:
+                continue
+            if "learner" in known:
+                raise unknown_argument(what, name, known, given.get("learner"), given.get("task"))
+            raise unknown(what, name, known)

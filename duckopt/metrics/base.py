@@ -11,11 +11,11 @@ import pyarrow as pa
 from duckopt.io.sources import MAX_PULLED_VALUES, open_source
 from duckopt.io.spool import spooled
 from duckopt.metrics.intervals import LeafIntervals, student_interval, wilson_interval
-from duckopt.model.model import LEAF_ID, Model
+from duckopt.model.model import Model
 from duckopt.predict.batches import feature_columns, is_too_large_for_sql, rows_of, with_outputs
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.columns import TableRows
-from duckopt.predict.sql.compiler import TableScorer, score_table
+from duckopt.predict.sql.compiler import TableScorer, output_names, score_table
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.expressions import project
 from duckopt.tasks.estimates import estimate
@@ -119,13 +119,17 @@ class Metrics(ABC):
     @cached_property
     def outputs(self) -> list[Expression]:
         """The head's output columns in `rows`."""
-        columns = [column for column in self.model.columns() if column.head == self.index]
-        return [self.rows.table[_OUTPUT + column.name] for column in columns]
+        # By position, since an engine may have shortened their names.
+        columns, table = self.model.columns(), self.rows.table
+        names = table.columns[-len(output_names(self.model)) :]
+        return [
+            table[name] for name, one in zip(names, columns, strict=False) if one.head == self.index
+        ]
 
     @property
     def leaf(self) -> Expression:
         """The leaf of a single tree in `rows`."""
-        return self.rows.table[_OUTPUT + LEAF_ID]
+        return self.rows.table[self.rows.table.columns[-1]]
 
 
 def skill(loss: float, baseline: float) -> float:

@@ -68,7 +68,8 @@ class ClassMetrics(Metrics):
             "log_loss": self._totals.log_loss,
             "brier": self._totals.brier / (2 if is_binary else 1),
         }
-        if head.costs:
+        # Where each row has its own probability, a threshold takes the place of the user's costs.
+        if head.costs and (self.model.is_lookup or not head.threshold):
             metrics["mean_cost"] = float((confusion[:-1] * head.costs).sum() + confusion[-1].sum())
         return metrics
 

@@ -40,6 +40,11 @@ class _TreatmentMetrics(Metrics):
     def _chosen(self) -> Expression:
         return label_index(self.head, self.outputs[0])
 
+    @property
+    def _sign(self) -> int:
+        """The factor that makes a greater outcome the better one."""
+        return 1 if self.head.maximize else -1
+
     def _by_treatment(self, prefix: str, values: object) -> dict[str, float]:
         pairs = zip(self.head.labels, np.asarray(values).tolist(), strict=True)
         return {f"{prefix}_{label_text(label)}": value for label, value in pairs}
@@ -65,12 +70,12 @@ class PolicyMetrics(_TreatmentMetrics):
         return rewards_of(self.unscored)
 
     def scores(self) -> Scorers:
-        return {"reward": lambda: self.report()["value"]}
+        return {"reward": lambda: self._sign * self.report()["value"]}
 
     def report(self) -> dict[str, float]:
         rewards, root = rewards_of(self.rows), self.model.trees[0].nodes[0]
         taken, size = self._chosen.cases(*enumerate(rewards)), len(rewards)
-        gain = (taken - rewards[root.choices[0]]) * double(1 if self.head.maximize else -1)
+        gain = (taken - rewards[root.choices[0]]) * double(self._sign)
         shares = [(self._chosen == index).cast("int32") for index in range(size)]
         centres = [root.scores[root.choices[0]], 0.0, *root.scores, *[0.0] * size]
         _, means, errors, _ = estimate(self.rows, [taken, gain, *rewards, *shares], centres)[0]
@@ -95,7 +100,7 @@ class PrescriptionMetrics(_TreatmentMetrics):
 
     def scores(self) -> Scorers:
         return {
-            "mean_outcome": lambda: self.report()["mean_outcome"],
+            "mean_outcome": lambda: self._sign * self.report()["mean_outcome"],
             "r2": lambda: self.report()["r2"],
         }
 

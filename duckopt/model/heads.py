@@ -21,7 +21,7 @@ LabelType = Annotated[
     str,
     Meta(
         pattern=r"^(string|boolean|u?int(8|16|32|64)|float(32|64)|date"
-        r"|decimal\([0-3]?\d, [0-3]?\d\))\Z"
+        r"|decimal(\(\d{1,4}, -?\d{1,4}\))?)\Z"
     ),
 ]
 
@@ -134,6 +134,9 @@ class ClassHead(_Head, frozen=True, tag="class"):
     costs: tuple[tuple[float, ...], ...] = ()
     # Tells one task's probabilities from another's.
     infix: str = ""
+    # The class and probability of `set_threshold`, which a refit applies again. Scoring does not
+    # read it: the nodes' choices or `costs` already follow it.
+    threshold: tuple[Level, float] | None = None
 
     maximize: ClassVar[bool] = True
     is_classification: ClassVar[bool] = True
@@ -161,6 +164,10 @@ class ClassHead(_Head, frozen=True, tag="class"):
             yield "its costs are not one per pair of classes"
         if self.link == "logistic" and size != 2:
             yield "a logistic head needs two classes"
+        if self.threshold and not (
+            self.threshold[0] in self.labels and 0 <= self.threshold[1] <= 1
+        ):
+            yield "its threshold is not a class and a probability"
 
 
 class TreatmentHead(_Head, frozen=True, tag="treatment"):
@@ -258,4 +265,3 @@ def _is_label(label: Level, label_type: str) -> bool:
 
 
 Head = ValueHead | ClassHead | TreatmentHead | SurvivalHead
-LabelledHead = ClassHead | TreatmentHead

@@ -11,6 +11,7 @@ from duckopt.model.model import LEAF_ID, Model
 from duckopt.predict.conditions import SqlWording, steps_to
 from duckopt.predict.sql.compiler import TableScorer, as_column
 from duckopt.report.phrases import counted, percent, printable
+from duckopt.report.terminal import for_stdout
 from duckopt.report.text import TextColumn, table_lines
 
 # The usual reading of the index in credit scoring.
@@ -38,7 +39,7 @@ class Drift:
             TextColumn("rule", list(map(printable, leaves["rule"])), is_number=False),
         ]
         first = f"Population stability index {self.psi:.4f} on {rows}: {verdict}"
-        return "\n".join([first, "", *table_lines(columns)])
+        return for_stdout("\n".join([first, "", *table_lines(columns)]))
 
 
 def measure_drift(model: Model, source: Source) -> Drift:

@@ -15,6 +15,7 @@ from duckopt.model.splits import Split
 from duckopt.model.tree import Tree
 from duckopt.predict.conditions import tested_features
 from duckopt.report.phrases import counted, percent, split_text
+from duckopt.report.terminal import for_stdout
 from duckopt.report.text import TextColumn, table_lines
 
 _SHOWN = 12
@@ -53,7 +54,7 @@ class Stability:
             ],
         ]
         parts = ["\n".join(table_lines(table)) for table in tables if table[0].cells]
-        return "\n\n".join([f"Among {counted(self.n_trees, 'tree')}", *parts])
+        return for_stdout("\n\n".join([f"Among {counted(self.n_trees, 'tree')}", *parts]))
 
 
 def measure_stability(model: Model, tolerance: float, adopt: Callable[[Model], Any]) -> Stability:

@@ -104,3 +104,18 @@ def test_the_auc_in_sql_equals_the_auc_in_numpy(rows):
     tree = duckopt.DecisionTreeClassifier(max_depth=4).fit(rows, "y", features=["a", "b"])
     expected = auc(tree.predict_proba(rows)[:, 1], rows.w * rows.y, rows.w * ~rows.y)
     assert tree.score(rows, "y", "w", criterion="auc") == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "metric"),
+    [("Policy", [["a", "b"]], "value"), ("Prescription", ["dose", "cost"], "mean_outcome")],
+)
+def test_a_minimizer_scores_higher_for_a_lower_outcome(rows, name, targets, metric):
+    rows = rows.assign(x=rows.a < rows.b, dose=rows.w > 0.6)
+    rows = rows.assign(cost=rows.a.where(rows.dose, rows.b))
+    learner = getattr(duckopt, f"OptimalTree{name}Minimizer")(cp=0, ls_num_tree_restarts=1)
+    leaf, stump = (
+        learner.with_params(max_depth=depth).fit(rows, *targets, features=["x"]) for depth in (0, 1)
+    )
+    assert stump.score(rows) > leaf.score(rows) + 0.1
+    assert stump.score(rows) == pytest.approx(-evaluated(stump, rows)[metric], rel=1e-12)

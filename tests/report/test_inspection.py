@@ -1,5 +1,6 @@
 """Rules, the printed tree, nodes, thresholds, stability and drift."""
 
+import json
 import math
 
 import ibis
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import duckopt
+from duckopt.fit.finalize.class_threshold import with_thresholds_of
 from paths import assert_rules_select_their_leaves, on_all_paths
 from random_trees import HOSTILE, LABELS, random_learner, random_rows
 
@@ -132,6 +134,16 @@ def test_a_threshold_moves_an_ensemble(forest, penguins, con):
     assert scored["predicted_sex"] == [
         "female" if p >= 0.3 else "male" for p in scored["proba_female"]
     ]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_threshold_is_saved_with_the_model_to_be_applied_again(ages, is_released):
+    saved = json.loads(duckopt.from_json(ages.to_json()).set_threshold(0.71).to_json())
+    if is_released:
+        del saved["heads"][0]["threshold"]
+    again = with_thresholds_of(duckopt.from_json(json.dumps(saved)).model_, ages.model_)
+    assert again.heads[0].threshold == (1, 0.71)
+    assert {node.choices for node in again.trees[0].nodes} == {(0,)}
 
 
 def test_drift_is_the_population_stability_index(ages):

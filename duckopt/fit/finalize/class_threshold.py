@@ -6,12 +6,14 @@ from msgspec.structs import replace
 from duckopt.errors import DuckoptError, unknown
 from duckopt.model.heads import ClassHead, label_text
 from duckopt.model.model import Model
+from duckopt.model.schema import Level
 from duckopt.model.tree import Node
 from duckopt.predict.node_predictions import predictions
 from duckopt.tasks.rows import label_position
 
 # A probability that is the threshold but for rounding counts as reaching it.
 _ROUNDING = 1e-12
+_NOTE_START = "Threshold for {}: "
 
 
 def class_head(model: Model, target: str | None, what: str) -> tuple[int, ClassHead]:
@@ -51,19 +53,41 @@ def with_threshold(model: Model, threshold: float, label: object, target: str | 
         choice = own if shares[own] >= least else max(others, key=shares.__getitem__)
         return replace(node, choices=(*node.choices[:index], choice, *node.choices[index + 1 :]))
 
-    if not model.is_lookup:
-        costed = _with_costs(head, own, least)
-        model = replace(model, heads=(*model.heads[:index], costed, *model.heads[index + 1 :]))
+    head = replace(head, threshold=(head.labels[own], float(threshold)))
+    head = head if model.is_lookup else _with_costs(head, own, least)
+    model = replace(model, heads=(*model.heads[:index], head, *model.heads[index + 1 :]))
     if not model.is_ensemble:
         [tree, *others] = [
             replace(one, nodes=tuple(map(relabel, one.nodes)))
             for one in (*model.trees, *model.alternatives)
         ]
         model = replace(model, trees=(tree,), alternatives=tuple(others))
-    start = f"Threshold for {head.target}: "
-    note = f"{start}{label_text(head.labels[own])} from a probability of {threshold:g}"
+    start, note = _NOTE_START.format(head.target), f"{_note(head, head.labels[own])}{threshold:g}"
     notes = (*(one for one in model.summary.notes if not one.startswith(start)), note)
     return replace(model, summary=replace(model.summary, notes=notes))
+
+
+def with_thresholds_of(earlier: Model, model: Model) -> Model:
+    """A refitted or edited model, with the thresholds that were set on the earlier one."""
+    for head in earlier.heads:
+        if isinstance(head, ClassHead) and (threshold := _threshold(earlier, head)):
+            model = with_threshold(model, threshold[1], threshold[0], head.target)
+    return model
+
+
+def _threshold(model: Model, head: ClassHead) -> tuple[Level, float] | None:
+    """A model that version 0.1 saved has its threshold only in the summary's note."""
+    in_notes = (
+        (label, float(note.rpartition(" ")[2]))
+        for note in model.summary.notes
+        for label in head.labels
+        if note.rpartition(" ")[0] + " " == _note(head, label)
+    )
+    return head.threshold or next(in_notes, None)
+
+
+def _note(head: ClassHead, label: Level) -> str:
+    return f"{_NOTE_START.format(head.target)}{label_text(label)} from a probability of "
 
 
 def _with_costs(head: ClassHead, own: int, least: float) -> ClassHead:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ from duckopt.report.plot.diagram import Diagram, heading
 from duckopt.report.text import TextColumn, prediction_columns, summary_lines
 
 if TYPE_CHECKING:
+    from duckopt.metrics.base import Metrics
     from duckopt.metrics.intervals import Interval
     from duckopt.metrics.roc import Roc
     from duckopt.report.holdout import Holdout
@@ -43,6 +44,24 @@ class Report:
     holdout: "Holdout | None" = None
     metrics: Sequence[tuple[str, float]] = ()
     rocs: Sequence["Roc"] = ()
+    is_weighted: bool = False
+
+    def measured(self, metrics: "Metrics") -> "Report":
+        """The report with the figures of held-out rows."""
+        from duckopt.metrics.roc import roc_curves
+        from duckopt.report.holdout import measure_holdout
+
+        model, rows = self.model, metrics.unscored
+        figures = {"n_rows": rows.n_rows, **metrics.report()}
+        # There is an AUC exactly when the rows hold more than one class.
+        has_roc = figures.get("auc", -1) >= 0
+        return replace(
+            self,
+            holdout=None if model.is_ensemble else measure_holdout(model, metrics, 0.95),
+            metrics=list(figures.items()),
+            rocs=roc_curves(model, metrics, None, None) if has_roc else (),
+            is_weighted=rows.weight is not None,
+        )
 
 
 def page_html(report: Report) -> str:

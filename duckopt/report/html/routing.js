@@ -61,7 +61,9 @@ function walk(answers) {
 // A typed answer as the model counts it, or undefined if it is not valid.
 function parseAnswer(feature, text) {
   if (feature.type === "date" || feature.type.startsWith("timestamp")) {
-    const time = Date.parse(feature.type === "date" ? text : `${text}Z`);
+    // A year of more than four digits needs a sign and six.
+    const iso = text.replace(/^\d{5,6}(?=-)/, (year) => `+${year.padStart(6, "0")}`);
+    const time = Date.parse(feature.type === "date" ? iso : `${iso}Z`);
     if (Number.isNaN(time)) return undefined;
     return feature.type === "date" ? time / 86400000 : BigInt(time) * 1000n;
   }

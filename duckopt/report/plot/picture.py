@@ -9,6 +9,7 @@ from duckopt.files import PathLike, replacing, write_text
 from duckopt.report.phrases import printable
 from duckopt.report.plot import svg
 from duckopt.report.plot.shapes import Group
+from duckopt.report.terminal import for_stdout
 
 FORMATS = ("svg", "png", "pdf")
 
@@ -53,4 +54,4 @@ class Picture:
         return self.to_svg()
 
     def __repr__(self) -> str:
-        return f"<Picture: {printable(self.title)}>"
+        return for_stdout(f"<Picture: {printable(self.title)}>")
