@@ -18,6 +18,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
+# What a batch of essential work may take past the deadline.
+_GRACE_SECONDS = 0.2
 
 
 class Runner:
@@ -35,8 +37,9 @@ class Runner:
         self._takes_all_cores = n_jobs is None
         self.has_time_limit = time_limit is not None
         self._deadline = np.inf if time_limit is None else time.monotonic() + time_limit
-        # Kernels poll these. `halt` ends what is optional, and `abort` everything.
-        self.halt, self.abort = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        # Kernels poll these. `halt` ends optional work at the deadline, `overdue` ends the work
+        # that a usable result needs a moment later, and `abort` ends everything.
+        self.halt, self.overdue, self.abort = np.zeros((3, 1), np.int64)
         self.was_cut_short = False
         self.local = threading.local()
         self._pool = ThreadPoolExecutor(self.n_threads, "duckopt")
@@ -46,7 +49,7 @@ class Runner:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.halt[0] = self.abort[0] = 1
+        self.halt[0] = self.overdue[0] = self.abort[0] = 1
         self._pool.shutdown(cancel_futures=True)
         if self._bar is not None:
             self._bar.close()
@@ -95,15 +98,19 @@ class Runner:
                     results[index] = function(items[index])
 
         self.is_out_of_time()
+        self.overdue[0] = self.abort[0]
+        latest = max(self._deadline, time.monotonic()) + _GRACE_SECONDS
         pending = {self._pool.submit(work) for _ in range(min(self.n_threads, len(items)))}
         shown = 0
         while pending:
-            timeout = min(_POLL_SECONDS, max(self._deadline - time.monotonic(), 0.002))
+            left = (latest if self.halt[0] else self._deadline) - time.monotonic()
+            timeout = min(_POLL_SECONDS, max(left, 0.002))
             done, pending = wait(pending, timeout, FIRST_EXCEPTION)
             for future in done:
                 future.result()
             if pending:
                 self.is_out_of_time()
+                self.overdue[0] |= time.monotonic() >= latest
             if self._bar is not None:
                 self._bar.update((count := len(results)) - shown)
                 shown = count

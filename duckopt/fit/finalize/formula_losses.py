@@ -107,7 +107,8 @@ def _from_query(training: TrainingData, task: Task, model: Model) -> Floats:
     raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
     place = {"place": leaf_expression(algebra, tree)}
     rows = staged(training.rows, task, place | {f"raw{i}": score for i, score in enumerate(raw)})
-    stages, columns = StagedRows(rows.table, (), training.source.dialect, "loss"), {}
+    stages = StagedRows(rows.table, (), training.source.dialect, "loss")
+    columns: dict[str, Vector] = {}
     for index, head in enumerate(model.heads):
         own = [rows.table[f"raw{score}"] for score in range(*starts[index : index + 2])]
         linked = formulas.link(stages, head, own)

@@ -1,4 +1,4 @@
-"""Enforcing monotonic constraints on a finished tree's exact leaves.
+"""Monotonic constraints on a finished tree's exact leaves.
 
 The search meets them already. Leaves can still fall out of order when they are summed over more
 rows than it saw, over new rows, or after pruning.
@@ -6,11 +6,14 @@ rows than it saw, over new rows, or after pruning.
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from duckopt.fit.finalize.pruning import collapse
 from duckopt.model.schema import Feature
 from duckopt.model.splits import Hyperplane
 from duckopt.model.tree import Tree
-from duckopt.predict.conditions import Region, merge, steps_to
+from duckopt.predict.conditions import Region
+from duckopt_udfs.common.layout import Flags, Ints
 
 _ROUNDING = 1e-11
 
@@ -19,52 +22,78 @@ def enforce_monotonicity(
     tree: Tree, features: Sequence[Feature], directions: Mapping[int, int], score: int
 ) -> Tree:
     """Merge leaves, cheapest first, until none has its `score` out of order with another's."""
-    while directions and (parents := _parents_of_violations(tree, features, directions, score)):
-        below = tree.add_up([node.loss for node in tree.nodes])
-        gains = {parent: tree.nodes[parent].loss - below[parent] for parent in parents}
-        tree = collapse(tree, {min(gains, key=gains.__getitem__)})
-    return tree
+    pairs = violating_pairs(tree, features, directions, score)
+    if not len(pairs):
+        return tree
+    ends, losses = np.array(tree.ends()), np.array([node.loss for node in tree.nodes])
+    parents = np.array([path[-1][0] if path else 0 for path in tree.paths()])
+    is_leaf, merged = np.array([node.split is None for node in tree.nodes]), set()
+    while len(choices := np.unique(parents[pairs[is_leaf[pairs].all(axis=1)]])):
+        running = np.r_[0.0, np.cumsum(losses * is_leaf)]
+        gains = losses[choices] - (running[ends[choices]] - running[choices])
+        node = int(choices[gains.argmin()])
+        is_leaf[node : ends[node]], is_leaf[node] = False, True
+        merged.add(node)
+    return collapse(tree, merged) if merged else tree
 
 
-def _parents_of_violations(
+def violating_pairs(
     tree: Tree, features: Sequence[Feature], directions: Mapping[int, int], score: int
-) -> list[int]:
-    paths, steps, leaves = tree.paths(), steps_to(tree), tree.leaves()
-    regions = {
-        leaf: {
-            one.feature.name: one for one in merge(features, steps[leaf]) if isinstance(one, Region)
-        }
-        for leaf in leaves
-    }
-    values = {leaf: tree.nodes[leaf].scores[score] for leaf in leaves}
-    slack, parents = _ROUNDING * (max(values.values()) - min(values.values())), set()
-    for place, lower in enumerate(leaves):
-        for upper in leaves[place + 1 :]:
-            fork = next(a for a, b in zip(paths[lower], paths[upper], strict=False) if a != b)[0]
-            split = tree.nodes[fork].split
-            assert split is not None
-            if isinstance(split, Hyperplane) or split.feature not in directions:
-                continue
-            feature = features[split.feature]
-            rises = directions[split.feature] * (values[upper] - values[lower]) >= -slack
-            if not rises and _are_neighbours(regions[lower], regions[upper], feature):
-                parents |= {paths[lower][-1][0], paths[upper][-1][0]}
-    return sorted(parents)
+) -> Ints:
+    """The `ordered_pairs` of an annotated tree whose `score` is in the wrong order."""
+    pairs = ordered_pairs(tree, features, directions)
+    if not len(pairs):
+        return pairs
+    values = np.array([node.scores[score] for node in tree.nodes])
+    is_wrong = values[pairs[:, 0]] - values[pairs[:, 1]] > _ROUNDING * np.ptp(values)
+    return pairs.compress(is_wrong, axis=0)
 
 
-def _are_neighbours(one: dict[str, Region], other: dict[str, Region], along: Feature) -> bool:
-    """Whether a row can pass between two leaves by a change in one feature's value alone."""
-    ends = (one[along.name], other[along.name])
-    has_values = all(end.numbers if along.scale == "numeric" else end.levels for end in ends)
-    shared = (one.keys() & other.keys()) - {along.name}
-    return has_values and all(_overlap(one[name], other[name]) for name in shared)
+def ordered_pairs(tree: Tree, features: Sequence[Feature], directions: Mapping[int, int]) -> Ints:
+    """(pair, 2): nodes of which, if both are leaves, the first may not predict more.
+
+    A row can pass between them by a change in a constrained feature alone. So their lowest common
+    ancestor splits on that feature, and their regions overlap in every other.
+    """
+    pairs, ends = [np.zeros((0, 2), np.int64)], tree.ends()
+    split_on = {i: split.feature for i, split in tree.splits() if not isinstance(split, Hyperplane)}
+    forks = {index: feature for index, feature in split_on.items() if feature in directions}
+    regions = {one: _Regions(tree, one, features[one]) for one in set(split_on.values()) if forks}
+    for index, along in forks.items():
+        lower, upper = (np.arange(child, ends[child]) for child in tree.children(index))
+        lower, upper = (side[regions[along].has_order[side]] for side in (lower, upper))
+        are_neighbours = np.ones((len(lower), len(upper)), bool)
+        for other in regions.keys() - {along}:
+            are_neighbours &= regions[other].overlap(lower, upper)
+        rows, columns = np.nonzero(are_neighbours)
+        pairs.append(np.c_[lower[rows], upper[columns]][:, :: directions[along]])
+    return np.concatenate(pairs)
 
 
-def _overlap(one: Region, other: Region) -> bool:
-    if (one.missing and other.missing) or set(one.levels) & set(other.levels):
-        return True
-    if one.feature.scale != "numeric" or not (one.numbers and other.numbers):
-        return False
-    lows = [end for end in (one.low, other.low) if end is not None]
-    highs = [end for end in (one.high, other.high) if end is not None]
-    return not lows or not highs or max(lows) < min(highs)
+class _Regions:
+    """The values of one feature that reach each node of a tree."""
+
+    def __init__(self, tree: Tree, index: int, feature: Feature) -> None:
+        regions = [Region(feature, feature.levels)] * len(tree.nodes)
+        for node, split in tree.splits():
+            is_own = not isinstance(split, Hyperplane) and split.feature == index
+            for upper, child in zip((False, True), tree.children(node), strict=True):
+                regions[child] = regions[node].narrow(split, upper) if is_own else regions[node]
+        is_numeric = feature.scale == "numeric"
+        self.has_order = np.array([r.numbers if is_numeric else bool(r.levels) for r in regions])
+        self._has_numbers = self.has_order & is_numeric
+        self._lows = np.array([-np.inf if r.low is None else r.low for r in regions], float)
+        self._highs = np.array([np.inf if r.high is None else r.high for r in regions], float)
+        # (node, missing and then each level)
+        self._members = np.array(
+            [[r.missing, *map(set(r.levels).__contains__, feature.levels)] for r in regions], float
+        )
+
+    def overlap(self, ones: Ints, others: Ints) -> Flags:
+        """(one, other): whether some value reaches both nodes."""
+        lows = np.maximum.outer(self._lows[ones], self._lows[others])
+        highs = np.minimum.outer(self._highs[ones], self._highs[others])
+        share_numbers = np.outer(self._has_numbers[ones], self._has_numbers[others]) & (
+            lows < highs
+        )
+        return np.asarray(share_numbers | (self._members[ones] @ self._members[others].T > 0))

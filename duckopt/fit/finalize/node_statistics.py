@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.fit.finalize.constraints import leaf_minimums
+from duckopt.fit.finalize.constraints import conform, leaf_minimums, violations
 from duckopt.fit.finalize.linear_leaves import fit_formulas
 from duckopt.fit.finalize.monotonic import enforce_monotonicity
-from duckopt.fit.finalize.pruning import prune
+from duckopt.fit.finalize.pruning import first_best, prune
 from duckopt.fit.settings import Settings
+from duckopt.model.schema import Feature
 from duckopt.model.tree import Node, Tree
 from duckopt.predict.arrays.rows import find_leaves
 from duckopt.predict.sql.cases import leaf_parts
@@ -131,9 +132,33 @@ def sum_cells(cells: CellTable, tree: Tree) -> SummedTree:
 
 
 def finish(node_statistics: NodeStatistics, summed: SummedTree, settings: Settings) -> Tree:
-    """Give a tree its predictions, and make it meet every constraint on these sums."""
+    """Give a tree its predictions, and cut it back to its limits on these sums."""
     task, features = node_statistics.task, node_statistics.training.features
     tree = node_statistics.annotate(node_statistics.repair(summed, leaf_minimums(task, settings)))
-    if settings.cp is not None:
-        tree = prune(tree, settings.cp, keeps_root=settings.root_feature is not None)
-    return enforce_monotonicity(tree, features, settings.directions, task.ordered_score)
+    return cut_back(tree, features, settings, task.ordered_score)
+
+
+def cut_back(tree: Tree, features: Sequence[Feature], settings: Settings, score: int) -> Tree:
+    """An annotated tree, pruned to its cp and leaf budget, and with its leaves in order."""
+    keeps_root = settings.root_feature is not None
+    while True:
+        pruned = prune(tree, settings.cp or 0.0, keeps_root, settings.max_leaves)
+        tree = enforce_monotonicity(pruned, features, settings.directions, score)
+        # A merge can leave a split above it that no longer pays.
+        if tree is pruned:
+            return tree
+
+
+def best_valid(
+    node_statistics: NodeStatistics,
+    trees: Sequence[Tree],
+    values: Sequence[float],
+    settings: Settings,
+    caps: Floats | None = None,
+) -> Tree:
+    """The finished tree of least value among those that meet every constraint."""
+    training, score = node_statistics.training, node_statistics.task.ordered_score
+    context = (training.features, settings, score, caps, training.rows.weight_unit)
+    pairs = zip(trees, values, strict=True)
+    valid = [np.inf if any(violations(tree, *context)) else value for tree, value in pairs]
+    return conform(trees[first_best(valid)], *context)

@@ -21,6 +21,7 @@ from duckopt.fit.finalize.formula_losses import (
 from duckopt.fit.finalize.linear_leaves import with_formulas
 from duckopt.fit.finalize.node_statistics import NodeStatistics
 from duckopt.fit.optimal.leaf_models import Part, parts_of
+from duckopt.fit.runner import Runner
 from duckopt.model.heads import Head
 from duckopt.model.schema import Input
 from duckopt.model.tree import Tree
@@ -137,8 +138,12 @@ def refit(
     tree: Tree,
     inputs: tuple[Input, ...],
     refitter: Refitter,
+    runner: Runner | None = None,
 ) -> FormulaTree:
-    """The tree with the estimator's formulas in every node that has rows enough to fit it."""
+    """The tree with the estimator's formulas in every node that has rows enough to fit it.
+
+    Leaves go first, the heaviest first. The nodes that a time limit leaves out stay constant.
+    """
     weights: Floats | None = cells.weights * training.rows.weight_unit
     copies = np.arange(len(cells))
     can_expand = cells.is_exact and training.rows.n_rows <= 10 * len(cells) + 10**5
@@ -154,19 +159,23 @@ def refit(
         np.where(np.isnan(own), term.fill, own) for own, term in zip(columns, inputs, strict=True)
     ]
     rows, leaves = np.column_stack(filled)[copies], find_leaves(tree, cells.rows)[copies]
-    blocks, start, ends = [], 0, tree.ends()
-    for part, head in zip(parts_of(task), task.heads, strict=True):
-        sample = _Sample(rows, _targets(task, cells, part, head)[copies], weights)
-        block = []
-        for index, node in enumerate(tree.nodes):
-            own = sample.take(np.flatnonzero((index <= leaves) & (leaves < ends[index])))
-            means: Any = (node.details or {}).get("mean", node.scores)[start : start + head.width]
-            block.append(_fit_node(refitter, own, head, np.array(means)))
-        blocks.append(block)
-        start += head.width
-    nodes = [
-        with_formulas(node, np.vstack(own)) for node, *own in zip(tree.nodes, *blocks, strict=True)
+    samples = [
+        _Sample(rows, _targets(task, cells, part, head)[copies], weights)
+        for part, head in zip(parts_of(task), task.heads, strict=True)
     ]
+    nodes, ends = list(tree.nodes), tree.ends()
+    starts = np.cumsum([head.width for head in task.heads])[:-1]
+    order = sorted(range(len(nodes)), key=lambda i: (nodes[i].split is not None, -nodes[i].weight))
+    for index in order:
+        node, picks = nodes[index], np.flatnonzero((index <= leaves) & (leaves < ends[index]))
+        if runner is not None and runner.is_out_of_time():
+            picks = picks[:0]
+        means = np.split(np.array((node.details or {}).get("mean", node.scores)), starts)
+        blocks = [
+            _fit_node(refitter, sample.take(picks), head, own)
+            for sample, head, own in zip(samples, task.heads, means, strict=True)
+        ]
+        nodes[index] = with_formulas(node, np.vstack(blocks))
     heads = tuple(head.with_formulas(refitter.is_logarithmic) for head in task.heads)
     fitted = FormulaTree(replace(tree, nodes=tuple(nodes)), heads, inputs)
     costs = formula_losses(training, task, cells if cells.is_exact else None, fitted)

@@ -33,10 +33,11 @@ class PlaneInputs:
         self._table = table
         self._families = families = [one for one in settings.families if len(one.penalties) > 1]
         wanted = {index for family in families for index in family.features}
+        self._forced = _forced_sides(table, [one for one in mappers if one.index in wanted])
         owned = [
             (place, term)
             for place, mapper in enumerate(mappers)
-            if mapper.index in wanted
+            if mapper.index in self._forced
             for term in _inputs_of(table, mapper)
         ]
         self.inputs = [term for _, term in owned]
@@ -99,22 +100,40 @@ class PlaneInputs:
         is_swapped = bool(factor < 0)
         is_upper, cell_weights = is_upper != is_swapped, self._table.weights[picks]
         is_heavier = cell_weights[is_upper].sum() > cell_weights[~is_upper].sum() * (1 + 1e-9)
+        forced = {self._forced[term.feature] for term in inputs} - {None}
+        sides = [*forced, *is_upper[~is_whole][:1], is_heavier]
         split = Hyperplane(
             inputs=inputs,
             weights=tuple(weights.tolist()),
             value=0.0,
-            missing_upper=bool(is_heavier if is_whole.all() else is_upper[~is_whole][0]),
+            missing_upper=bool(sides[0]),
             penalty=float(plane[layout.COMPLEXITY]),
             shares=tuple(np.round(sizes / sizes.sum(), 6).tolist()),
         )
         return _with_threshold(split, rows, is_upper), is_swapped
 
 
+def _forced_sides(table: CellTable, mappers: Sequence[BinMapper]) -> dict[int, bool | None]:
+    """By the features that planes may use, the side that a missing number must take, if any.
+
+    A plane has one side for all its missing numbers, which the search sets as it likes. So a
+    feature with a forced side is usable only if no such choice can contradict it.
+    """
+    numeric = [one for one in mappers if one.feature.scale == "numeric"]
+    rules = {one.index: one.rule.forced_upper for one in numeric}
+    is_free = any(side is None and not table.ranks[index].all() for index, side in rules.items())
+    is_disputed = is_free or {False, True} <= set(rules.values())
+    return {
+        one.index: rules.get(one.index)
+        for one in mappers
+        if one.rule.forced_upper is None
+        or (table.ranks[one.index].all() and not (is_disputed and one.index in rules))
+    }
+
+
 def _inputs_of(table: CellTable, mapper: BinMapper) -> Iterator[Input]:
-    """None for a feature that a plane could not send where its rule or its infinities must go."""
+    """None for a feature with infinite values, which no weighted sum can order."""
     ranks, values = table.ranks[mapper.index], table.distinct[mapper.index]
-    if mapper.rule.forced_upper is not None and not ranks.all():
-        return
     if mapper.feature.scale == "numeric":
         if len(values) > 1 and np.abs(values[[0, -1]].astype(float)).max() < 1e150:
             yield Input(mapper.index)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt.fit.finalize.constraints import leaf_minimums
-from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
-from duckopt.fit.finalize.pruning import TOLERANCE, first_best, objective
+from duckopt.fit.finalize.node_statistics import NodeStatistics, best_valid, finish
+from duckopt.fit.finalize.pruning import TOLERANCE, objective
 from duckopt.fit.finalize.refinement import refine
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
@@ -69,7 +69,7 @@ def fit_tree(
     values = [
         objective(t, settings.cp) + (previous.penalty(t) if previous else 0) for t in finished
     ]
-    best = finished[first_best(values)]
+    best = best_valid(node_statistics, finished, values, settings)
     value = objective(best, settings.cp)
     status = search_status(settings, job_runner)
     if status == "local_optimum" and not previous and _is_proved(encoding, settings, best, value):

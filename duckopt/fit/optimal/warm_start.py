@@ -7,16 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.finalize.constraints import forbidding_option, is_allowed_root, plane_penalty
 from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
 from duckopt.fit.finalize.pruning import objective, with_split
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner, JobSpec
 from duckopt.fit.optimal.multi_start import FULL
+from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
 from duckopt.model.model import Model
-from duckopt.model.schema import Level
-from duckopt.model.splits import Hyperplane, Split, Subset, Threshold
+from duckopt.model.schema import NUMBERS, Level
+from duckopt.model.splits import Hyperplane, Split, Subset, features_of, surrogates_of
 from duckopt.model.tree import Node, Tree
 from duckopt.predict import formulas
 
@@ -61,8 +63,7 @@ class PreviousTree:
             job = JobSpec(self._candidate(), FULL, self._settings.seed)
             for problems in ((sticky, warm), (problem, warm)):
                 trees += map(self._encoding.tree, job_runner.run(problems, [job]))
-        has_root = self._splits or self._settings.root_feature is None
-        return [*([self.tree] if has_root else []), *map(self._revert, trees)]
+        return [self.tree, *(self._revert(tree, job_runner.runner) for tree in trees)]
 
     def penalty(self, tree: Tree) -> float:
         """The penalty for the splits that a tree adds, drops or changes."""
@@ -70,14 +71,17 @@ class PreviousTree:
         places = splits.keys() | self._splits.keys()
         return self._start.penalty * sum(splits.get(at) != self._splits.get(at) for at in places)
 
-    def _revert(self, tree: Tree) -> Tree:
+    def _revert(self, tree: Tree, runner: Runner) -> Tree:
         """Undo each change, from the root down, that does not pay its penalty."""
+        if runner.is_out_of_time():
+            return tree
         value = self._value(tree)
         for path in sorted(_splits_by_path(tree), key=len):
             places = {_sides(steps): index for index, steps in enumerate(tree.paths())}
             old = self._splits.get(path)
-            is_forced = not path and old is None and self._settings.root_feature is not None
-            if is_forced or path not in places or tree.nodes[places[path]].split in (None, old):
+            if runner.is_out_of_time():
+                break
+            if path not in places or tree.nodes[places[path]].split in (None, old):
                 continue
             trial = with_split(tree, places[path], old)
             if (trial_value := self._value(trial)) <= value:
@@ -87,33 +91,48 @@ class PreviousTree:
     def _value(self, tree: Tree) -> float:
         """A tree's objective on the cells, with its penalty."""
         finished = finish(self._estimates, self._estimates.sum([tree])[0], self.settings)
+        if not is_allowed_root(finished.nodes[0].split, self._settings):
+            return np.inf
         return objective(finished, self._settings.cp or 0) + self.penalty(finished)
 
     def _translate(self, split: Split | None, depth: int) -> Split | None:
         if split is None or depth >= (self._settings.max_depth or 0):
             return None
-        old, features = self._start.model.features, self._encoding.features
+        places = [self._place_of(feature) for feature in features_of(split)]
+        new: Split | None = None
         if isinstance(split, Hyperplane):
-            is_same = [(f.name, f.type) for f in old] == [(f.name, f.type) for f in features]
-            return split if is_same else None
-        was = old[split.feature]
+            new = self._translate_plane(split, dict(zip(features_of(split), places, strict=True)))
+        elif places[0] is not None:
+            new = replace(split, feature=places[0])
+            if isinstance(new, Subset):
+                levels = _among(new.levels, self._encoding.features[new.feature].levels)
+                new = replace(new, levels=levels) if levels else None
+            new = replace(new, surrogates=()) if new and surrogates_of(new) else new
+        is_allowed = new is not None and not forbidding_option(new, self._settings)
+        return new if is_allowed and (depth or is_allowed_root(new, self._settings)) else None
+
+    def _translate_plane(self, plane: Hyperplane, places: dict[int, int | None]) -> Split | None:
+        usable = {term.feature for term in self._encoding.planes.inputs}
+        if not usable.issuperset(places.values()):
+            return None
+        inputs = tuple(replace(term, feature=places[term.feature]) for term in plane.inputs)
+        plane = replace(plane, inputs=inputs)
+        penalty = plane_penalty(plane, self._settings)
+        return None if penalty is None else replace(plane, penalty=penalty)
+
+    def _place_of(self, old: int) -> int | None:
+        """An earlier feature's place in this fit, if it can be split and still means the same."""
+        was = self._start.model.features[old]
         mapper = next((one for one in self._encoding.mappers if one.feature.name == was.name), None)
-        if mapper is None or (
-            not depth and self._settings.root_feature not in (None, mapper.index)
-        ):
+        if mapper is None:
             return None
-        feature, rule = features[mapper.index], mapper.rule
-        kinds = {(one.type.replace("integer", "float")[:5], one.scale) for one in (was, feature)}
-        if len(kinds) > 1 or rule.forced_upper not in (None, split.missing_upper):
-            return None
-        if feature.scale == "numeric" and feature.levels != was.levels:
-            return None
-        if isinstance(split, Subset):
-            split = replace(split, levels=_among(split.levels, feature.levels))
-            return replace(split, feature=mapper.index) if split.levels else None
-        if isinstance(split, Threshold) and split.value not in (rule.cut_points or [split.value]):
-            return None
-        return replace(split, feature=mapper.index)
+        feature = self._encoding.features[mapper.index]
+        kinds = {
+            ("float" if one.type in NUMBERS else one.type, one.scale) for one in (was, feature)
+        }
+        # Special codes, and the order of an ordinal feature's levels, shape every split on it.
+        is_same = len(kinds) == 1 and (feature.scale == "categoric" or feature.levels == was.levels)
+        return mapper.index if is_same else None
 
     def _candidate(self) -> CandidateTree:
         """The earlier tree for the kernels. A hyperplane ends its branch."""

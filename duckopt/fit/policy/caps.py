@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from duckopt.fit.finalize.constraints import leaf_minimums
-from duckopt.fit.finalize.node_statistics import NodeStatistics, SummedTree, sum_cells
-from duckopt.fit.finalize.pruning import first_best, objective
+from duckopt.fit.finalize.node_statistics import NodeStatistics, SummedTree, best_valid, sum_cells
+from duckopt.fit.finalize.pruning import objective
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
@@ -37,6 +37,7 @@ _CONVERGED = 1e-4
 _PILOT_DEPTH, _PILOT_CP = 3, 1e-3
 # A share that equals its cap may exceed it in the last digits.
 _SLACK = 1 + 1e-12
+_FREE = Settings(rules=())
 
 
 def with_pilot_multipliers(
@@ -107,34 +108,34 @@ def fit_capped(
         )
     trees = list(dict.fromkeys(map(encoding.tree, [ranking[0], *candidates[:3], unpruned[0]])))
     task, cells = cast(Policy, encoding.task), encoding.table
-    limits, keeps_root = leaf_minimums(task, settings), settings.root_feature is not None
+    limits = leaf_minimums(task, settings)
     shifter = ThresholdShifter(cells, task, settings.rules, limits)
     for tree in trees[:]:
         if not job_runner.runner.is_out_of_time():
             summed = sum_cells(cells, tree)
             trees += shifter.shift(tree, task.choose(summed.sums))
-            allowed, choices = _allocate(task, summed, settings.cp, keeps_root)
+            allowed, choices = _allocate(task, summed, settings)
             trees += shifter.shift(allowed.tree, choices)
     node_statistics = NodeStatistics(
         dataclasses.replace(training, features=encoding.features), task, cells
     )
     finished = [
-        assign(node_statistics, node_statistics.repair(summed, limits), settings.cp, keeps_root)
+        assign(node_statistics, node_statistics.repair(summed, limits), settings.cp, settings)
         for summed in node_statistics.sum(list(dict.fromkeys(trees)))
     ]
     values = [objective(tree, settings.cp) for tree in finished]
-    best = first_best(values)
+    best = best_valid(node_statistics, finished, values, settings, task.caps)
     return SearchResult(
-        finished[best], search_status(settings, job_runner), values[best], settings.cp, ()
+        best, search_status(settings, job_runner), objective(best, settings.cp), settings.cp, ()
     )
 
 
 def assign(
-    node_statistics: NodeStatistics, summed: SummedTree, cp: float | None, keeps_root: bool = False
+    node_statistics: NodeStatistics, summed: SummedTree, cp: float | None, limits: Settings = _FREE
 ) -> Tree:
     """The annotated tree with the best treatments that the caps allow, pruned if cp is given."""
     task = cast(Policy, node_statistics.task)
-    summed, choices = _allocate(task, summed, cp, keeps_root)
+    summed, choices = _allocate(task, summed, dataclasses.replace(limits, cp=cp))
     baseline = task.baseline(summed.sums[0])
     scale = 0.0 if is_negligible(baseline, summed.sums[0]) else 1 / baseline
     losses = np.maximum(task.regrets(summed.sums)[np.arange(len(choices)), choices] * scale, 0)
@@ -144,22 +145,20 @@ def assign(
     return Tree(tuple(replace(node, choices=(one,), loss=loss) for node, one, loss in nodes))
 
 
-def _allocate(
-    task: Policy, summed: SummedTree, cp: float | None, keeps_root: bool
-) -> tuple[SummedTree, Ints]:
+def _allocate(task: Policy, summed: SummedTree, settings: Settings) -> tuple[SummedTree, Ints]:
     """The best subtree and each node's treatment.
 
     A split gets its best treatment without a cap, so that pruning it later breaks none.
     """
-    tree, sums = summed
+    (tree, sums), cp = summed, settings.cp
     free = task.choose(sums, np.where(task.caps < 1, np.inf, 0))
     options = np.c_[free, np.tile(np.flatnonzero(task.caps < 1), (len(free), 1))]
     costs = np.take_along_axis(task.regrets(sums), options, axis=1)
     costs = costs / max(task.baseline(sums[0]), 1e-14 * sums[0, WEIGHT]) + (cp or 0)
     may_end = np.array([cp is not None or node.split is None for node in tree.nodes])
-    may_end[0] &= not keeps_root or len(may_end) == 1
+    may_end[0] &= settings.root_feature is None or len(may_end) == 1
     room = task.caps[task.caps < 1] * sums[0, WEIGHT] * _SLACK
-    picks = _solve(tree, costs, may_end, sums[:, WEIGHT], room)
+    picks = _solve(tree, costs, may_end, sums[:, WEIGHT], room, settings.max_leaves or np.inf)
     choices = np.where(picks >= 0, options[np.arange(len(free)), picks], -1)
     for index, _ in reversed(list(tree.splits())):
         lower, upper = choices[list(tree.children(index))]
@@ -170,13 +169,16 @@ def _allocate(
     return summed.edit(dict(ends)), kept.astype(np.int64)
 
 
-def _solve(tree: Tree, costs: Floats, may_end: Ints, weights: Floats, room: Floats) -> Ints:
+def _solve(
+    tree: Tree, costs: Floats, may_end: Ints, weights: Floats, room: Floats, max_leaves: float
+) -> Ints:
     """Per node, its column of `costs` if it is to be a leaf, else -1. Column 0 takes no room."""
     n_options, paths = costs.shape[1], tree.paths()
     covers = np.zeros((len(tree.leaves()), len(costs)))
     for row, leaf in enumerate(tree.leaves()):
         covers[row, [leaf, *(node for node, _ in paths[leaf])]] = 1
     one_per_path = LinearConstraint(np.repeat(covers, n_options, axis=1), 1, 1)
+    budget = LinearConstraint(np.ones(costs.size), ub=max(max_leaves, 2 - may_end[0]))
     uses, limits = np.kron(weights, np.eye(n_options)[1:]), room.copy()
     while True:
         result = milp(
@@ -184,7 +186,7 @@ def _solve(tree: Tree, costs: Floats, may_end: Ints, weights: Floats, room: Floa
             round_off(costs.ravel()) * 1e4,
             integrality=1,
             bounds=Bounds(0, np.repeat(may_end, n_options) * 1.0),
-            constraints=[one_per_path, LinearConstraint(uses, ub=limits)],
+            constraints=[one_per_path, budget, LinearConstraint(uses, ub=limits)],
             options={"mip_rel_gap": 1e-9},
         )
         chosen = np.round(result.x)
