@@ -21,9 +21,10 @@ from duckopt.predict.sql.cases import leaf_expression
 from duckopt.predict.sql.columns import StagedRows
 from duckopt.predict.sql.compiler import TableScorer
 from duckopt.pushdown.cells import CellTable
-from duckopt.pushdown.sums import floats, group, staged
+from duckopt.pushdown.sums import group, staged
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import integer, literal
+from duckopt.tasks.rows import floats
 from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Task, is_negligible
 from duckopt_udfs.common import losses
