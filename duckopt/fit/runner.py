@@ -58,9 +58,12 @@ class Runner:
         """Keep within the threads of the user's connection, and show the source's passes."""
         if self._takes_all_cores and source.threads:
             self.n_threads = min(self.n_threads, source.threads)
-        return source if self._bar is None else with_progress(source, self._note)
+        return source if self._bar is None else with_progress(source, self.note)
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """Show a few words beside the progress bar."""
+        if self._bar is None:
+            return
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(0)
 
