@@ -52,11 +52,14 @@ _FOREST_LEAVES = 4_000
 
 @learner
 class Comparison(Estimator):
-    """The options of `compare`. In Python, `sample_weight` may also be an array."""
+    """The options of `compare`. In Python, `sample_weight` and `groups` may be arrays."""
 
     task: str | None = parameter(None, one_of(*LEARNERS), "What to learn. None: by the target.")
     features: Any = parameter(None, COLUMNS, "The columns to use. None: all the others.")
     sample_weight: str | None = parameter(None, TEXT, "The column of each row's weight.")
+    groups: str | None = parameter(
+        None, TEXT, "The column whose rows stay together in the holdout."
+    )
     max_depth: int | None = parameter(
         None, whole(0, MAX_OPTIMAL_DEPTH), "The depth limit of the single trees. None: tuned."
     )
@@ -73,6 +76,7 @@ def compare(
     task: str | None = None,
     features: Sequence[str] | None = None,
     sample_weight: Any = None,
+    groups: Any = None,
     max_depth: int | None = None,
     holdout: float = HOLDOUT,
     time_limit: float | None = None,
@@ -86,7 +90,7 @@ def compare(
     """
     from duckopt.io.inputs import open_inputs
     from duckopt.pushdown.holdouts import divide
-    from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
+    from duckopt.pushdown.training_data import GROUP_ROLE, WEIGHT_ROLE, profile
 
     options = Comparison(
         task=task,
@@ -100,11 +104,13 @@ def compare(
     options.check_params()
     if target is None:
         check("The target", target, TEXT)
-    with open_inputs(data, {"y": target, WEIGHT_ROLE: sample_weight}) as inputs:
+    finds_groups = groups is None
+    given = None if groups is False or (isinstance(groups, str) and not groups) else groups
+    with open_inputs(data, {"y": target, WEIGHT_ROLE: sample_weight, GROUP_ROLE: given}) as inputs:
         [argument], source = inputs.roles["y"], inputs.source
         named = replace(source, table=source.table.select(**{argument.name: argument.column}))
         task = task or infer_task(named, argument.name)
-        training = profile(inputs, None if features is None else as_names(features))
+        training = profile(inputs, None if features is None else as_names(features), finds_groups)
         by_class = task == "classification"
         [(fitting, held)] = divide(training, None, float(holdout), by_class, int(random_state))
         return _table(_fit_all(fitting, task, options), held)

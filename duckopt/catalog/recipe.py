@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from duckopt.catalog.storage import learner_classes
-from duckopt.errors import DuckoptError, unknown
+from duckopt.catalog.suggestions import unknown_argument
+from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.learner import Learner
 from duckopt.learners.grid import GridSearch
@@ -62,6 +63,9 @@ class Setup:
     )
     features: Any = parameter(None, COLUMNS, "The columns to use. None: all the others.")
     sample_weight: Any = parameter(None, WEIGHTS, "How much each row counts.")
+    groups: str | None = parameter(
+        None, TEXT, "The column whose rows stay together in every fold. '': there are none."
+    )
     times: str | None = parameter(
         None, TEXT, "For survival: the column of times. The target says who died."
     )
@@ -130,6 +134,7 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
         targets = dict.fromkeys(targets, names[0] if len(names) == 1 else names)
     features = None if setup.features is None else as_names(setup.features)
     keywords |= {"sample_weight": setup.sample_weight, "features": features}
+    keywords["groups"] = False if setup.groups == "" else setup.groups
     chosen = cls(**parameters)
     chosen.check_params()
     return Recipe(chosen, targets, keywords, setup.grid or {}, _tuning(setup, parameters))
@@ -156,7 +161,9 @@ def _split_options(options: Mapping[str, Any]) -> tuple[Setup, dict[str, Any]]:
     """The checked setup, and the options left for the learner."""
     known = all_parameters()
     if stray := next((name for name in options if name not in known), None):
-        raise unknown("argument", stray, known)
+        raise unknown_argument(
+            "argument", stray, known, options.get("learner"), options.get("task")
+        )
     parameters, setup = dict(options), {}
     for one in declared(Setup):
         if (value := parameters.pop(one.name, None)) is not None:

@@ -23,6 +23,9 @@ def assemble_model(
         n_rows_without_target=rows.n_rows_without_target,
         identifiers=training.identifiers,
         named_features=training.has_names,
+        weight_column=training.weight_column,
+        group_column=training.group_column,
+        input_columns=training.input_columns if len(training.input_columns) > len(features) else (),
         **facts,
     )
     return Model(FORMAT_VERSION, "", {}, summary, tuple(features), **parts)

@@ -1,13 +1,13 @@
 """The last steps of an optimal tree's fit or refit, which the leaves' sums alone do not give."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from duckopt.fit.finalize.monotonic import enforce_monotonicity
+from duckopt.fit.finalize.constraints import conform
 from duckopt.fit.finalize.node_statistics import NodeStatistics
 from duckopt.fit.finalize.pruning import objective
+from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
@@ -17,11 +17,13 @@ from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.task import Task
 
 
-def complete_model(model: Model, training: TrainingData, task: Task, settings: Settings) -> Model:
+def complete_model(
+    model: Model, training: TrainingData, task: Task, settings: Settings, runner: Runner
+) -> Model:
     """The model with its exact leaves, their formulas, and the task's own estimates."""
     model = replace(model, inputs=task.linear.inputs if task.linear else ())
     if exact := task.exact_leaves(model.trees[0], training.rows, training.columns):
-        model = with_tree(model, exact, settings.directions)
+        model = with_tree(model, exact, settings, training.rows.weight_unit)
     if task.is_capped:
         from duckopt.fit.policy.caps import assign
 
@@ -30,19 +32,21 @@ def complete_model(model: Model, training: TrainingData, task: Task, settings: S
         summary = replace(model.summary, objective=objective(tree, model.summary.cp))
         model = replace(model, trees=(tree,), summary=summary)
     if settings.refitter is not None:
-        model = _with_refitted_formulas(model, training, task, settings)
+        model = _with_refitted_formulas(model, training, task, settings, runner)
     return task.add_estimates(model, training.rows, training.columns)
 
 
-def with_tree(model: Model, tree: Tree, directions: Mapping[int, int]) -> Model:
-    """The model with a changed tree, which keeps its monotonic constraints but no proof."""
-    tree = enforce_monotonicity(tree, model.features, directions, model.heads[0].monotonic_score)
+def with_tree(model: Model, tree: Tree, settings: Settings, weight_unit: float = 1.0) -> Model:
+    """The model with a changed tree, which keeps the constraints but no proof."""
+    tree = conform(
+        tree, model.features, settings, model.heads[0].monotonic_score, None, weight_unit
+    )
     summary = model.summary.of_other_tree(objective(tree, model.summary.cp))
     return replace(model, trees=(tree,), summary=summary, alternatives=())
 
 
 def _with_refitted_formulas(
-    model: Model, training: TrainingData, task: Task, settings: Settings
+    model: Model, training: TrainingData, task: Task, settings: Settings, runner: Runner
 ) -> Model:
     from duckopt.fit.finalize.refit_learner import refit
 
@@ -51,5 +55,9 @@ def _with_refitted_formulas(
     if linear is None:
         return model
     cells, inputs = aggregate(training, task, settings.max_cells), linear.inputs
-    tree, heads, _ = refit(training, task, cells, model.trees[0], inputs, settings.refitter)
-    return with_tree(replace(model, heads=heads, inputs=inputs), tree, {})
+    tree, heads, _ = refit(training, task, cells, model.trees[0], inputs, settings.refitter, runner)
+    if runner.was_cut_short:
+        model = replace(model, summary=replace(model.summary, status="time_limit"))
+    return with_tree(
+        replace(model, heads=heads, inputs=inputs), tree, settings, training.rows.weight_unit
+    )

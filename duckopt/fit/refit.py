@@ -8,8 +8,11 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from duckopt.fit.completion import complete_model, with_tree
+from duckopt.fit.finalize.class_threshold import with_thresholds_of
+from duckopt.fit.finalize.monotonic import enforce_monotonicity
 from duckopt.fit.finalize.node_statistics import NodeStatistics
-from duckopt.fit.finalize.pruning import collapse, prune, pruning_path
+from duckopt.fit.finalize.pruning import collapse, objective, prune, pruning_path
+from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
 from duckopt.model.model import Model
 from duckopt.pushdown.training_data import TrainingData
@@ -32,16 +35,23 @@ def with_model_features(training: TrainingData, model: Model) -> TrainingData:
     return dataclasses.replace(training, features=model.features, rows=rows)
 
 
-def refit_leaves(model: Model, training: TrainingData, task: Task, settings: Settings) -> Model:
+def refit_leaves(
+    model: Model, training: TrainingData, task: Task, settings: Settings, runner: Runner
+) -> Model:
     """The model with the same splits, and leaves that are fitted to new rows."""
     statistics, rows = NodeStatistics(training, task), training.rows
     [summed] = statistics.sum(model.trees)
     summary = replace(
-        model.summary, n_rows=rows.n_rows, n_rows_without_target=rows.n_rows_without_target
+        model.summary,
+        n_rows=rows.n_rows,
+        n_rows_without_target=rows.n_rows_without_target,
+        weight_column=training.weight_column,
     )
-    model = replace(model, heads=task.heads, summary=summary)
-    model = with_tree(model, statistics.annotate(summed), settings.directions)
-    return complete_model(model, training, task, settings)
+    # The splits stay, and a leaf may get few of the new rows.
+    settings = dataclasses.replace(settings, minbucket=1, min_weight=0.0, root_feature=None)
+    refitted = replace(model, heads=task.heads, summary=summary)
+    refitted = with_tree(refitted, statistics.annotate(summed), settings)
+    return with_thresholds_of(model, complete_model(refitted, training, task, settings, runner))
 
 
 def prune_model(
@@ -59,7 +69,10 @@ def prune_model(
     if cp is not None:
         tree = prune(tree, cp, keeps_root=keeps_root)
         summary = replace(summary, cp=float(cp))
-    return with_tree(replace(model, summary=summary), tree, directions)
+        model = replace(model, parameters=model.parameters | {"cp": float(cp)})
+    tree = enforce_monotonicity(tree, model.features, directions, model.heads[0].monotonic_score)
+    summary = summary.of_other_tree(objective(tree, summary.cp))
+    return replace(model, trees=(tree,), summary=summary, alternatives=())
 
 
 def prune_by_score(

@@ -67,6 +67,10 @@ class Runner:
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(0)
 
+    def seconds_left(self) -> float:
+        """The time until the deadline, which is infinite without a time limit."""
+        return self._deadline - time.monotonic()
+
     def is_out_of_time(self) -> bool:
         """Whether optional work should stop. Asking when it should marks the fit as cut short."""
         if time.monotonic() >= self._deadline:

@@ -82,6 +82,8 @@ class Settings:
     restarts: int = 100
     categoric_restarts: int = 10
     localsearch: bool = True
+    # Whether branch and bound goes on from the local search's tree.
+    prove: bool = False
     scan_reversed: bool = False
     warm_criterion: str | None = None
     root_feature: int | None = None

@@ -73,7 +73,7 @@ class ForestLearner(CartLearner):
     def oob_importances_(self) -> Any:
         """Per feature, the mean rise in a tree's error rate, or its squared error, when that
         feature is shuffled among the rows that the tree left out. Needs `oob_importance`."""
-        return self._curve("oob_importance", "oob_importance=True")
+        return self._by_input_column(self._curve("oob_importance", "oob_importance=True"))
 
 
 @learner

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from duckopt.errors import DuckoptError
 from duckopt.files import has_table_ending
 from duckopt.learners.base.docstrings import document_methods
+from duckopt.learners.base.estimator import accepting_x
 from duckopt.learners.base.learner import Learner
 from duckopt.learners.base.optimal import OptimalTreeLearner
 from duckopt.learners.base.predictor import pick_score
@@ -30,6 +31,18 @@ if TYPE_CHECKING:
 _MAX_POINTS = 10_000
 # Under these, regression losses differ in kind, so only the squared error can compare them.
 _LOSS_PARAMETERS = {"criterion", "tweedie_variance_power", "hinge_epsilon"}
+# With these in the grid, each point is fitted as a whole: they act outside the shared search.
+_RUNNER_PARAMETERS = {"n_jobs", "time_limit", "show_progress"}
+_WHOLE_FIT_PARAMETERS = _RUNNER_PARAMETERS | {
+    "checkpoint_dir",
+    "checkpoint_interval",
+    "estimation_share",
+    "ls_ignore_errors",
+    "refit_learner",
+    "reward_method",
+    "warm_start",
+    "warm_start_penalty",
+}
 
 
 class GridSearch:
@@ -94,7 +107,10 @@ class GridSearch:
         """An unfitted learner per point of the grid."""
         if not isinstance(self.learner, Learner):
             raise DuckoptError(f"GridSearch takes one of duckopt's learners, not {self.learner!r}.")
-        axes = [list(values) if is_list(values) else [values] for values in self.grid.values()]
+        axes = [
+            list(itertools.islice(values, _MAX_POINTS + 1)) if is_list(values) else [values]
+            for values in self.grid.values()
+        ]
         points = list(itertools.islice(itertools.product(*axes), _MAX_POINTS + 1))
         if not 0 < len(points) <= _MAX_POINTS:
             raise DuckoptError(f"A grid must have 1 to {_MAX_POINTS:,} points.")
@@ -161,19 +177,23 @@ class GridSearch:
             training, runner = stack.enter_context(
                 learner._training(data, targets, weight, features, column)
             )
-            if isinstance(learner, OptimalTreeLearner):
+            is_optimal = isinstance(learner, OptimalTreeLearner)
+            if is_optimal and not self._fits_each_point:
                 stored = {name: value for name, value in options.items() if name != "validation"}
                 stored |= {"validation": plan.holdout} if plan.holdout else {}
                 best, points = self._search_on_cells(candidates, training, runner, plan, stored)
-                tuned = {"max_depth": best.max_depth_, "cp": best.cp_}
             else:
-                (best, points), tuned = (
-                    self._search_by_refitting(candidates, training, runner, plan),
-                    {},
-                )
+                best, points = self._search_by_refitting(candidates, training, runner, plan)
+        tuned = {"max_depth": best.max_depth_, "cp": best.cp_} if is_optimal else {}
         self.best_estimator_, self.results_ = best, results_table(points)
         self.best_params_ = {name: getattr(best, name) for name in self.grid} | tuned
         return self
+
+    @property
+    def _fits_each_point(self) -> bool:
+        # A policy's seed also decides its estimated rewards, and the rows that it holds out.
+        seeds_rewards = "random_state" in self.grid and "rewards" in self.learner.roles
+        return seeds_rewards or not _WHOLE_FIT_PARAMETERS.isdisjoint(self.grid)
 
     def _search_on_cells(
         self,
@@ -213,11 +233,24 @@ class GridSearch:
         runner: "Runner",
         plan: "Validation",
     ) -> tuple[Learner, list["Point"]]:
+        from duckopt.fit.runner import Runner
         from duckopt.fit.tuning.grid import cross_validate
 
+        def fit(learner: Learner, rows: "TrainingData") -> Learner:
+            if _RUNNER_PARAMETERS.isdisjoint(self.grid):
+                return learner._fit_to(rows, runner)
+            with Runner(learner.n_jobs, learner.time_limit, learner.show_progress) as own:
+                return learner._fit_to(rows, own)
+
         def score(index: int, fitting: "TrainingData", held: "TrainingData") -> float:
-            with learners[index].with_params()._fit_to(fitting, runner)._metrics(held) as metrics:
-                return pick_score(metrics, plan.criterion)
+            """All points are measured by one learner, so that their rewards compare."""
+            unsaved = {"checkpoint_dir": None} if hasattr(self.learner, "checkpoint_dir") else {}
+            model = fit(learners[index].with_params(**unsaved), fitting).model_
+            with self.learner.with_params()._adopt(model)._metrics(held) as metrics:
+                own = getattr(self.learner, "criterion", None) if unsaved else None
+                return pick_score(
+                    metrics, plan.criterion or (own if own in metrics.scores() else None)
+                )
 
         by_class, points = (
             self.learner.estimator_type == "classifier",
@@ -225,13 +258,14 @@ class GridSearch:
         )
         results = cross_validate(training, runner, plan, by_class, points, score)
         best = min(range(len(results)), key=lambda index: results[index].loss)
-        return learners[best]._fit_to(training, runner), results
+        return fit(learners[best], training), results
 
     def _point(self, learner: Learner) -> dict[str, Any]:
         return {name: json_form(getattr(learner, name)) for name in self.grid}
 
 
 document_methods(GridSearch)
+accepting_x(GridSearch)
 
 
 def _plan(grid: GridSearch, options: Mapping[str, Any]) -> "Validation":
@@ -251,7 +285,7 @@ def _plan(grid: GridSearch, options: Mapping[str, Any]) -> "Validation":
             )
         if learner.estimator_type == "regressor" and _LOSS_PARAMETERS & grid.grid.keys():
             criterion = criterion or "mse"
-    return Validation(options.get("n_folds"), holdout, criterion, seed=learner.random_state)
+    return Validation(options.get("n_folds"), holdout, criterion, seed=learner._seed)
 
 
 def _stack(
@@ -259,15 +293,20 @@ def _stack(
 ) -> tuple[Any, dict[str, Any], Any]:
     """The training and validation tables as one, with the targets and weight as its columns."""
     from duckopt.pushdown.holdouts import stacked
-    from duckopt.pushdown.training_data import WEIGHT_ROLE
+    from duckopt.pushdown.training_data import GROUP_ROLE, WEIGHT_ROLE
 
     second, *own = held if isinstance(held, tuple) else (held,)
     by_label = is_by_label(weight)
     given = [(targets, weight), learner._bind(own, {})[:2] if own else (targets, weight)]
     roles = [
-        learner._arguments(named) | {WEIGHT_ROLE: None if by_label else weights}
+        learner._arguments(named)
+        | {WEIGHT_ROLE: None if by_label else weights}
+        | {GROUP_ROLE: None if named.get(GROUP_ROLE) is False else named.get(GROUP_ROLE)}
         for named, weights in given
     ]
     source, names = stack.enter_context(stacked([data, second], roles))
-    named = {role: names[role] if learner.roles.get(role) else names[role][0] for role in targets}
-    return source, named, names[WEIGHT_ROLE][0] if WEIGHT_ROLE in names else weight
+    named = {
+        role: names[role] if learner.roles.get(role) else names[role][0]
+        for role in targets.keys() & names
+    }
+    return source, targets | named, names[WEIGHT_ROLE][0] if WEIGHT_ROLE in names else weight

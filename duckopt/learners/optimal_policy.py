@@ -75,10 +75,11 @@ class PolicyLearner(TreatmentLearner):
         *,
         treatments: Any = None,
         features: Sequence[str] | None = None,
+        groups: Any = None,
     ) -> Self:
         """Fit to a reward per treatment, or to the `treatments` given and their outcome."""
         targets = {"rewards": rewards, "treatments": treatments}
-        return self._fit(data, targets, sample_weight, features)
+        return self._fit(data, targets | {"groups": groups}, sample_weight, features)
 
     def score(
         self,
@@ -89,7 +90,7 @@ class PolicyLearner(TreatmentLearner):
         treatments: Any = None,
         criterion: str | None = None,
     ) -> float:
-        """The mean reward of the prescribed treatments, which a minimizer wants low."""
+        """The mean reward of the prescribed treatments, negated for a minimizer."""
         targets = {"rewards": rewards, "treatments": treatments}
         return self._score(data, targets, sample_weight, criterion)
 
@@ -128,10 +129,10 @@ class PolicyLearner(TreatmentLearner):
     def _head(self) -> TreatmentHead:
         return cast(TreatmentHead, self.model_.heads[0])
 
-    def _estimate(self, observed: "Observed") -> "Array":
+    def _estimate(self, observed: "Observed", runner: "Runner") -> "Array":
         return RewardEstimator(
-            method=self.reward_method, random_state=self.random_state, n_jobs=self.n_jobs
-        )._estimate(observed)
+            method=self.reward_method, random_state=self._seed, n_jobs=self.n_jobs
+        )._estimate(observed, runner)
 
     def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
         rewards, treatments = targets.get("rewards"), targets.get("treatments")
@@ -169,7 +170,7 @@ class PolicyLearner(TreatmentLearner):
         from duckopt.fit.policy.rows import with_rewards
 
         share, maximize = self.estimation_share, bool(self.maximizes)
-        return with_rewards(training, runner, maximize, self._estimate, share, self.random_state)
+        return with_rewards(training, runner, maximize, self._estimate, share, self._seed)
 
     def _task(self, rows: "Rows") -> "Task":
         import numpy as np
@@ -198,14 +199,16 @@ class PolicyLearner(TreatmentLearner):
     def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:
         """Rewards that have to be estimated come from the measured rows alone."""
         from duckopt.fit.policy.rows import with_estimated_rewards
+        from duckopt.fit.runner import Runner
         from duckopt.metrics.treatment import refuse_unseen
 
         with ExitStack() as stack:
             if given := labelled.rows.targets.get("treatments"):
                 refuse_unseen(self._head, labelled.rows)
                 head = replace(self._head, observed_in=given[0].name)
+                runner = stack.enter_context(Runner(self.n_jobs, show_progress=False))
                 labelled = stack.enter_context(
-                    with_estimated_rewards(labelled, head, self._estimate)
+                    with_estimated_rewards(labelled, head, self._estimate, runner)
                 )
             yield stack.enter_context(super()._metrics(labelled))
 

@@ -54,10 +54,11 @@ class PrescriptionLearner(TreatmentLearner, LassoLearner):
         sample_weight: Any = None,
         *,
         features: Sequence[str] | None = None,
+        groups: Any = None,
     ) -> Self:
         """Fit to the treatment that each row was given, and the outcome that followed."""
         targets = {"treatments": treatments, "outcomes": outcomes}
-        return self._fit(data, targets, sample_weight, features)
+        return self._fit(data, targets | {"groups": groups}, sample_weight, features)
 
     def score(  # type: ignore[override]
         self,
@@ -68,7 +69,7 @@ class PrescriptionLearner(TreatmentLearner, LassoLearner):
         *,
         criterion: str | None = None,
     ) -> float:
-        """The mean outcome under the prescriptions, which a minimizer wants low. Or `r2`."""
+        """The mean outcome under the prescriptions, negated for a minimizer. Or `r2`."""
         targets = {"treatments": treatments, "outcomes": outcomes}
         return self._score(data, targets, sample_weight, criterion)
 

@@ -105,9 +105,12 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         sample_weight: Any = None,
         *,
         features: Sequence[str] | None = None,
+        groups: Any = None,
     ) -> Self:
         """Fit the tree to censored times."""
-        return self._fit(data, {"deaths": deaths, "times": times}, sample_weight, features)
+        return self._fit(
+            data, {"deaths": deaths, "times": times, "groups": groups}, sample_weight, features
+        )
 
     def predict(self, data: Any, t: Any = None) -> "Array | ibis.Column":
         """Each row's `SurvivalCurve`, or its probability of surviving beyond a time or several.

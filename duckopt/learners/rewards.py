@@ -8,6 +8,7 @@ from duckopt.learners.base.estimator import Estimator, learner
 from duckopt.learners.parameters.declaration import (
     FLAG,
     JOBS,
+    SEED,
     SHARE,
     Kind,
     one_of,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from duckopt.fit.policy.crossfit import Observed
+    from duckopt.fit.runner import Runner
     from duckopt.predict.arrays.rows import Array
 
 METHODS = one_of("doubly_robust", "direct_method", "inverse_propensity_weighting")
@@ -66,7 +68,7 @@ class RewardEstimator(Estimator):
         FLAG,
         "Give scikit-learn's estimators scaled numbers with no gaps. If false, a pandas frame.",
     )
-    random_state: int = parameter(0, whole(0), "The seed of the folds and the default models.")
+    random_state: Any = parameter(0, SEED, "The seed of the folds and the default models.")
     n_jobs: int | None = parameter(None, JOBS, "Threads for the default models. None: all cores.")
 
     def fit_predict(
@@ -77,20 +79,25 @@ class RewardEstimator(Estimator):
         sample_weight: Any = None,
         *,
         features: Sequence[str] | None = None,
+        groups: Any = None,
     ) -> "pd.DataFrame":
         """A pandas frame with a row per row of the data, and a column per treatment."""
         import pandas as pd
 
         from duckopt.fit.policy.crossfit import observe
+        from duckopt.fit.runner import Runner
         from duckopt.io.inputs import open_inputs
-        from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
+        from duckopt.pushdown.training_data import GROUP_ROLE, WEIGHT_ROLE, profile
 
         self.check_params()
         if treatments is None or outcomes is None:
             raise DuckoptError("RewardEstimator needs both the treatments and the outcomes.")
         roles = {"treatments": treatments, "outcomes": outcomes, WEIGHT_ROLE: sample_weight}
+        roles[GROUP_ROLE] = None if groups is False else groups
         with open_inputs(data, roles) as inputs:
-            training = profile(inputs, [features] if isinstance(features, str) else features)
+            training = profile(
+                inputs, [features] if isinstance(features, str) else features, groups is None
+            )
             rows = training.rows
             if rows.table is not inputs.source.table:
                 raise DuckoptError(
@@ -100,7 +107,8 @@ class RewardEstimator(Estimator):
             labels = rows.treatments()
             head = TreatmentHead(labels.type, labels.values, maximize=True)
             observed, _ = observe(rows, rows.targets["outcomes"][0], training.columns, head)
-        rewards = self._estimate(observed)
+        with Runner(self.n_jobs, show_progress=False) as runner:
+            rewards = self._estimate(observed, runner)
         index = data.index if isinstance(data, pd.DataFrame) else None
         frame = pd.DataFrame(rewards, index, [label_text(label) for label in head.labels])
         frame.attrs[SOURCES] = [
@@ -108,14 +116,14 @@ class RewardEstimator(Estimator):
         ]
         return frame
 
-    def _estimate(self, observed: "Observed") -> "Array":
+    def _estimate(self, observed: "Observed", runner: "Runner") -> "Array":
         """(row, treatment): the rewards of rows that are in memory already."""
         import numpy as np
 
         from duckopt.fit.policy.crossfit import CrossFit
         from duckopt.predict.arrays.rows import label_array
 
-        crossfit = CrossFit(observed, self.n_folds, self.random_state, self.encode_features)
+        crossfit = CrossFit(observed, self.n_folds, self._seed, self.encode_features, runner)
         was_given = np.eye(len(observed.head.labels), dtype=bool)[observed.treatments]
         self.treatments_ = label_array(observed.head)
         self.propensities_ = self.predicted_outcomes_ = None
@@ -140,7 +148,7 @@ class RewardEstimator(Estimator):
             n_estimators=min(max(round(1.5 * n_rows**0.5), 10), 150),
             max_depth=3 if n_rows < 2_000 else 4,
             min_samples_leaf=min(20, max(n_rows // 10, 1)),
-            random_state=self.random_state,
+            random_state=self._seed,
             n_jobs=self.n_jobs,
             show_progress=False,
         )
@@ -156,7 +164,7 @@ class RewardEstimator(Estimator):
             n_estimators=30,
             min_samples_leaf=max(round(n_rows**0.5), 10),
             max_features=0.5,
-            random_state=self.random_state,
+            random_state=self._seed,
             n_jobs=self.n_jobs,
             show_progress=False,
         )

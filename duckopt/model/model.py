@@ -32,11 +32,18 @@ class Summary(Record, frozen=True):
     notes: tuple[str, ...] = ()
     # Series that a learner keeps for people to read, such as a tuning or learning curve.
     curves: dict[str, tuple[float, ...]] | None = None
+    # The columns that were given as `sample_weight` and `groups`, or taken for the groups.
+    weight_column: str | None = None
+    group_column: str | None = None
+    # All the columns that were offered as features, if some of them were left out.
+    input_columns: tuple[str, ...] = ()
+    # No tree under the same limits has a lower objective than this.
+    lower_bound: float | None = None
 
     def of_other_tree(self, objective: float) -> "Summary":
         """The summary for another tree than the search returned, which keeps no proof."""
         status = "local_optimum" if self.status == "optimal" else self.status
-        return replace(self, status=status, objective=objective)
+        return replace(self, status=status, objective=objective, lower_bound=None)
 
 
 class Column(NamedTuple):

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from duckopt.model.limits import MAX_LEVELS
 from duckopt.model.schema import Feature
 from duckopt.predict.arrays.rows import Array, ArrayRows, to_array
+from duckopt.pushdown.identifiers import too_many_levels
 from duckopt.pushdown.sums import scatter
-from duckopt.pushdown.training_data import too_many_levels
 from duckopt.tasks.task import COUNT, WEIGHT, Task
 from duckopt_udfs.common.layout import Floats, Indices, Ints
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import ibis
+import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
@@ -25,16 +27,15 @@ MAX_FOLDS = 100
 HOLDOUT = 0.3
 # From this many rows on, a plain draw gives every class close to its share, and needs no sort.
 _LARGE, _NEARLY_ALL = 100_000, 0.99
+_GROUP_BUCKETS = 2**16
 
 
 def divide(
     training: TrainingData, n_folds: int | None, holdout: float | None, by_class: bool, seed: int
 ) -> list[tuple[TrainingData, TrainingData]]:
     """Per fold, the rows to fit on and to score on: by the validation column, or at random."""
-    if training.fold is not None:
-        tests = column_tests(training)
-    else:
-        tests = _random_tests(training, n_folds, holdout or HOLDOUT, by_class, seed)
+    tests = _given_tests(training, n_folds, holdout, seed)
+    tests = tests or _random_tests(training, n_folds, holdout or HOLDOUT, by_class, seed)
     return [(_narrow(training, ~test), _narrow(training, test)) for test in tests]
 
 
@@ -42,8 +43,9 @@ def _random_tests(
     training: TrainingData, n_folds: int | None, share: float, by_class: bool, seed: int
 ) -> list[Expression]:
     """Per fold, whether a row is held out. Each takes its share of every class and repeated row."""
-    rows, [target] = training.rows, training.rows.targets["y"]
-    values = [*map(training.columns.column, range(len(training.features))), target.column]
+    rows = training.rows
+    targets = [one.column for columns in rows.targets.values() for one in columns]
+    values = [*map(training.columns.column, range(len(training.features))), *targets]
     values += [] if rows.weight is None else [rows.weight]
     key = digest(values, training.source.dialect, seed % 2**31)
     if rows.n_rows >= _LARGE and rows.aggregate(n=key.nunique())["n"] >= _NEARLY_ALL * rows.n_rows:
@@ -51,11 +53,35 @@ def _random_tests(
             return [fraction(key) < double(share)]
         return [(fraction(key) * n_folds).floor() == fold for fold in range(n_folds)]
     # Rows are lined up by class and hash, and evenly spaced ones are held out.
-    window = ibis.window(group_by=target.column if by_class else None, order_by=key)
+    window = ibis.window(group_by=targets[0] if by_class else None, order_by=key)
     place = ibis.row_number().over(window)
     if n_folds is None:
         return [((place + 1) * double(share)).floor() > (place * double(share)).floor()]
     return [place % n_folds == fold for fold in range(n_folds)]
+
+
+def group_tests(
+    training: TrainingData, n_folds: int | None, share: float, seed: int
+) -> list[Expression]:
+    """Per fold, whether a row's group is held out. Without `n_folds`, a share of the rows is.
+
+    Groups are lined up by a hash and cut into runs of about equally many rows, so that no fold
+    is empty however few the groups are.
+    """
+    rows = training.rows
+    bucket = digest([rows.group], training.source.dialect, seed % 2**31) % _GROUP_BUCKETS
+    counts = rows.fetch(rows.table.aggregate(by=[bucket.name("bucket")], n=rows.table.count()))
+    buckets, sizes = (one.to_numpy() for one in counts.sort_by("bucket").columns)
+    if len(buckets) < 2:
+        raise DuckoptError("Holding rows out needs two or more groups, but all rows are in one.")
+    n_parts = min(n_folds or 2, len(buckets))
+    ends, starts = np.cumsum(sizes) / sizes.sum(), [0]
+    for part in range(1, n_parts):
+        nearest = 1 + int(np.abs(ends - (part / n_parts if n_folds else share)).argmin())
+        starts.append(min(max(nearest, starts[-1] + 1), len(buckets) - n_parts + part))
+    edges = [*buckets[starts].tolist(), _GROUP_BUCKETS]
+    tests = [(bucket >= low) & (bucket < high) for low, high in pairwise(edges)]
+    return tests if n_folds else tests[:1]
 
 
 def column_tests(training: TrainingData) -> list[Expression]:
@@ -85,12 +111,24 @@ def column_tests(training: TrainingData) -> list[Expression]:
     return [column == literal(value) for value in (values[1:] if values == [0, 1] else values)]
 
 
-def with_numbered_folds(training: TrainingData) -> TrainingData:
-    """The profile with its validation column, if any, as each row's fold, or -1 for none."""
-    if training.fold is None:
-        return training
-    folds = [(test, fold) for fold, test in enumerate(column_tests(training))]
-    return replace(training, fold=ibis.cases(*folds, else_=-1))
+def with_numbered_folds(
+    training: TrainingData, n_folds: int | None, holdout: float | None, seed: int
+) -> TrainingData:
+    """The data with each row's fold, or -1 for none, if a validation column or groups decide it."""
+    folds = [
+        (test, fold) for fold, test in enumerate(_given_tests(training, n_folds, holdout, seed))
+    ]
+    return replace(training, fold=ibis.cases(*folds, else_=-1)) if folds else training
+
+
+def _given_tests(
+    training: TrainingData, n_folds: int | None, holdout: float | None, seed: int
+) -> list[Expression]:
+    """The folds that a validation column or the groups call for, if there is either."""
+    if training.fold is not None:
+        return column_tests(training)
+    has_groups = training.rows.group is not None
+    return group_tests(training, n_folds, holdout or HOLDOUT, seed) if has_groups else []
 
 
 def _narrow(training: TrainingData, condition: Expression) -> TrainingData:

@@ -20,8 +20,9 @@ from duckopt.model.limits import MAX_LEVELS
 from duckopt.predict.formulas import Vector
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import digest
+from duckopt.pushdown.identifiers import too_many_levels
 from duckopt.pushdown.sums import level_keys
-from duckopt.pushdown.training_data import TrainingData, too_many_levels
+from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.compiler import group_by_each
 from duckopt.sqlgen.expressions import expression_key, project
 from duckopt.sqlgen.literals import double, is_among

@@ -1,36 +1,26 @@
 """The first pass: which rows count, and which columns are features."""
 
 import math
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import and_
-
-import ibis
+from functools import cached_property
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.io.inputs import Argument, Inputs, column_named
 from duckopt.io.sources import Source
-from duckopt.model.limits import MAX_FEATURES, MAX_LEVELS
-from duckopt.model.schema import NUMBERS, Feature
+from duckopt.model.limits import MAX_CLASSES, MAX_FEATURES, MAX_LEVELS
+from duckopt.model.schema import Feature, find_column
 from duckopt.predict.sql.columns import TableRows
 from duckopt.pushdown.consistency import aggregate_twice
-from duckopt.pushdown.hashing import chance
-from duckopt.sqlgen.dialects import builtin, exact_text
+from duckopt.pushdown.identifiers import cardinalities, has_identifier_name, too_many_levels
+from duckopt.sqlgen.dialects import exact_text
 from duckopt.sqlgen.literals import double
 from duckopt.sqlgen.types import Table, feature_type, is_missing
 from duckopt.tasks.rows import Expression, Rows, Target, number, power_of_two
 
-# Roles that are no targets: the weight, and the column that assigns rows to validation.
-WEIGHT_ROLE, FOLD_ROLE = "sample_weight", "validation"
-
-_IDENTIFIER_ROWS = 100
-_NEARLY_ALL = 0.9
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z]I[dD]", re.DOTALL)
-# Distinct values are counted among about this many rows, so that memory stays bounded.
-_COUNTED_ROWS = 500_000
+# Roles that are no targets: the weight, the column that assigns rows to validation, and the group.
+WEIGHT_ROLE, FOLD_ROLE, GROUP_ROLE = "sample_weight", "validation", "groups"
 
 
 @dataclass(frozen=True)
@@ -43,6 +33,10 @@ class TrainingData:
     identifiers: tuple[str, ...] = ()
     has_names: bool = True
     fold: Expression | None = None
+    # As in a model's `Summary`.
+    weight_column: str | None = None
+    group_column: str | None = None
+    input_columns: tuple[str, ...] = ()
 
     @cached_property
     def columns(self) -> TableRows:
@@ -56,20 +50,25 @@ class TrainingData:
         return replace(self, rows=replace(self.rows, weight=weight))
 
 
-def profile(inputs: Inputs, features: Sequence[str] | None) -> TrainingData:
-    """Check the rows and choose the features: those named, or else all but the identifiers."""
+def profile(
+    inputs: Inputs, features: Sequence[str] | None, finds_groups: bool = True
+) -> TrainingData:
+    """Check the rows and choose the features: those named, or else all but the identifiers.
+
+    If no groups are given, an identifier that repeats and is not named as a feature gives them.
+    """
     source, names = inputs.source, inputs.other_columns()
-    namesakes = inputs.same_named_columns()
-    if features is None and namesakes:
+    same_named = inputs.same_named_columns()
+    if features is None and same_named:
         # It may be what the series was computed from, and so give the answer away.
         warnings.warn(
-            f"Column {namesakes[0]!r} is left out, since a target or weight has its name. "
+            f"Column {same_named[0]!r} is left out, since a target or weight has its name. "
             "To use it, name it in features.",
             stacklevel=2,
         )
     if features is not None:
         chosen = list(dict.fromkeys(column_named(source, name) for name in features))
-        if leak := next((name for name in chosen if name not in names + namesakes), None):
+        if leak := next((name for name in chosen if name not in names + same_named), None):
             raise DuckoptError(f"Column {leak!r} cannot be a feature: it is a target or a weight.")
         names = chosen
     if not 0 < len(names) <= MAX_FEATURES:
@@ -78,12 +77,68 @@ def profile(inputs: Inputs, features: Sequence[str] | None) -> TrainingData:
     rows = usable_rows(inputs, watched=names)
     source.check_text([feature.name for feature in described if feature.type == "text"])
     folds = [rows.table[argument.column] for argument in inputs.roles.get(FOLD_ROLE, ())]
-    counts = TrainingData(
-        source, rows, described, (), inputs.has_names, folds[0] if folds else None
+    training = TrainingData(
+        source,
+        rows,
+        described,
+        has_names=inputs.has_names,
+        fold=folds[0] if folds else None,
+        weight_column=_column_of(inputs, WEIGHT_ROLE),
+        group_column=_column_of(inputs, GROUP_ROLE),
     )
-    identifiers = _find_identifiers(counts, may_leave_out=features is None)
-    kept = tuple(feature for feature in described if feature.name not in identifiers)
-    return replace(counts, features=kept, identifiers=identifiers)
+    if features is None:
+        known = {*names, *same_named}
+        offered = [name for name in source.table.columns if name in known]
+        training = replace(training, input_columns=tuple(offered))
+    unnamed = [name for name in inputs.other_columns() if features is None or name not in names]
+    may_group = unnamed if finds_groups and rows.group is None else []
+    return _without_identifiers(
+        training, features is None, list(filter(has_identifier_name, may_group))
+    )
+
+
+def with_fitted_columns(inputs: Inputs, columns: Mapping[str, str | None]) -> Inputs:
+    """The inputs with a column of the fit in each role that is open, where the data has it."""
+    roles = dict(inputs.roles)
+    for role, name in columns.items():
+        if (
+            role not in roles
+            and name
+            and (column := find_column(inputs.source.table.columns, name))
+        ):
+            roles[role] = (Argument(column, column),)
+    return replace(inputs, roles=roles)
+
+
+def _column_of(inputs: Inputs, role: str) -> str | None:
+    """The column of the data that plays a role. None for an array."""
+    return next((one.name for one in inputs.roles.get(role, ()) if one.name == one.column), None)
+
+
+def _without_identifiers(
+    training: TrainingData, drops: bool, may_group: Sequence[str]
+) -> TrainingData:
+    """Group by the finest of `may_group` that repeats, and drop row identifiers if `drops`."""
+    source, rows, features = training.source, training.rows, training.features
+    others = [
+        _describe(source, name)
+        for name in may_group
+        if not drops and feature_type(source.table[name].type())
+    ]
+    counts = cardinalities(rows, TableRows(rows.table, (*features, *others), source.dialect))
+    identifiers = [name for name, one in counts.items() if drops and one.identifies_rows]
+    groups = [
+        name for name in sorted(may_group) if name in counts and counts[name].identifies_groups
+    ]
+    if group := max(groups, key=lambda name: counts[name].n_values, default=None):
+        rows = replace(rows, group=_target(source, rows.table, Argument(group, group)).column)
+        training = replace(training, rows=rows, group_column=group)
+    kept = tuple(one for one in features if one.name not in (*identifiers, group))
+    for feature in kept:
+        count = counts.get(feature.name) if feature.type == "text" else None
+        if count and count.n_values > 1.1 * MAX_LEVELS:
+            raise too_many_levels(feature)
+    return replace(training, features=kept, identifiers=tuple(identifiers))
 
 
 def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
@@ -93,10 +148,16 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
     """
     source, table = inputs.source, inputs.source.table
     roles = {
-        role: one for role, one in inputs.roles.items() if role not in (WEIGHT_ROLE, FOLD_ROLE)
+        role: one
+        for role, one in inputs.roles.items()
+        if role not in (WEIGHT_ROLE, FOLD_ROLE, GROUP_ROLE)
     }
     targets = [argument for arguments in roles.values() for argument in arguments]
-    complete = reduce(and_, [~is_missing(table[one.column], source.dialect) for one in targets])
+    if len(targets) > MAX_CLASSES:
+        raise DuckoptError(
+            f"A fit can have {MAX_CLASSES:,} targets or rewards, not {len(targets):,}."
+        )
+    complete = _all([~is_missing(table[one.column], source.dialect) for one in targets])
     metrics = {"n_rows": table.count(), "n_complete": table.count(where=complete)}
     weights = inputs.roles.get(WEIGHT_ROLE, ())
     usable = complete
@@ -132,7 +193,16 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
         n_rows=n_rows,
         n_rows_without_target=counts["n_rows"] - counts["n_complete"],
         shared_labels=source.shared_labels,
+        group=next(
+            (_target(source, kept, one).column for one in inputs.roles.get(GROUP_ROLE, ())), None
+        ),
     )
+
+
+def _all(conditions: Sequence[Expression]) -> Expression:
+    """A balanced conjunction: a chain of hundreds would overflow the stack."""
+    middle = len(conditions) // 2
+    return _all(conditions[:middle]) & _all(conditions[middle:]) if middle else conditions[0]
 
 
 def refuse_missing(training: TrainingData, features: Sequence[int]) -> None:
@@ -194,49 +264,4 @@ def _describe(source: Source, name: str) -> Feature:
         return Feature(name, kind, "ordinal", declared.levels)
     return Feature(
         name, kind, "categoric" if declared or kind in ("text", "boolean") else "numeric"
-    )
-
-
-def _find_identifiers(training: TrainingData, may_leave_out: bool) -> tuple[str, ...]:
-    """Name the columns that identify rows, and refuse others that have too many levels."""
-    n_rows = training.rows.n_rows
-    metrics: dict[str, Expression] = {}
-    share = min(1.0, _COUNTED_ROWS / n_rows)
-    suspects = [
-        index
-        for index, feature in enumerate(training.features)
-        if feature.type == "text"
-        or (feature.type in NUMBERS and _ID_NAME.fullmatch(feature.name.strip()))
-    ]
-    if n_rows < _IDENTIFIER_ROWS or not suspects:
-        return ()
-    for index in suspects:
-        column = training.columns.column(index)
-        if column.type().is_floating():
-            # Gaps and spreadsheets turn whole numbers into doubles.
-            column = ibis.ifelse(training.columns.is_missing(index), ibis.null(), column)
-            whole = builtin("floor", ("float64",), "float64")(column)
-            metrics[f"fractions{index}"] = column.count(where=whole != column)
-        is_counted = chance([column], training.source.dialect) < double(share)
-        counted = column if share == 1 else ibis.ifelse(is_counted, column, ibis.null())
-        metrics |= {f"distinct{index}": counted.nunique(), f"present{index}": column.count()}
-        metrics[f"counted{index}"] = counted.count()
-    counts, identifiers = training.rows.aggregate(**metrics), []
-    for index in suspects:
-        feature, distinct = training.features[index], counts[f"distinct{index}"]
-        is_text = feature.type == "text"
-        is_unique = distinct >= counts[f"counted{index}"] * (_NEARLY_ALL if is_text else 1)
-        is_large = distinct / share >= max(_IDENTIFIER_ROWS, counts[f"present{index}"]) / 2
-        if may_leave_out and is_unique and is_large and not counts.get(f"fractions{index}"):
-            identifiers.append(feature.name)
-        elif is_text and distinct / share > 1.1 * MAX_LEVELS:
-            raise too_many_levels(feature)
-    return tuple(identifiers)
-
-
-def too_many_levels(feature: Feature) -> DuckoptError:
-    """The error for a categoric feature past the limit."""
-    return DuckoptError(
-        f"Column {feature.name!r} has more than {MAX_LEVELS:,} levels. "
-        "Group them, or name the features to use."
     )

@@ -83,6 +83,8 @@ class Rows:
     n_rows_without_target: int
     # By target name: labels to use whether or not these rows have them, as grouped models must.
     shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
+    # Rows with one value of this are not independent: they stay together in every fold.
+    group: Expression | None = None
 
     def total(self, value: Expression | None = None) -> Expression:
         """The weighted sum of a value, or without one the sum of the weights."""
@@ -105,6 +107,7 @@ class Rows:
                 for role, targets in self.targets.items()
             },
             weight=self.move(self.weight, table),
+            group=self.move(self.group, table),
             n_rows=kept.aggregate(n=table.count())["n"],
         )
 

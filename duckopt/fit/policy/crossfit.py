@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
+from duckopt.fit.runner import Runner
 from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.predict.arrays.rows import to_array
 from duckopt.predict.sql.columns import TableRows
 from duckopt.predict.sql.compiler import label_index
+from duckopt.pushdown.hashing import digest
 from duckopt.tasks.rows import Expression, Rows, Target, number
 from duckopt_udfs.common.layout import Floats, Ints
 
@@ -31,6 +33,8 @@ class Observed(NamedTuple):
     outcomes: Any
     weights: Any
     head: TreatmentHead
+    # A hash of each row's group, if there are groups.
+    groups: Any
 
 
 def observe(
@@ -43,6 +47,7 @@ def observe(
     features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
     own = {"treatment": label_index(head, treatment.column), "outcome": number(outcome)}
     own |= {} if rows.weight is None else {"weight": rows.weight}
+    own |= {} if rows.group is None else {"grouped": digest([rows.group], columns.dialect)}
     query = rows.table.select(**features, **own, **more)
     table = pa.Table.from_batches(rows.batches(query, rows.n_rows))
     observed = Observed(
@@ -51,6 +56,7 @@ def observe(
         table["outcome"].to_numpy(),
         None if rows.weight is None else table["weight"].to_numpy(),
         head,
+        None if rows.group is None else table["grouped"].to_numpy(),
     )
     return observed, table.select(list(more))
 
@@ -58,7 +64,12 @@ def observe(
 class CrossFit:
     """Rows are sorted by value before they get their folds, so their order changes nothing."""
 
-    def __init__(self, observed: Observed, n_folds: int, seed: int, encodes: bool) -> None:
+    def __init__(
+        self, observed: Observed, n_folds: int, seed: int, encodes: bool, runner: Runner
+    ) -> None:
+        self._runner = runner
+        # Under a time limit, each model gets an equal share of the time that is left.
+        self._n_models_left = n_folds * (len(observed.head.labels) + 1)
         self._observed, self._encodes = observed, encodes
         self._size = len(observed.head.labels)
         counts = np.bincount(observed.treatments, minlength=self._size)
@@ -75,8 +86,17 @@ class CrossFit:
         order = np.random.default_rng(seed).permutation(order.to_numpy().astype(np.int64))
         order = order[np.argsort(observed.treatments[order], kind="stable")]
         places = np.arange(len(order)) % n_folds
+        if observed.groups is not None:
+            groups = np.unique(observed.groups[order], return_inverse=True)[1]
+            places = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % n_folds
         # Each fold's rows to fit on, and its rows to predict.
         self._folds = [(order[places != one], order[places == one]) for one in np.unique(places)]
+        for fitted, _ in self._folds:
+            if len(lacking := np.setdiff1d(range(self._size), observed.treatments[fitted])):
+                raise DuckoptError(
+                    f"The treatment {label_text(observed.head.labels[lacking[0]])!r} was given in "
+                    "too few groups for its rewards to be estimated from other groups."
+                )
 
     def outcomes(self, factory: Factory) -> Floats:
         """(row, treatment): the expected outcome, from a model of that treatment's rows."""
@@ -111,7 +131,14 @@ class CrossFit:
         rows = self._features(estimator, picks)
         if _is_own(estimator):
             options["features"] = rows.column_names
-            return estimator.with_params().fit(rows, target[picks], **options)
+            limits = {}
+            if self._runner.has_time_limit:
+                share = self._runner.seconds_left() / self._n_models_left
+                limits["time_limit"] = max(min(share, estimator.time_limit or share), 1e-6)
+                self._n_models_left -= 1
+            fitted = estimator.with_params(**limits).fit(rows, target[picks], **options)
+            self._runner.was_cut_short |= fitted.status_ == "time_limit"
+            return fitted
 
         from sklearn.base import clone
         from sklearn.pipeline import Pipeline

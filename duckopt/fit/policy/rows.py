@@ -14,6 +14,7 @@ from duckopt.fit.runner import Runner
 from duckopt.io.sources import open_source
 from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.pushdown.hashing import chance
+from duckopt.pushdown.holdouts import group_tests
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.policy import PolicyRows, rewards_of
@@ -23,9 +24,11 @@ from duckopt_udfs.common.layout import Floats
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Keeps the draw apart from the one that samples cells.
 _HOLDOUT_SALT = 6
+# Under a time limit, estimating rewards leaves the rest to the search.
+_ESTIMATION_SHARE = 0.5
 
 
-Estimate = Callable[[Observed], Floats]
+Estimate = Callable[[Observed, Runner], Floats]
 
 
 @contextmanager
@@ -43,7 +46,7 @@ def with_rewards(
             labels = training.rows.treatments()
             head = TreatmentHead(labels.type, labels.values, maximize, given[0].name)
             runner.stage("Estimating rewards")
-            training = stack.enter_context(with_estimated_rewards(training, head, estimate))
+            training = stack.enter_context(with_estimated_rewards(training, head, estimate, runner))
         else:
             training = _with_given_rewards(training, maximize)
         yield _holding_out(training, held_share, seed) if held_share else training
@@ -73,16 +76,18 @@ def _with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
 
 @contextmanager
 def with_estimated_rewards(
-    training: TrainingData, head: TreatmentHead, estimate: Estimate
+    training: TrainingData, head: TreatmentHead, estimate: Estimate, runner: Runner
 ) -> Iterator[TrainingData]:
     """A copy in memory of rows with `treatments`, whose one reward becomes one per treatment."""
     rows, more = training.rows, {} if training.fold is None else {"fold": training.fold}
     [outcome] = rows.targets["rewards"]
     observed, carried = observe(rows, outcome, training.columns, head, **more)
-    rewards, table = estimate(observed), observed.features
+    with runner.time_share(_ESTIMATION_SHARE):
+        rewards, table = estimate(observed, runner), observed.features
     names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
     added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
     added |= {} if rows.weight is None else {"__duckopt_weight": observed.weights}
+    added |= {} if rows.group is None else {"__duckopt_group": observed.groups}
     for name, values in added.items():
         table = table.append_column(name, [values])
     table = table.append_column("__duckopt_fold", carried["fold"]) if more else table
@@ -95,6 +100,7 @@ def with_estimated_rewards(
             batches=source.batches,
             targets={"rewards": tuple(Target(label_text(t), source.table[n]) for t, n in pairs)},
             weight=None if rows.weight is None else source.table["__duckopt_weight"],
+            group=None if rows.group is None else source.table["__duckopt_group"],
         )
         yield replace(
             training,
@@ -109,6 +115,8 @@ def _holding_out(training: TrainingData, share: float, seed: int) -> TrainingDat
     rows = cast(PolicyRows, training.rows)
     values = [*map(training.columns.column, range(len(training.features))), *rewards_of(rows)]
     is_held = chance(values, training.source.dialect, _HOLDOUT_SALT + seed) < double(share)
+    if rows.group is not None:
+        [is_held] = group_tests(training, None, share, _HOLDOUT_SALT + seed)
     kept, held = rows.where(~is_held), rows.where(is_held)
     if not kept.n_rows or not held.n_rows:
         raise DuckoptError(f"There are too few different rows for an estimation_share of {share}.")

@@ -15,7 +15,7 @@ from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.search import SearchResult, fit_tree
 from duckopt.fit.optimal.warm_start import WarmStart
 from duckopt.fit.settings import Settings, warn_of_levels
-from duckopt.fit.tuning.folds import Validation
+from duckopt.fit.tuning.folds import Validation, default_plan
 from duckopt.fit.tuning.tuner import Trial, Tuner, best_trial, gain, tuning_curves
 from duckopt.model.model import Model
 from duckopt.pushdown.aggregation import aggregate
@@ -68,8 +68,11 @@ def fit_optimal(
 
     With no `plan`, a lone candidate that leaves nothing open is not validated.
     """
-    training = with_numbered_folds(training)
-    selector, (_, settings), winner = _Selector(training, jobs), candidates[0], 0
+    settings, winner = candidates[0].settings, 0
+    if plan is not None or settings.max_depth is None or settings.cp is None:
+        folds = default_plan(plan or Validation(), training.rows.n_rows)
+        training = with_numbered_folds(training, folds.n_folds, folds.holdout, settings.seed)
+    selector = _Selector(training, jobs)
     encoding = selector.encode(candidates[0])
     trials: Trials = []
     best: Trial | None = None
@@ -85,7 +88,8 @@ def fit_optimal(
     warn_of_levels(encoding.features, settings.rules)
     if encoding.task.is_capped and candidates[winner].settings.cp is None:
         settings = replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CAPPED_CP))
-    result = _search(training, encoding, settings, jobs, best)
+    with jobs.runner.time_share(1.0 if settings.refitter is None else _TUNING_SHARE):
+        result = _search(training, encoding, settings, jobs, best)
     if jobs.checkpoint:
         jobs.checkpoint.finish()
     facts = {
@@ -100,7 +104,7 @@ def fit_optimal(
     }
     task, trees = encoding.task, {"trees": (result.tree,), "alternatives": result.alternatives}
     model = assemble_model(training, encoding.features, facts, heads=task.heads, **trees)
-    return Selection(complete_model(model, training, task, settings), winner, trials)
+    return Selection(complete_model(model, training, task, settings, jobs.runner), winner, trials)
 
 
 def _search(

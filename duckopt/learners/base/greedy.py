@@ -81,7 +81,7 @@ class GreedyLearner(Learner):
             min_samples_leaf=min(math.ceil(count_of(self.min_samples_leaf, n_rows)), 2**40),
             max_features=self._features_per_split,
             max_bins=self.max_bins and int(self.max_bins),
-            seed=int(self.random_state),
+            seed=self._seed,
             **more,
         )
 

@@ -4,16 +4,27 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from duckopt.errors import DuckoptError
+from duckopt.errors import DuckoptError, unknown
 from duckopt.files import PathLike, write_text
+from duckopt.learners import LEARNERS
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.predictor import Predictor
 from duckopt.learners.feature_sets import FEATURE_SET
-from duckopt.learners.parameters.declaration import FLAG, JOBS, POSITIVE, is_list, parameter, whole
+from duckopt.learners.parameters.declaration import (
+    FLAG,
+    JOBS,
+    POSITIVE,
+    SEED,
+    declared,
+    is_list,
+    parameter,
+    whole,
+)
 from duckopt.learners.parameters.feature_rules import (
     CUT_POINTS,
     MISSING_MODES,
@@ -55,8 +66,10 @@ class Learner(Predictor):
     maximizes: ClassVar[bool | None] = None
     # The class of its models' heads.
     head_type: ClassVar[type] = ValueHead
+    # For metadata routing, by method and argument. A learner that makes any has its own.
+    _requests = MappingProxyType[tuple[str, str], bool | str | None]({})
 
-    random_state: int = parameter(0, whole(0), "The seed of every random choice.")
+    random_state: Any = parameter(0, SEED, "The seed of every random choice.")
     n_jobs: int | None = parameter(
         None, JOBS, "Threads for the search. None or -1 uses all cores.", is_stored=False
     )
@@ -96,14 +109,16 @@ class Learner(Predictor):
         sample_weight: Any = None,
         *,
         features: Sequence[str] | None = None,
+        groups: Any = None,
     ) -> Self:
         """Fit the model to a table, array or file."""
-        return self._fit(data, {"y": y}, sample_weight, features)
+        return self._fit(data, {"y": y, "groups": groups}, sample_weight, features)
 
     def __str__(self) -> str:
+        from duckopt.report.terminal import for_stdout
         from duckopt.report.text import describe
 
-        return describe(self.model_) if self.__sklearn_is_fitted__() else repr(self)
+        return for_stdout(describe(self.model_)) if self.__sklearn_is_fitted__() else repr(self)
 
     def rules(
         self,
@@ -292,27 +307,15 @@ class Learner(Predictor):
         model = self.model_
         is_small = sum(len(one.leaves()) for one in model.trees) <= _PAGE_SQL_LEAVES
         sql = self.to_sql(source, dialect) if is_small else None
-        measured = {} if holdout is None else self._measure_for_page(holdout, sample_weight)
-        return page_html(Report(model, tree, title, sql, **measured))
+        report = Report(model, tree, title, sql)
+        if holdout is None:
+            return page_html(report)
+        with self._measuring(holdout, {}, sample_weight) as metrics:
+            return page_html(report.measured(metrics))
 
     def write_html(self, path: PathLike, holdout: Any = None, **options: Any) -> None:
         """Save what `to_html` gives for the same options."""
         write_text(path, self.to_html(holdout, **options) + "\n")
-
-    def _measure_for_page(self, data: Any, sample_weight: Any) -> dict[str, Any]:
-        from duckopt.metrics.roc import roc_curves
-        from duckopt.report.holdout import measure_holdout
-
-        model = self.model_
-        with self._measuring(data, {}, sample_weight) as metrics:
-            figures = {"n_rows": metrics.unscored.n_rows, **metrics.report()}
-            measured: dict[str, Any] = {"metrics": list(figures.items())}
-            if not model.is_ensemble:
-                measured["holdout"] = measure_holdout(model, metrics, 0.95)
-            # There is an AUC exactly when the rows hold more than one class.
-            if model.heads[0].is_classification and figures.get("auc", -1) >= 0:
-                measured["rocs"] = roc_curves(model, metrics, None, None)
-        return measured
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """In a notebook: a single tree's picture, or an ensemble's importances."""
@@ -326,6 +329,32 @@ class Learner(Predictor):
         else:
             picture = self.plot(max_depth=depth_for(model.trees[0], _NOTEBOOK_LEAVES))
         return {"text/plain": str(self), "image/svg+xml": picture.to_svg()}
+
+    def set_fit_request(self, **requests: bool | str | None) -> Self:
+        """Say which arguments of `fit` scikit-learn's metadata routing is to pass on."""
+        return self._set_requests("fit", requests)
+
+    def set_score_request(self, **requests: bool | str | None) -> Self:
+        """Say which arguments of `score` scikit-learn's metadata routing is to pass on."""
+        return self._set_requests("score", requests)
+
+    def get_metadata_routing(self) -> Any:
+        """The requests, in scikit-learn's form. `groups` are asked for by default."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        routing = MetadataRequest(owner=type(self).__name__)
+        for method in ("fit", "score"):
+            for name in list(inspect.signature(getattr(self, method)).parameters)[2:]:
+                alias = self._requests.get((method, name), True if name == "groups" else None)
+                getattr(routing, method).add_request(param=name, alias=alias)
+        return routing
+
+    def _set_requests(self, method: str, requests: Mapping[str, bool | str | None]) -> Self:
+        known = list(inspect.signature(getattr(self, method)).parameters)[2:]
+        for name in requests.keys() - known:
+            raise unknown(f"argument of {method}:", name, known)
+        vars(self)["_requests"] = self._requests | {(method, n): v for n, v in requests.items()}
+        return self
 
     def _fit(
         self,
@@ -360,24 +389,29 @@ class Learner(Predictor):
         validation: Any = None,
         types: "Types | None" = None,
     ) -> Iterator[tuple["TrainingData", "Runner"]]:
-        """Check the parameters, start the clock, and open and profile the data."""
+        """Check the parameters, start the clock, and open and profile the data.
+
+        `targets` has the arguments of `fit` by role, and may have its `groups`.
+        """
         from duckopt.fit.runner import Runner
         from duckopt.io.inputs import open_inputs
-        from duckopt.pushdown.training_data import FOLD_ROLE, WEIGHT_ROLE, profile
+        from duckopt.pushdown.training_data import FOLD_ROLE, GROUP_ROLE, WEIGHT_ROLE, profile
 
         self.check_params()
         names = [features] if isinstance(features, str) else features
         if names is not None and not (is_list(names) and all(isinstance(n, str) for n in names)):
             raise DuckoptError(f"features must be a list of column names, but is {features!r}.")
         by_label = is_by_label(sample_weight)
-        weight = None if by_label else sample_weight
+        weight = None if by_label or sample_weight is False else sample_weight
+        groups = targets.get(GROUP_ROLE)
         roles = self._arguments(targets) | {WEIGHT_ROLE: weight, FOLD_ROLE: validation}
+        roles[GROUP_ROLE] = None if groups is False else groups
         with (
             Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
             open_inputs(data, roles, types) as inputs,
         ):
             monitored = dataclasses.replace(inputs, source=runner.monitor(inputs.source))
-            training = profile(monitored, None if names is None else list(names))
+            training = profile(monitored, None if names is None else list(names), groups is None)
             yield (
                 (
                     weigh_labels(training, sample_weight, self.estimator_type == "classifier")
@@ -420,8 +454,15 @@ class Learner(Predictor):
             )
             for one in model.features
         )
-        name, parameters = type(self).__name__, self.stored_params()
-        return replace(model, learner=name, parameters=parameters, features=features)
+        return replace(model, features=features, **self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        """The `learner` and `parameters` to save. A user's subclass saves as the public class."""
+        public = next(
+            cls for cls in type(self).__mro__ if LEARNERS.get(cls.__name__) == cls.__module__
+        )
+        names, stored = {one.name for one in declared(public)}, self.stored_params().items()
+        return {"learner": public.__name__, "parameters": {n: v for n, v in stored if n in names}}
 
 
 @learner

@@ -37,6 +37,7 @@ from duckopt.learners.parameters.hyperplanes import (
 )
 from duckopt.model.limits import MAX_OPTIMAL_DEPTH
 from duckopt.model.model import Model
+from duckopt.model.schema import find_column
 from duckopt.model.serial import decode, encode
 from duckopt.model.storage import read_model
 
@@ -94,6 +95,9 @@ class OptimalTreeLearner(Learner):
     cp: float | None = parameter(
         None, number(0), "The share of a single leaf's loss that a split must save. None: tuned."
     )
+    max_leaf_nodes: int | None = parameter(
+        None, whole(2), "The most leaves. With cp unset, tuning may choose fewer."
+    )
     minbucket: float | None = parameter(
         None,
         COUNT_OR_SHARE,
@@ -112,6 +116,9 @@ class OptimalTreeLearner(Learner):
         0.0, number(0), "Tuning takes the largest cp within this many standard errors of the best."
     )
     localsearch: bool = parameter(True, FLAG, "If false, grow one greedy tree and prune it.")
+    prove: bool = parameter(
+        False, FLAG, "Go on with branch and bound until the tree is proved optimal, or time_limit."
+    )
     ls_num_tree_restarts: int = parameter(
         100, whole(1), "The number of starting trees. The rest of the search scales with it."
     )
@@ -160,19 +167,23 @@ class OptimalTreeLearner(Learner):
         row reaches predicts as its parent does.
         """
         from duckopt.fit.refit import refit_leaves, with_model_features
+        from duckopt.io.sources import open_source
         from duckopt.predict.outputs import feature_types, match_columns
 
         own = {one.name: arguments.pop(one.name) for one in declared(self) if one.name in arguments}
         changed, model = self.with_params(**own), self.model_
         given, weight, _ = self._bind(targets, arguments)
         data, names = match_columns(model, data), [feature.name for feature in model.features]
-        opened = changed._training(
-            data, self._or_fitted(given), weight, names, types=feature_types(model)
-        )
+        types = feature_types(model)
+        if weight is None and (column := model.summary.weight_column):
+            with open_source(data, types=types) as source:
+                weight = find_column(source.table.columns, column)
+        given = self._or_fitted(given) | {"groups": given.get("groups")}
+        opened = changed._training(data, given, weight, names, types=types)
         with opened as (training, runner), changed._prepare(training, runner) as training:
             training = with_model_features(training, model)
-            model = refit_leaves(model, training, *changed._candidate(training))
-        return self.set_params(**own)._adopt(replace(model, parameters=changed.stored_params()))
+            model = refit_leaves(model, training, *changed._candidate(training), runner)
+        return self.set_params(**own)._adopt(replace(model, **changed._identity()))
 
     def prune(
         self,
@@ -197,11 +208,9 @@ class OptimalTreeLearner(Learner):
         directions = monotonic_directions(self.monotonic_cst, self.model_.features)
         keeps_root = self.root_feature is not None
         model = prune_model(self.model_, directions, keeps_root, cp, max_depth)
-        # A minimizer's score is its mean outcome.
-        sign = -1 if self.maximizes is False and arguments.get("criterion") != "r2" else 1
 
         def score(pruned: Model) -> float:
-            return sign * self.with_params()._adopt(pruned).score(data, *targets, **arguments)
+            return self.with_params()._adopt(pruned).score(data, *targets, **arguments)
 
         is_scored = data is not None
         return self._adopt(
@@ -228,8 +237,9 @@ class OptimalTreeLearner(Learner):
         if self.checkpoint_dir is not None:
             earlier, targets = self._earlier_model(), training.rows.targets.items()
             call = {
-                "learner": type(self).__name__,
-                "parameters": self.stored_params() | {"warm_start": earlier and encode(earlier)},
+                "learner": self._identity()["learner"],
+                "parameters": self._identity()["parameters"]
+                | {"warm_start": earlier and encode(earlier)},
                 "targets": {role: [one.name for one in columns] for role, columns in targets},
                 "search": grid,
             }
@@ -279,6 +289,8 @@ class OptimalTreeLearner(Learner):
             rules=rules,
             max_depth=None if depth is None else min(int(depth), MAX_OPTIMAL_DEPTH),
             cp=None if cp is None else float(cp),
+            max_leaves=self.max_leaf_nodes and int(self.max_leaf_nodes),
+            prove=bool(self.prove),
             minbucket=self._leaf_minimum(self.minbucket, rows.n_rows),
             min_weight=least / rows.weight_unit,
             restarts=int(self.ls_num_tree_restarts),
@@ -287,7 +299,7 @@ class OptimalTreeLearner(Learner):
             scan_reversed=bool(self.ls_scan_reverse_split),
             warm_criterion=getattr(self, "ls_warmstart_criterion", None),
             root_feature=root[0] if root else None,
-            seed=int(self.random_state),
+            seed=self._seed,
             planes=PlaneSettings(families, int(self.ls_num_hyper_restarts), bool(self.normalize_X)),
             max_cells=self.max_cells,
             se_tolerance=self.cp_tuning_se_tolerance,

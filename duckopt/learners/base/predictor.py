@@ -1,6 +1,6 @@
 """A fitted model's predictions, metrics and facts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, overload
 
@@ -47,6 +47,11 @@ class Predictor(Estimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, is_multiple = super().__sklearn_tags__(), self.roles.get("y", False)
+        tags.target_tags.multi_output = is_multiple
+        return tags
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model's JSON, so that it opens wherever a model file does."""
@@ -145,6 +150,11 @@ class Predictor(Estimator):
         return self.model_.summary.objective
 
     @property
+    def lower_bound_(self) -> float | None:
+        """A proved lower bound on the objective of any tree under the same limits, or None."""
+        return self.model_.summary.lower_bound
+
+    @property
     def cp_(self) -> float:
         """The cp that was given or tuned."""
         return self.model_.summary.cp
@@ -156,26 +166,35 @@ class Predictor(Estimator):
 
     @property
     def feature_importances_(self) -> "Array":
-        """Each feature's share of the fall in loss, in the order of the features."""
-        import numpy as np
-
+        """Each input column's share of the fall in loss: 0 for one that was left out."""
         from duckopt.report.importance import importances
 
-        return np.array(importances(self.model_))
+        return self._by_input_column(importances(self.model_))
 
     @property
     def n_features_in_(self) -> int:
-        """The number of features."""
-        return len(self.model_.features)
+        """The number of input columns."""
+        return len(self._input_columns)
 
     @property
     def feature_names_in_(self) -> "Array":
-        """The features' names, if the data had any."""
+        """The names of the input columns, if the data had any."""
         import numpy as np
 
         if not self.model_.summary.named_features:
             raise AttributeError("This learner was fitted on an array, which has no names.")
-        return np.array([feature.name for feature in self.model_.features], object)
+        return np.array(self._input_columns, object)
+
+    @property
+    def _input_columns(self) -> Sequence[str]:
+        return self.model_.summary.input_columns or [one.name for one in self.model_.features]
+
+    def _by_input_column(self, values: Iterable[float]) -> "Array":
+        """A value per feature as one per input column."""
+        import numpy as np
+
+        by_name = dict(zip((one.name for one in self.model_.features), values, strict=True))
+        return np.array([by_name.get(name, 0.0) for name in self._input_columns])
 
     def _scores(self, data: Any, head: int = 0) -> "Array":
         """A head's scores: a matrix, or a list of lazy columns."""
@@ -218,17 +237,18 @@ class Predictor(Estimator):
         """The metrics of the model on labelled rows."""
         from duckopt.io.inputs import open_inputs
         from duckopt.predict.outputs import feature_types, match_columns
-        from duckopt.pushdown.training_data import WEIGHT_ROLE, TrainingData, usable_rows
+        from duckopt.pushdown import training_data
 
-        model = self.model_
-        roles = self._arguments(self._or_fitted(targets)) | {WEIGHT_ROLE: sample_weight}
-        with (
-            open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs,
-            self._metrics(
-                TrainingData(inputs.source, usable_rows(inputs), model.features)
-            ) as metrics,
-        ):
-            yield metrics
+        model, summary = self.model_, self.model_.summary
+        weight = None if sample_weight is False else sample_weight
+        roles = self._arguments(self._or_fitted(targets)) | {training_data.WEIGHT_ROLE: weight}
+        fitted = {training_data.GROUP_ROLE: summary.group_column}
+        fitted[training_data.WEIGHT_ROLE] = summary.weight_column if sample_weight is None else None
+        with open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs:
+            rows = training_data.usable_rows(training_data.with_fitted_columns(inputs, fitted))
+            labelled = training_data.TrainingData(inputs.source, rows, model.features)
+            with self._metrics(labelled) as metrics:
+                yield metrics
 
     @contextmanager
     def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:
@@ -249,13 +269,16 @@ class Predictor(Estimator):
         """The targets by role, as `open_inputs` takes them."""
         from duckopt.io.inputs import MultiColumn
 
-        for role, value in targets.items():
-            if value is None:
+        for role in self.roles:
+            if targets[role] is None:
                 name = type(self).__name__
                 raise DuckoptError(
                     f"{name} requires {role} to be passed, but the target {role} is None."
                 )
-        return {role: MultiColumn(v) if self.roles[role] else v for role, v in targets.items()}
+        return {
+            role: MultiColumn(targets[role]) if self.roles[role] else targets[role]
+            for role in self.roles
+        }
 
 
 def pick_score(metrics: "Metrics", criterion: str | None) -> float:

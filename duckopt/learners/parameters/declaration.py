@@ -101,6 +101,12 @@ COUNT_OR_SHARE = Kind(
     "a positive whole number, or a share between 0 and 1",
     lambda value: is_number(value) and (0 < value < 1 or (value >= 1 and value == int(value))),
 )
+SEED = Kind(
+    "integer",
+    "an integer of at least 0",
+    # scikit-learn's users also pass None, or one of NumPy's generators.
+    lambda v: v is None or (is_whole(v) and v >= 0) or hasattr(v, "standard_normal"),
+)
 JOBS = Kind("integer", "a non-zero integer", lambda value: is_whole(value) and value != 0)
 # The words for a count of features, given their number.
 RELATIVE = {"all": float, "sqrt": math.sqrt, "log2": math.log2}

@@ -8,6 +8,7 @@ import pyarrow as pa
 from duckopt.io.backends.duckdb import private_cursor
 from duckopt.learners.base.learner import Learner
 from duckopt.predict.sql.groups import GROUP
+from duckopt.report.importance import importances
 from duckopt.sql_functions.calls import Call, TableFunction
 from duckopt.sql_functions.models import read_models
 from duckopt.sql_functions.results import encode_rows, rows_sql
@@ -31,7 +32,7 @@ def _plan(describe: Callable[[Learner], pa.Table], call: Call) -> str:
 
 def _importance(fitted: Learner) -> pa.Table:
     names = [feature.name for feature in fitted.model_.features]
-    table = pa.table({"feature": names, "importance": fitted.feature_importances_})
+    table = pa.table({"feature": names, "importance": importances(fitted.model_)})
     return table.sort_by([("importance", "descending")])
 
 
