@@ -31,12 +31,21 @@ class BinMapper:
     """
 
     def __init__(
-        self, index: int, feature: Feature, rule: FeatureRule, distinct: Array, has_missing: bool
+        self,
+        index: int,
+        feature: Feature,
+        rule: FeatureRule,
+        distinct: Array,
+        has_missing: bool,
+        n_special: int | None = None,
     ) -> None:
+        """With `n_special`, only that many values at the start of `distinct` are special codes."""
         self.index, self.feature, self.rule = index, feature, rule
         self._forced = rule.forced_upper
         if feature.scale == "categoric":
             is_free = np.ones(len(distinct), bool)
+        elif n_special is not None:
+            is_free = np.arange(len(distinct)) < n_special
         elif rule.special_codes:
             is_free = np.isin(distinct, rule.special_codes)
         else:

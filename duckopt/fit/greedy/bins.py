@@ -1,5 +1,6 @@
 """A feature's values as a bounded number of codes, chosen from a sample and applied to all rows."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +9,14 @@ import pyarrow.compute as pc
 
 from duckopt.fit.bin_mapper import BinMapper
 from duckopt.fit.settings import FeatureRule
-from duckopt.model.schema import Feature
-from duckopt.predict.arrays.rows import Array, to_array
+from duckopt.fit.thresholds import threshold
+from duckopt.model.schema import Feature, Level
+from duckopt.model.splits import Hyperplane, MissingOnly, Split, Threshold, features_of
+from duckopt.predict.arrays.rows import Array, ArrayRows, to_array
+from duckopt.predict.formulas import departs
 from duckopt.pushdown.cells import CellTable
 from duckopt_udfs.common.binning import find_bins
-from duckopt_udfs.common.layout import Floats, Indices
+from duckopt_udfs.common.layout import Bytes, Floats, Indices
 
 
 def quantile_positions(weights: Array, count: int) -> Array:
@@ -37,7 +41,7 @@ class Bins(BinMapper):
 
     def __init__(self, cells: CellTable, index: int, rule: FeatureRule, max_bins: int) -> None:
         feature: Feature = cells.features[index]
-        distinct = cells.distinct[index]
+        distinct, n_special = cells.distinct[index], 0
         if feature.scale == "numeric":
             if distinct.dtype.kind != "f" and distinct.dtype != np.uint64:
                 distinct = distinct.astype(np.int64)
@@ -48,8 +52,9 @@ class Bins(BinMapper):
             tops = self._edges[: np.searchsorted(self._edges, self._edges[-1]) + 1]
             special = np.array(rule.special_codes).astype(tops.dtype)
             self._special = special[special == np.array(rule.special_codes)]
-            distinct = np.concatenate([self._special, tops])
-        super().__init__(index, feature, rule, distinct, has_missing=True)
+            distinct, n_special = np.concatenate([self._special, tops]), len(self._special)
+        # A cut point may equal a special code, and still ends an interval.
+        super().__init__(index, feature, rule, distinct, True, n_special)
 
     def encode(self, column: pa.Array) -> Indices:
         """The codes of some rows. Thresholds are right once every row has been encoded."""
@@ -74,6 +79,37 @@ class Bins(BinMapper):
                 codes[is_special] = code
         return codes
 
+    @property
+    def edges(self) -> Array:
+        """The top of each interval of a numeric feature but the last."""
+        return self.values[:-1]
+
+    def listed_codes(self) -> tuple[int, dict[Level, int]]:
+        """The code of a missing value, and those of the levels or special codes."""
+        listed = self._special.tolist() if self.feature.scale == "numeric" else self.feature.levels
+        missing, *codes = self.codes[: len(listed) + 1].tolist()
+        return missing, dict(zip(listed, codes, strict=True))
+
+    def sides(self, split: Split) -> Bytes | None:
+        """Per code, 1 if it goes to the upper child. None unless the code alone decides."""
+        if isinstance(split, Hyperplane) or features_of(split) != (self.index,):
+            return None
+        missing, listed = self.listed_codes()
+        sides = np.full(self.n_codes, split.missing_upper != isinstance(split, MissingOnly))
+        if isinstance(split, Threshold):
+            if self.rule.cut_points is not None and split.value not in self.rule.cut_points:
+                return None
+            is_upper = self.values > split.value
+            if (self._least[: len(is_upper)][is_upper] <= split.value).any():
+                return None
+            sides[self.first :][: len(is_upper)] = is_upper
+        if listed:
+            values = np.array(list(listed), object)
+            rows = ArrayRows(lambda _: values, len(values))
+            sides[list(listed.values())] = departs(rows, split) != split.missing_upper
+        sides[missing] = split.missing_upper
+        return sides.astype(np.uint8)
+
     def positions(self) -> Floats:
         """A finite number for each code that rises with the ordered ones."""
         positions = np.arange(self.n_codes, dtype=np.float64)
@@ -91,6 +127,28 @@ class Bins(BinMapper):
 
     def _gap(self, low: int, high: int) -> tuple[float, float]:
         return self.values[low], self._least[high]
+
+
+def fixed_bins(
+    cells: CellTable,
+    index: int,
+    rule: FeatureRule,
+    max_bins: int = 255,
+    thresholds: Iterable[int | float] = (),
+) -> Bins:
+    """Bins whose edges are the only thresholds, so that no row has to be seen to place one.
+
+    The edges are the rule's cut points, or else `thresholds` and round values at the quantiles.
+    """
+    feature, distinct = cells.features[index], cells.distinct[index]
+    if feature.scale == "numeric" and rule.cut_points is None:
+        weights = np.bincount(cells.ranks[index], cells.weights, len(distinct) + 1)[1:]
+        is_amount, cuts = ~np.isin(distinct, rule.special_codes), set(thresholds)
+        amounts, count = distinct[is_amount], max_bins - len(cuts) - len(rule.special_codes)
+        positions = quantile_positions(weights[is_amount], max(count, 1))
+        cuts |= {threshold(feature, *amounts[i : i + 2]) for i in positions if i < len(amounts) - 1}
+        rule = rule._replace(cut_points=tuple(sorted(cuts)))
+    return Bins(cells, index, rule, max_bins)
 
 
 def _edges(distinct: Array, weights: Array, rule: FeatureRule, max_bins: int) -> Array:
