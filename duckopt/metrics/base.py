@@ -62,7 +62,7 @@ class Metrics(ABC):
             self.unscored, self.observed(), centres, self.unscored_leaf
         ).items():
             intervals = [
-                wilson_interval(mean, own.size, level)
+                wilson_interval(mean, error, own.size, own.n_rows, level)
                 if is_share
                 else student_interval(mean, error, own.size, level)
                 for mean, error, is_share in zip(own.means, own.errors, are_shares, strict=True)
@@ -84,14 +84,17 @@ class Metrics(ABC):
             for role, targets in given.targets.items()
             for index, target in enumerate(targets)
         }
-        columns |= {} if given.weight is None else {"__duckopt_weight": given.weight}
+        optional = {"weight": given.weight, "group": given.group}
+        optional = {name: value for name, value in optional.items() if value is not None}
+        columns |= {f"__duckopt_{name}": value for name, value in optional.items()}
         table, fetch = self._score(given.table.mutate(**columns), list(columns))
         moved = iter(table[name] for name in columns)
         targets = {
             role: tuple(target._replace(column=next(moved)) for target in targets)
             for role, targets in given.targets.items()
         }
-        return replace(given, table=table, fetch=fetch, targets=targets, weight=next(moved, None))
+        optional = dict(zip(optional, moved, strict=True))
+        return replace(given, table=table, fetch=fetch, targets=targets, **optional)
 
     def _score(self, table: Expression, kept: list[str]) -> tuple[Expression, Any]:
         """The table with the outputs, and what runs queries on it."""

@@ -34,9 +34,16 @@ def student_interval(mean: float, error: float, size: float, level: float) -> In
     return Interval(mean, mean - margin, mean + margin)
 
 
-def wilson_interval(share: float, size: float, level: float) -> Interval:
-    """Wilson's interval for a proportion, given the effective sample size."""
-    ratio = NormalDist().inv_cdf(level) ** 2 / size
+def wilson_interval(share: float, error: float, size: float, n_rows: int, level: float) -> Interval:
+    """Wilson's interval for a proportion, given the effective sample size.
+
+    Where `size` counts groups, a small standard error shows that each is worth more than one row.
+    The size is then that of independent rows with the same margin (Korn and Graubard).
+    """
+    normal, student = NormalDist().inv_cdf(level), student_interval(0, error, size, level).high
+    if student > 1e-6:
+        size = max(size, min(share * (1 - share) * (normal / student) ** 2, n_rows))
+    ratio = normal**2 / size
     centre = (share + ratio / 2) / (1 + ratio)
     margin = math.sqrt(ratio * max(share * (1 - share), 0) + ratio**2 / 4) / (1 + ratio)
     low, high = min(centre - margin, share), max(centre + margin, share)

@@ -48,8 +48,9 @@ class SurvivalMetrics(Metrics):
         leaves, pooled = {}, self._pooled
         for leaf, counts in estimate(self.unscored, [], [], self.unscored_leaf).items():
             table = self._leaves[leaf]
-            # Intervals count rows, so the weights are brought to a mean of 1.
-            unit = counts.n_rows / table.exits.sum()
+            # Intervals count rows or groups, so the weights are scaled to add up to their number.
+            size = counts.n_rows if self.unscored.group is None else counts.size
+            unit = size / table.exits.sum()
             table = LifeTable(table.times, table.deaths * unit, table.exits * unit)
             expected = float(table.exits @ pooled.step(pooled.hazard(), table.times, 0.0))
             intervals = [_hazard_ratio(float(table.deaths.sum()), expected, level)]

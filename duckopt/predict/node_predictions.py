@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from duckopt.model.model import Model
 from duckopt.model.tree import Node
@@ -32,6 +33,18 @@ def predictions(model: Model, node: Node) -> list[Prediction]:
         pairs = zip(model.heads, by_head(model, typical_scores(model, node)), strict=True)
         scores = [list(map(float, formulas.link(_NO_ROWS, *pair))) for pair in pairs]
     return list(map(Prediction, scores, node.choices))
+
+
+def observed(model: Model, node: Node) -> list[Prediction]:
+    """`predictions` before shrinkage: what the node's own training rows show."""
+    scores = [one for one in (node.details or {}).get("observed", ()) if one is not None]
+    return predictions(model, replace(node, scores=(*scores, *node.scores[len(scores) :])))
+
+
+def is_shrunk(model: Model) -> bool:
+    """Whether any node of a single tree predicts other scores than it observed."""
+    nodes = [node for node in model.trees[0].nodes if "observed" in (node.details or {})]
+    return any(observed(model, node) != predictions(model, node) for node in nodes)
 
 
 def best_choices(model: Model, node: Node) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from duckopt.model.splits import Hyperplane, Split, Threshold, surrogates_of
 from duckopt.model.tree import Node, Tree
 from duckopt.predict.arrays.rows import label_array
 from duckopt.predict.conditions import Region, SqlWording, steps_to, tested_features
-from duckopt.predict.node_predictions import best_choices, predictions
+from duckopt.predict.node_predictions import best_choices, is_shrunk, observed, predictions
 from duckopt.predict.reasons.attribution import main_columns, quantity_of
 
 
@@ -60,6 +60,8 @@ class NodeView:
     weight: float
     loss: float
     outputs: dict[str, Any]
+    # Where shrinkage moved the predictions, each numeric output on the node's own training rows.
+    observed: dict[str, float]
     formulas: tuple[Formula, ...]
     details: dict[str, tuple[float | None, ...]]
 
@@ -83,7 +85,9 @@ def member(model: Model, index: int = 0) -> Model:
     if not is_average or model.divisor != len(model.trees) or any(model.base):
         names = [label_text(one) for h in heads for one in h.labels[-h.width :] or [h.target]]
         heads = tuple(ValueHead(f"step_{name}") for name in names[tree.offset :][:width])
-    single = replace(model, heads=heads, is_ensemble=False, base=(), divisor=1.0)
+    # An ensemble may reweight the rows, so its nodes' weights are not sums of the user's.
+    summary = replace(model.summary, weight_column=None)
+    single = replace(model, summary=summary, heads=heads, is_ensemble=False, base=(), divisor=1.0)
     nodes = tuple(replace(node, choices=best_choices(single, node)) for node in tree.nodes)
     return replace(single, trees=(Tree(nodes),))
 
@@ -97,6 +101,19 @@ def output_values(model: Model, nodes: list[Node]) -> dict[str, Any]:
         else:
             columns[name] = np.array([one[head].scores[score] for one in by_node])
     return columns
+
+
+def observed_values(model: Model, nodes: list[Node]) -> dict[str, list[float]]:
+    """If the tree's predictions are shrunk, each numeric output as the nodes observed it."""
+    if not is_shrunk(model):
+        return {}
+    by_node = [observed(model, node) for node in nodes]
+    count = max(len((node.details or {}).get("observed", ())) for node in model.trees[0].nodes)
+    return {
+        name: [one[head].scores[score] for one in by_node]
+        for name, head, score in model.columns()
+        if score is not None and model.starts()[head] + score < count
+    }
 
 
 def input_name(model: Model, term: Input) -> str:
@@ -136,7 +153,7 @@ def node_views(model: Model) -> list[NodeView]:
     """Every node of a single tree, by id."""
     tree, wording = model.trees[0], SqlWording(model.features)
     outputs = {name: one.tolist() for name, one in output_values(model, list(tree.nodes)).items()}
-    heads = range(len(model.heads))
+    heads, rates = range(len(model.heads)), observed_values(model, list(tree.nodes))
     return [
         NodeView(
             id=index,
@@ -150,6 +167,7 @@ def node_views(model: Model) -> list[NodeView]:
             weight=node.weight,
             loss=node.loss,
             outputs={name: values[index] for name, values in outputs.items()},
+            observed={name: values[index] for name, values in rates.items()},
             formulas=tuple(one for head in heads for one in formulas_of(model, node, head)),
             details=dict(node.details or {}),
         )

@@ -5,7 +5,7 @@ import pyarrow as pa
 from duckopt.model.model import LEAF_ID, Model
 from duckopt.predict.conditions import SqlWording, steps_to
 from duckopt.predict.sql.compiler import arrow_type
-from duckopt.report.nodes import formulas_of, member, output_values
+from duckopt.report.nodes import formulas_of, member, observed_values, output_values
 from duckopt.report.phrases import formula_text
 
 
@@ -30,9 +30,11 @@ def _tree_rules(model: Model) -> pa.Table:
         "rule": pa.array([wording.rule(paths[leaf]) for leaf in leaves]),
         "n_rows": pa.array([node.n_rows for node in nodes], pa.int64()),
     }
-    values = output_values(model, nodes)
+    values, observed = output_values(model, nodes), observed_values(model, nodes)
     for column in model.columns():
         columns[column.name] = pa.array(values[column.name], arrow_type(model, column))
+        if column.name in observed:
+            columns[f"observed_{column.name}"] = pa.array(observed[column.name], pa.float64())
     if model.inputs:
         heads = range(len(model.heads))
         by_leaf = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]

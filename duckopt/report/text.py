@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from duckopt.model.heads import Head
 from duckopt.model.model import Model
-from duckopt.predict.node_predictions import Prediction, predictions
+from duckopt.predict.node_predictions import Prediction, is_shrunk, observed, predictions
 from duckopt.report.importance import importances
 from duckopt.report.nodes import formulas_of
 from duckopt.report.phrases import (
     MISSING_MARK,
     Branch,
     branches,
-    counted,
     flowed,
     formula_terms,
     level_text,
@@ -24,13 +23,8 @@ from duckopt.report.phrases import (
     percent,
     printable,
 )
+from duckopt.report.summary import summary_lines
 
-_STATUS = {
-    "optimal": "proved optimal",
-    "local_optimum": "a local optimum",
-    "greedy": "grown greedily",
-    "time_limit": "stopped by the time limit",
-}
 # With more classes or treatments than this, only the chosen one's figure is shown.
 _MOST_COLUMNS = 4
 # A longer condition runs on below, so that it does not push every figure to the right.
@@ -50,29 +44,6 @@ def describe(model: Model) -> str:
     """The summary of a fit, then the tree or, for an ensemble, the features that matter most."""
     body = importance_lines(model) if model.is_ensemble else tree_lines(model)
     return "\n".join(map(printable, [*summary_lines(model), "", *body])).rstrip()
-
-
-def target_text(model: Model) -> str:
-    """The columns that a model was fitted to."""
-    return ", ".join(name for names in model.summary.targets.values() for name in names)
-
-
-def summary_lines(model: Model) -> list[str]:
-    """What was fitted, how well, and what was left out."""
-    summary = model.summary
-    size = counted(sum(len(tree.leaves()) for tree in model.trees), "leaf", "leaves")
-    size = f"{counted(len(model.trees), 'tree')}, {size}" if model.is_ensemble else size
-    size += f", depth {max(tree.depth() for tree in model.trees)}"
-    at_cp = "" if model.is_ensemble else f" at cp {summary.cp:.3g}"
-    lines = [
-        f"{model.learner} for {target_text(model)}: {size}, {counted(summary.n_rows, 'row')}",
-        f"Objective {summary.objective:.4g}{at_cp}, {_STATUS[summary.status]}",
-    ]
-    if summary.n_rows_without_target:
-        lines.append(f"Left out: {counted(summary.n_rows_without_target, 'row')} with no target")
-    if summary.identifiers:
-        lines.append(f"Left out as identifiers: {', '.join(summary.identifiers)}")
-    return [*lines, *summary.notes]
 
 
 def ranked_importances(model: Model) -> list[tuple[str, float]]:
@@ -134,17 +105,33 @@ def _formula_lines(model: Model) -> list[str]:
 
 def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
     """What some nodes of a single tree predict."""
-    by_node = [predictions(model, model.trees[0].nodes[index]) for index in nodes]
-    columns = []
-    for head, own in zip(model.heads, zip(*by_node, strict=True), strict=True):
-        if head.labels:
-            columns += _label_columns(head, own, is_alone=len(model.heads) == 1)
-            continue
-        for output in head.outputs():
-            score = output.score or 0
-            cells = _cells(head, score, [one.scores[score] for one in own])
-            columns.append(TextColumn(head.title(output), cells))
+    shown, columns = [model.trees[0].nodes[index] for index in nodes], []
+    by_node, is_alone = [predictions(model, node) for node in shown], len(model.heads) == 1
+    unshrunk = [observed(model, node) for node in shown] if is_shrunk(model) else []
+    for index, head in enumerate(model.heads):
+        own = [one[index] for one in by_node]
+        predicted = (
+            _label_columns(head, own, is_alone) if head.labels else _value_columns(head, own)
+        )
+        if unshrunk:
+            # The main output: the second of two classes, a node's own choice, or the first number.
+            main = head.main_scores()
+            rates = [one[index] for one in unshrunk]
+            values = [
+                scores[main[choice] if len(main) > 1 else main[0]] for scores, choice in rates
+            ]
+            column = TextColumn("observed", _cells(head, main[0], values))
+            predicted.insert(len(predicted) if head.labels else 1, column)
+        columns += predicted
     return columns
+
+
+def _value_columns(head: Head, own: Sequence[Prediction]) -> list[TextColumn]:
+    scores = {head.title(output): output.score or 0 for output in head.outputs()}
+    return [
+        TextColumn(title, _cells(head, score, [one.scores[score] for one in own]))
+        for title, score in scores.items()
+    ]
 
 
 def _cells(head: Head, score: int, values: Sequence[float]) -> list[str]:

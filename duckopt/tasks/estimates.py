@@ -1,4 +1,4 @@
-"""Weighted means with their standard errors, by group and in one query."""
+"""Weighted means with their standard errors, by key and in one query."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from duckopt_udfs.common.layout import Floats
 
 
 class Estimates(NamedTuple):
-    """Per value. An error is NaN if the group has one row."""
+    """Per value. An error is NaN if there is one row, or one group."""
 
     n_rows: int
     means: Floats
@@ -22,24 +22,30 @@ class Estimates(NamedTuple):
 
 
 def estimate(
-    rows: Rows, values: Sequence[Expression], centres: Sequence[float], group: Expression = None
+    rows: Rows, values: Sequence[Expression], centres: Sequence[float], key: Expression = None
 ) -> dict[int, Estimates]:
     """By a whole-number key, which is 0 if there is none.
 
     `centres` are near the means, which keeps the squares from cancelling. Unequal weights count as
-    fewer rows, by Kish's formula, so their scale does not matter.
+    fewer rows, by Kish's formula, so their scale does not matter. A group of rows counts as one
+    row, with the group's mean and total weight.
     """
-    weight, keys = rows.weight, [] if group is None or is_constant(group) else ["part"]
-    metrics = {"n": rows.table.count(), "weight": rows.total(), "squared": rows.total(weight)}
+    keys = [] if key is None or is_constant(key) else [key.name("part")]
+    metrics = {"n": rows.table.count(), "weight": rows.total(), "squared": rows.total(rows.weight)}
     for index, (value, centre) in enumerate(zip(values, centres, strict=True)):
         offset = value - double(centre)
         metrics |= {
             f"sum{index}": rows.total(offset),
             f"square{index}": rows.total(offset * offset),
         }
-    result = rows.fetch(rows.table.aggregate(by=[group.name(key) for key in keys], **metrics))
+    if rows.group is None:
+        query = rows.table.aggregate(by=keys, **metrics)
+    else:
+        groups = rows.table.aggregate(by=[*keys, rows.group.name("unit")], **metrics)
+        totals = _sums_over_groups(groups, len(values))
+        query = groups.aggregate(by=["part"] if keys else [], **totals)
     estimates = {}
-    for sums in result.to_pylist():
+    for sums in rows.fetch(query).to_pylist():
         means, squares = (
             np.array([sums[f"{name}{index}"] for index in range(len(values))]) / sums["weight"]
             for name in ("sum", "square")
@@ -48,5 +54,19 @@ def estimate(
         errors = np.sqrt(
             np.maximum(squares - means**2, 0) / (freedom if freedom > 1e-9 else np.nan)
         )
-        estimates[sums.get("part", 0)] = Estimates(sums["n"], means + centres, errors, freedom + 1)
+        estimates[sums.get("part", 0)] = Estimates(
+            int(sums["n"]), means + centres, errors, freedom + 1
+        )
     return estimates
+
+
+def _sums_over_groups(groups: Expression, n_values: int) -> dict[str, Expression]:
+    """The sums of `estimate`, from those of each group. Rows with no group stay independent."""
+    weight, is_ungrouped = groups.weight.cast("float64"), groups.unit.isnull()
+    terms = {"n": groups.n, "weight": weight}
+    terms["squared"] = is_ungrouped.ifelse(groups.squared, weight * weight)
+    for index in range(n_values):
+        total = terms[f"sum{index}"] = groups[f"sum{index}"]
+        square = is_ungrouped.ifelse(groups[f"square{index}"], total * total / weight)
+        terms[f"square{index}"] = square
+    return {name: term.sum() for name, term in terms.items()}

@@ -1,6 +1,7 @@
 """What the page's scripts know about a tree."""
 
 import json
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.splits import surrogates_of
 from duckopt.predict.conditions import Wording, steps_to
-from duckopt.report.nodes import formulas_of, output_values
+from duckopt.report.nodes import formulas_of, observed_values, output_values
 from duckopt.report.phrases import figure, formula_text, level_text, percent, printable, split_text
 from duckopt.report.plot.diagram import GAP_ACROSS, GAP_DOWN, Diagram, depth_for
 
@@ -73,22 +74,26 @@ def _statistics(model: Model) -> list[list[tuple[str, str]]]:
     """Per node, its counts and outputs by name."""
     nodes = list(model.trees[0].nodes)
     values, root = output_values(model, nodes), nodes[0]
+    observed = observed_values(model, nodes)
     is_weighted = abs(root.weight - root.n_rows) > 1e-6 * root.n_rows
     by_node = []
     for index, node in enumerate(nodes):
         statistics = [("rows", f"{node.n_rows:,} ({percent(node.n_rows / max(root.n_rows, 1))})")]
         statistics += [("weight", figure(node.weight))] * is_weighted
         for name, position, score in model.columns()[:_MOST_STATISTICS]:
-            head, value = model.heads[position], values[name][index]
+            head = model.heads[position]
             if score is None:
                 statistics.append((name, level_text(head.labels[node.choices[position]])))
-            elif head.is_classification:
-                count = "" if is_weighted else f"{round(value * node.n_rows):,} · "
-                statistics.append((name, count + percent(value)))
-            else:
-                statistics.append((name, figure(value, 5)))
+                continue
+            text = percent if head.is_classification else partial(figure, digits=5)
+            if name in observed:
+                statistics.append((name, text(values[name][index])))
+            value = observed.get(name, values[name])[index]
+            is_counted = head.is_classification and not is_weighted
+            count = f"{round(value * node.n_rows):,} · " if is_counted else ""
+            statistics.append(("observed" if name in observed else name, count + text(value)))
         for name, numbers in (node.details or {}).items():
-            if len(numbers) <= _MOST_STATISTICS and name != "mean":
+            if len(numbers) <= _MOST_STATISTICS and name not in ("mean", "observed"):
                 statistics.append(
                     (name, ", ".join("none" if n is None else figure(n) for n in numbers))
                 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from duckopt.model.model import Model
 from duckopt.predict.conditions import Wording, steps_to
-from duckopt.predict.node_predictions import predictions
+from duckopt.predict.node_predictions import observed
 from duckopt.predict.reasons.attribution import main_columns
 from duckopt.report.html.data import script_data
 from duckopt.report.html.markup import Markup, joined, table, tag
@@ -19,7 +19,8 @@ from duckopt.report.nodes import member
 from duckopt.report.phrases import figure, level_text, percent, printable
 from duckopt.report.plot import charts, svg
 from duckopt.report.plot.diagram import Diagram, heading
-from duckopt.report.text import TextColumn, prediction_columns, summary_lines
+from duckopt.report.summary import summary_lines, weighting
+from duckopt.report.text import TextColumn, prediction_columns
 
 if TYPE_CHECKING:
     from duckopt.metrics.base import Metrics
@@ -44,7 +45,9 @@ class Report:
     holdout: "Holdout | None" = None
     metrics: Sequence[tuple[str, float]] = ()
     rocs: Sequence["Roc"] = ()
-    is_weighted: bool = False
+    # What to add to a heading of held-out figures: see `weighting`.
+    weighting: str = ""
+    is_grouped: bool = False
 
     def measured(self, metrics: "Metrics") -> "Report":
         """The report with the figures of held-out rows."""
@@ -60,7 +63,8 @@ class Report:
             holdout=None if model.is_ensemble else measure_holdout(model, metrics, 0.95),
             metrics=list(figures.items()),
             rocs=roc_curves(model, metrics, None, None) if has_roc else (),
-            is_weighted=rows.weight is not None,
+            weighting=weighting(model, rows.weight is not None),
+            is_grouped=rows.group is not None,
         )
 
 
@@ -155,7 +159,8 @@ def _rules(report: Report, model: Model) -> list[Markup]:
     ]
     if report.holdout is None:
         return [table(columns)]
-    note = "Held-out figures have 95% confidence intervals."
+    note = f"Held-out figures{report.weighting}, with 95% confidence intervals"
+    note += " in which a group of rows counts as one unit." if report.is_grouped else "."
     return [table(columns + _held_out(model, report.holdout)), tag("p", note, class_="note")]
 
 
@@ -189,8 +194,12 @@ def _interval(interval: "Interval | None", is_share: bool) -> str:
 
 
 def _metrics(report: Report) -> Markup:
-    parts = [_figures("Training rows", _training_figures(report.model))]
-    parts += [_figures("Held-out rows", report.metrics)] if report.metrics else []
+    column = report.model.summary.weight_column
+    training = "Training rows" + f", weighted by {column}" * (column is not None)
+    parts = [_figures(training, _training_figures(report.model))]
+    parts += (
+        [_figures(f"Held-out rows{report.weighting}", report.metrics)] if report.metrics else []
+    )
     return _section("Metrics", *parts)
 
 
@@ -200,7 +209,7 @@ def _figures(title: str, figures: Sequence[tuple[str, float]]) -> Markup:
         for name, value in figures
         if not math.isnan(value)
     ]
-    return joined([tag("h3", title), tag("dl", *tiles)])
+    return joined([tag("h3", printable(title)), tag("dl", *tiles)])
 
 
 def _training_figures(model: Model) -> list[tuple[str, float]]:
@@ -216,7 +225,7 @@ def _training_figures(model: Model) -> list[tuple[str, float]]:
         figures.append(("share of loss saved", 1 - sum(leaf.loss for leaf in leaves) / whole))
     for index, head in enumerate(model.heads if model.is_lookup else ()):
         if head.is_classification and tree.nodes[0].weight > 0:
-            by_leaf = [(leaf.weight, *predictions(model, leaf)[index]) for leaf in leaves]
+            by_leaf = [(leaf.weight, *observed(model, leaf)[index]) for leaf in leaves]
             right = sum(weight * shares[choice] for weight, shares, choice in by_leaf)
             name = "accuracy" + f" for {head.target}" * (len(model.heads) > 1)
             figures.append((name, right / tree.nodes[0].weight))

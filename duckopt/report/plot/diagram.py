@@ -22,7 +22,7 @@ from duckopt.report.plot.shapes import (
     text_width,
     tint,
 )
-from duckopt.report.text import target_text
+from duckopt.report.summary import target_text
 
 # The page's script lays out the same cards with these.
 GAP_ACROSS, GAP_DOWN, MARGIN = 34, 9, 20
