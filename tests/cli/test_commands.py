@@ -1,10 +1,14 @@
 """`duckopt train`, `predict`, `evaluate` and `sql`."""
 
+import csv
+import io
 import json
+import os
 import subprocess
 import sys
 
 import duckdb
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -110,3 +114,70 @@ def test_a_forest_streams_the_columns_of_its_sql(
     assert_same(
         con.sql(f"FROM '{scored}'").to_arrow_table(), con.sql(query).to_arrow_table().to_pydict()
     )
+
+
+def cells(text):
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(tmp_path, con):
+    formulas = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|' /C calc'!A0", "\t=1", "=1\n+1"]
+    harmless = ["-1", "+44", "-1.5e-7", "-1.234,5", "-5%", "-inf", "-", "++", "a=b", "a\r=1"]
+    expected = [f"'{text}" for text in formulas] + harmless
+    texts = formulas + harmless
+    table = {"x": [-1 - i for i in range(len(texts))], "=y": texts}
+    duckopt.DecisionTreeClassifier().fit(table, "=y").write_json(tree := tmp_path / "tree.json")
+    con.register("rows", pa.table(table))
+    con.table("rows").write_parquet(rows := str(tmp_path / "rows.parquet"))
+    run("predict", tree, rows, "-o", scored := tmp_path / "scored.csv")
+    for text in (scored.read_bytes().decode(), run("explain", tree, rows)):
+        header, *lines = cells(text)
+        assert header[:3] == ["x", "'=y", "predicted_=y"]
+        assert [line[:3] for line in lines] == [
+            [str(x), text, text] for x, text in zip(table["x"], expected, strict=True)
+        ]
+    printed = cells(run("sql", "--format", "csv", "-c", f"FROM '{rows}'"))
+    assert [line[1] for line in printed] == ["'=y", *expected]
+    run("predict", tree, rows, "-o", exact := tmp_path / "scored.parquet")
+    assert con.read_parquet(str(exact)).to_arrow_table()["predicted_=y"].to_pylist() == texts
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_a_tree_prints_in_any_encoding_and_exported_sql_stays_utf8(tmp_path, encoding):
+    tree = duckopt.DecisionTreeRegressor().fit({"名": ["é", "b"], "y": [0.0, 1.0]}, "y")
+    tree.write_json(path := tmp_path / "tree.json")
+    script = """if True:
+        import sys, duckopt
+        from duckopt.cli import main
+        tree = duckopt.read_json(sys.argv[1])
+        print(tree, tree.stability(), flush=True)
+        export = ["export", sys.argv[1]]
+        for arguments in ([*export, "--format=text"], ["train", "--help"], export):
+            main(arguments, standalone_mode=False)"""
+    environment = os.environ | {"PYTHONIOENCODING": encoding}
+    printed = subprocess.check_output([sys.executable, "-c", script, path], env=environment)
+    assert printed.count(b"`- \\u540d = ") == 2
+    assert printed.endswith(tree.to_sql("source").encode() + b"\n")
+
+
+@pytest.mark.parametrize(
+    ("typo", "choices", "suggestion"),
+    [
+        ("n_estimator", {}, None),
+        ("n_estimator", {"learner": "forest"}, "Did you mean 'n_estimators'"),
+        ("minbuckets", {"learner": "forest"}, None),
+        ("cost", {}, "For classification, did you mean 'costs'"),
+        ("cost", {"task": "regression"}, None),
+    ],
+)
+def test_only_an_argument_of_the_chosen_learner_is_suggested(
+    penguins_path, typo, choices, suggestion
+):
+    given = choices | {typo: "1"}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    named = ", ".join(f"{name} := '{value}'" for name, value in given.items())
+    for message in (
+        run("train", penguins_path, "--target", "sex", *options, code=2),
+        run("sql", "-c", f"FROM duckopt_train('t', 'sex', {named})", code=1),
+    ):
+        assert (suggestion or "Choose from") in message.replace("-", "_")
