@@ -52,8 +52,8 @@ def _status(summary: Summary) -> str:
     status, bound = _STATUS[summary.status], summary.lower_bound
     if bound is None or summary.status == "optimal":
         return status
-    gap = max(summary.objective - bound, 0)
-    return f"{status}; proved lower bound {bound:.4g}, a gap of {gap:.2g}"
+    gap = 1 - bound / summary.objective if summary.objective > bound else 0
+    return f"{status}; proved lower bound {bound:.4g}, a gap of {100 * gap:.3g}%"
 
 
 def _one_leaf_reason(model: Model) -> str:

@@ -43,7 +43,7 @@ def test_the_summary_gives_the_proof_or_the_gap():
     tree = optimal(max_depth=1, cp=0.25).fit(STEP, "y")
     assert "0.25, proved optimal\n" in str(with_summary(tree, status="optimal", lower_bound=0.25))
     stopped = with_summary(tree, status="time_limit", lower_bound=0.2)
-    assert "stopped by the time limit; proved lower bound 0.2, a gap of 0.05\n" in str(stopped)
+    assert "stopped by the time limit; proved lower bound 0.2, a gap of 20%\n" in str(stopped)
 
 
 def test_a_shrunk_prediction_has_the_observed_rate_beside_it():
