@@ -14,7 +14,9 @@ from duckopt.model.schema import find_column
 @click.argument("model")
 @click.argument("source")
 @click.option(
-    "--sample-weight", metavar="COLUMN", help="How much each row counts. Default: as in training."
+    "--sample-weight",
+    metavar="COLUMN",
+    help="How much each row counts. Default: as in training. '' for no weights.",
 )
 @click.option("--format", "kind", type=click.Choice(["text", "csv", "json"]), default="text")
 @output_option("Default: standard output.")
@@ -31,9 +33,10 @@ def evaluate(
     check_output(output, model, source, database)
     fitted = read_json(model)
     with opened(source, database, fitted.model_) as rows:
-        table = fitted.evaluate(rows, sample_weight=sample_weight)
         stored = fitted.model_.summary.weight_column
-        weight = sample_weight or (stored and find_column(rows.table.columns, stored))
+        if sample_weight is None and stored:
+            sample_weight = find_column(rows.table.columns, stored)
+        table = fitted.evaluate(rows, sample_weight=sample_weight or False)
     metrics = dict(zip(*table.to_pydict().values(), strict=True))
     if kind == "json":
         emit(json.dumps(metrics, indent=1), output)
@@ -41,12 +44,14 @@ def evaluate(
         emit(as_csv([table.column_names, *metrics.items()]), output)
     else:
         rounded = [(name, None if v is None else _round(v)) for name, v in metrics.items()]
-        note = f"\n\nWeighted by {weight}." if weight else f"\n\nNot weighted: no column {stored}."
-        emit(
-            as_table([table.column_names, *rounded]) + note * bool(weight or stored),
-            output,
-            is_for_people=True,
-        )
+        text = as_table([table.column_names, *rounded])
+        if sample_weight or stored:
+            text += (
+                f"\n\nWeighted by {sample_weight}."
+                if sample_weight
+                else f"\n\nNot weighted by {stored}."
+            )
+        emit(text, output, is_for_people=True)
 
 
 def _round(value: float) -> str:

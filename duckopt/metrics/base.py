@@ -84,7 +84,7 @@ class Metrics(ABC):
             for role, targets in given.targets.items()
             for index, target in enumerate(targets)
         }
-        optional = {"weight": given.weight, "group": given.group}
+        optional = {name: getattr(given, name) for name in ("weight", "group")}
         optional = {name: value for name, value in optional.items() if value is not None}
         columns |= {f"__duckopt_{name}": value for name, value in optional.items()}
         table, fetch = self._score(given.table.mutate(**columns), list(columns))

@@ -31,8 +31,9 @@ def summary_lines(model: Model) -> list[str]:
         lines += [objective, f"One leaf: {_one_leaf_reason(model)}"]
     else:
         lines.append(f"{objective}, {_status(summary)}")
-    if summary.group_column and not any(summary.group_column in note for note in summary.notes):
-        lines.append(f"Grouped by {summary.group_column}: a group's rows count as one unit")
+    if column := summary.group_column:
+        unused = ", and it is not a feature" * all(one.name != column for one in model.features)
+        lines.append(f"Grouped by {column}: its rows stay together in validation{unused}")
     if summary.n_rows_without_target:
         lines.append(f"Left out: {counted(summary.n_rows_without_target, 'row')} with no target")
     if summary.identifiers:

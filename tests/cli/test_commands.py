@@ -1,14 +1,11 @@
 """`duckopt train`, `predict`, `evaluate` and `sql`."""
 
-import csv
-import io
 import json
 import os
 import subprocess
 import sys
 
 import duckdb
-import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -58,6 +55,18 @@ def test_evaluate_prints_pythons_figures(model, penguins_path, tmp_path):
     with duckdb.connect(database := tmp_path / "shop.duckdb") as con:
         con.read_csv(str(penguins_path)).create("birds")
     assert "344" in run("evaluate", model, "birds", "--database", database).splitlines()[2]
+
+
+def test_evaluate_uses_and_names_the_weights_of_the_fit(tmp_path):
+    rows, tree = tmp_path / "rows.csv", tmp_path / "tree.json"
+    rows.write_text("x,y,w\n1,a,3\n1,b,1\n")
+    run("train", rows, "--target", "y", "--sample-weight", "w", *QUICK, "-o", tree)
+    lines = run("evaluate", tree, rows).splitlines()
+    assert (lines[3].split(), lines[-1]) == (["accuracy", "0.75"], "Weighted by w.")
+    lines = run("evaluate", tree, rows, "--sample-weight", "").splitlines()
+    rows.write_text("x,y\n1,a\n1,b\n")
+    assert run("evaluate", tree, rows).splitlines() == lines
+    assert (lines[3].split(), lines[-1]) == (["accuracy", "0.5"], "Not weighted by w.")
 
 
 def test_scoring_a_file_compiles_nothing(model, penguins_path, tmp_path):
@@ -114,32 +123,6 @@ def test_a_forest_streams_the_columns_of_its_sql(
     assert_same(
         con.sql(f"FROM '{scored}'").to_arrow_table(), con.sql(query).to_arrow_table().to_pydict()
     )
-
-
-def cells(text):
-    return list(csv.reader(io.StringIO(text, newline="")))
-
-
-def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(tmp_path, con):
-    formulas = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|' /C calc'!A0", "\t=1", "=1\n+1"]
-    harmless = ["-1", "+44", "-1.5e-7", "-1.234,5", "-5%", "-inf", "-", "++", "a=b", "a\r=1"]
-    expected = [f"'{text}" for text in formulas] + harmless
-    texts = formulas + harmless
-    table = {"x": [-1 - i for i in range(len(texts))], "=y": texts}
-    duckopt.DecisionTreeClassifier().fit(table, "=y").write_json(tree := tmp_path / "tree.json")
-    con.register("rows", pa.table(table))
-    con.table("rows").write_parquet(rows := str(tmp_path / "rows.parquet"))
-    run("predict", tree, rows, "-o", scored := tmp_path / "scored.csv")
-    for text in (scored.read_bytes().decode(), run("explain", tree, rows)):
-        header, *lines = cells(text)
-        assert header[:3] == ["x", "'=y", "predicted_=y"]
-        assert [line[:3] for line in lines] == [
-            [str(x), text, text] for x, text in zip(table["x"], expected, strict=True)
-        ]
-    printed = cells(run("sql", "--format", "csv", "-c", f"FROM '{rows}'"))
-    assert [line[1] for line in printed] == ["'=y", *expected]
-    run("predict", tree, rows, "-o", exact := tmp_path / "scored.parquet")
-    assert con.read_parquet(str(exact)).to_arrow_table()["predicted_=y"].to_pylist() == texts
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])

@@ -102,6 +102,32 @@ def test_the_size_of_the_weights_does_not_narrow_an_interval():
     assert interval(heavy, "proba_true") == pytest.approx(interval(plain, "proba_true"))
 
 
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("Classifier", ["bad"]),
+        ("MultiRegressor", [["value", "other"]]),
+        ("SurvivalLearner", ["died", "time"]),
+        ("PrescriptionMaximizer", ["dose", "value"]),
+        ("PolicyMaximizer", [["value", "other"]]),
+    ],
+)
+def test_copies_of_a_row_in_one_group_do_not_narrow_an_interval(name, targets):
+    training, held = (rows.assign(patient=rows.index) for rows in (TRAINING, HELD))
+    tree = getattr(duckopt, f"OptimalTree{name}")(**STUMP)
+    tree.fit(training, *targets, features=["x"], groups="patient")
+    copies = pd.concat([held] * 4)
+    single, copied = (
+        tree.rules(rows).to_pandas().filter(regex="_low|_high") for rows in (HELD, copies)
+    )
+    assert copied.notna().to_numpy().mean() > 0.5
+    np.testing.assert_allclose(copied, single, rtol=1e-12, atol=1e-9)
+    if name == "PolicyMaximizer":
+        single, copied = (tree.evaluate(rows)["value"].to_pylist() for rows in (HELD, copies))
+        assert copied[1:] == pytest.approx(single[1:], rel=1e-12, abs=1e-9)
+    assert "Grouped by patient" in str(tree)
+
+
 def test_the_roc_curve_is_that_of_scikit_learn():
     tree = duckopt.OptimalTreeClassifier(max_depth=3, cp=0).fit(TRAINING, "bad")
     weights, shares = HELD.time.to_numpy(), tree.predict_proba(HELD)[:, 1]
