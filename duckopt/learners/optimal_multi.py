@@ -1,13 +1,14 @@
 """Optimal trees that predict several targets from one set of splits."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError, unknown
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.optimal import CRITERION_DOC, REGRESSION_FEATURES_DOC, OptimalTreeLearner
+from duckopt.learners.base.predictor import is_vector
 from duckopt.learners.feature_sets import FEATURE_SET
 from duckopt.learners.optimal_classifier import (
     COSTS_DOC,
@@ -99,13 +100,22 @@ class OptimalTreeMultiClassifier(OptimalTreeLearner):
     task_weights: Any = parameter(None, _WEIGHTS, _WEIGHTS_DOC)
 
     @property
-    def classes_(self) -> "list[Array]":
-        """Per target, its classes, sorted."""
-        return [self._labels(head) for head in range(len(self.model_.heads))]
+    def classes_(self) -> "list[Array] | Array":
+        """Per target, its classes, sorted. As in scikit-learn, a vector `y` gives no list."""
+        return self._per_target(self._labels)
 
-    def predict_proba(self, data: Any) -> "list[Array]":
+    def predict_proba(self, data: Any) -> "list[Array] | Array":
         """Per target, a column per class in the order of `classes_`."""
-        return [self._scores(data, head) for head in range(len(self.model_.heads))]
+        return self._per_target(lambda head: self._scores(data, head))
+
+    def _per_target(self, read: Callable[[int], "Array"]) -> "list[Array] | Array":
+        results = list(map(read, range(len(self.model_.heads))))
+        return results[0] if self.model_.summary.has_vector_target else results
+
+    def _fit(self, data: Any, targets: Mapping[str, Any], *arguments: Any) -> Self:
+        model = super()._fit(data, targets, *arguments).model_
+        summary = replace(model.summary, has_vector_target=is_vector(targets["y"]))
+        return self._adopt(replace(model, summary=summary))
 
     def _task(self, rows: "Rows") -> "Task":
         names, parts = [one.name for one in rows.targets["y"]], []

@@ -37,6 +37,8 @@ class Summary(Record, frozen=True):
     group_column: str | None = None
     # All the columns that were offered as features, if some of them were left out.
     input_columns: tuple[str, ...] = ()
+    # Whether a multi-task classifier was given its one target as a vector.
+    has_vector_target: bool = False
     # No tree under the same limits has a lower objective than this.
     lower_bound: float | None = None
 

@@ -59,6 +59,10 @@ def profile(
     """
     source, names = inputs.source, inputs.other_columns()
     same_named = inputs.same_named_columns()
+    if positions := set(filter(str.isdigit, same_named)):
+        # Two frames made from arrays both number their columns, which says nothing of a leak.
+        names = [name for name in source.table.columns if name in positions or name in names]
+        same_named = [name for name in same_named if name not in positions]
     if features is None and same_named:
         # It may be what the series was computed from, and so give the answer away.
         warnings.warn(

@@ -6,7 +6,7 @@ from duckopt.errors import DuckoptError
 from duckopt.model.heads import ValueHead
 from duckopt.model.tree import Node
 from duckopt.sqlgen.literals import double
-from duckopt.tasks.rows import Expression, Rows, Target, number
+from duckopt.tasks.rows import Expression, Rows, Scale, Target, number
 from duckopt.tasks.statistics import tweedie_loss, tweedie_saturated
 from duckopt.tasks.task import Statistic, Task, Term
 from duckopt_udfs.common import losses
@@ -22,9 +22,8 @@ class Regression(Task):
 
     criterion = warm_criterion = validation_criterion = "mse"
 
-    def __init__(self, rows: Rows, target: Target, is_centred: bool = True) -> None:
-        scale = rows.scale(target)
-        self.scale = scale if is_centred else scale._replace(centre=0.0)
+    def __init__(self, rows: Rows, target: Target, scale: Scale | None = None) -> None:
+        self.scale = scale or rows.scale(target)
         self._scaled = self.scale.apply(number(target))
         self.heads = (ValueHead(target.name),)
         self.statistics = (
@@ -52,7 +51,8 @@ class Regression(Task):
         return [(self.scale.centre, self.scale.unit)]
 
     def sampling_weight(self) -> Expression:
-        return (self._scaled - double(self._scaled_mean)).abs()
+        distance = (self._scaled - double(self._scaled_mean)).abs()
+        return distance * double(self.scale.unit / self.scale.spread)
 
     @property
     def _scaled_mean(self) -> float:
@@ -85,26 +85,33 @@ class Tweedie(Regression):
     criterion = warm_criterion = validation_criterion = "tweedie"
 
     def __init__(self, rows: Rows, target: Target, power: float) -> None:
-        super().__init__(rows, target, is_centred=False)
+        scale = rows.scale(target)
+        # The deviance of a narrow target cancels to noise, and is the squared error to four digits.
+        super().__init__(rows, target, scale if scale.is_narrow else scale._replace(centre=0.0))
         if self.scale.low < 0 or (self.scale.low == 0 and power == 2):
             raise DuckoptError(
                 f"The Tweedie deviance needs {'positive' if power == 2 else 'no negative'} "
                 f"targets, but column {target.name!r} holds {self.scale.low:g}."
             )
         self._power = power
-        self.statistics += (Statistic(tweedie_saturated(self._scaled, power), is_searched=False),)
+        if not scale.is_narrow:
+            self.statistics += (
+                Statistic(tweedie_saturated(self._scaled, power), is_searched=False),
+            )
 
     def terms(self, criterion: str) -> list[Term]:
-        if criterion != "tweedie":
-            return super().terms(criterion)
+        if criterion != "tweedie" or self.scale.is_narrow:
+            return super().terms("mse" if criterion == "tweedie" else criterion)
         return [Term(losses.TWEEDIE, _WEIGHT, _SCALED + 1, parameter=self._power)]
 
     def omitted_loss(self, sums: Floats) -> Floats:
-        return np.asarray(sums[:, _SATURATED])
+        return np.asarray(sums[:, _SQUARE if self.scale.is_narrow else _SATURATED])
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
-        if criterion != "tweedie":
-            return super().held_out_loss(fitted, held, criterion)
+        if criterion != "tweedie" or self.scale.is_narrow:
+            return super().held_out_loss(
+                fitted, held, "mse" if criterion == "tweedie" else criterion
+            )
         least = max(_LEAST_MEAN * self.scale.mean / self.scale.unit, 1e-300)
         mean = np.maximum(self._values(fitted), least)
         loss = tweedie_loss(held[:, _SCALED], mean, self._power, held[:, _WEIGHT])

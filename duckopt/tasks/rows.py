@@ -20,6 +20,13 @@ from duckopt_udfs.common.layout import Floats
 # An Ibis expression.
 Expression = Any
 
+# In mean absolute deviations: how far a value must lie to start a search for outliers, and to be
+# left out in it. Leaving them out must shrink the deviation by a factor.
+_SUSPECT, _OUTLYING, _SHRINKING = 16, 4, 8
+# Scaled outliers stay finite when squared in single precision.
+_LEAST_UNIT = 2.0**-44
+_NARROW = 2.0**-11
+
 
 class Target(NamedTuple):
     """A column that `fit` took after the data. Text in it compares exactly."""
@@ -61,6 +68,13 @@ class Scale(NamedTuple):
     low: float
     high: float
     mean: float
+    # The mean absolute deviation as a power of two. `unit` is less if outliers make up most of it.
+    spread: float = 1.0
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the values vary so little for their size that any deviance is a squared error."""
+        return self.high - self.low < _NARROW * self.low
 
     def apply(self, column: Expression) -> Expression:
         """The column with a mean near 0 and a spread near 1."""
@@ -156,9 +170,35 @@ class Rows:
             raise DuckoptError(f"Column {target.name!r} contains infinity or a number over 1e150.")
         if low == high:
             return Scale(low, 1.0, low, high, low)
-        spread = self.aggregate(sum=self.total((column - double(mean)).abs()))["sum"]
-        unit = power_of_two(max(spread / result["weight"], 1e-150))
-        return Scale(round(16 * mean / unit) * unit / 16, unit, low, high, mean)
+        offset = column - double(mean)
+        deviation = self.aggregate(sum=self.total(offset.abs()))["sum"] / result["weight"]
+        spread = power_of_two(max(deviation, 1e-150))
+        centre, unit = mean, spread
+        if max(high - mean, mean - low) > _SUSPECT * deviation:
+            centre, deviation = self._without_outliers(column, mean, deviation)
+            unit = power_of_two(max(deviation, _LEAST_UNIT * spread, 1e-150))
+        return Scale(round(16 * centre / unit) * unit / 16, unit, low, high, mean, spread)
+
+    def _without_outliers(
+        self, column: Expression, mean: float, deviation: float
+    ) -> tuple[float, float]:
+        """The mean and mean absolute deviation, less outliers that would swamp all other digits."""
+        while True:
+            offset = column - double(mean)
+            is_kept = offset.abs() <= double(_OUTLYING * deviation)
+            kept = is_kept.cast("int32").cast("float64")
+            core = self.aggregate(
+                weight=self.total(kept),
+                sum=self.total(kept * column),
+                low=column.min(where=is_kept),
+                high=column.max(where=is_kept),
+            )
+            centre = core["sum"] / core["weight"]
+            distances = self.total(kept * (column - double(centre)).abs())
+            closer = self.aggregate(sum=distances)["sum"] / core["weight"]
+            if core["low"] == core["high"] or closer * _SHRINKING >= deviation:
+                return mean, deviation
+            mean, deviation = centre, closer
 
 
 def require_numbers(target: Target) -> None:

@@ -34,7 +34,13 @@ def tweedie_saturated(target: Any, power: float) -> Any:
 
 def tweedie_deviance(target: Any, mean: Any, power: float) -> Any:
     """Each row's Tweedie deviance. The power runs from 1 (Poisson) to 2 (gamma)."""
-    return 2 * (tweedie_loss(target, mean, power) + tweedie_saturated(target, power))
+    number, _ = _arithmetic(target, mean)
+    deviance = 2 * (tweedie_loss(target, mean, power) + tweedie_saturated(target, power))
+    # Those terms cancel where the two are close. There the Taylor series has more digits.
+    error = (target - mean) / mean
+    series = mean ** number(2 - power) * error * error * (1 - error * number(power / 3))
+    choose = np.where if number is float else ibis.ifelse
+    return choose(error * error < number(1e-8), series, deviance)
 
 
 def _arithmetic(*values: Any) -> tuple[Any, Any]:

@@ -49,8 +49,8 @@ class Predictor(Estimator):
         return "_model" in vars(self)
 
     def __sklearn_tags__(self) -> Any:
-        tags, is_multiple = super().__sklearn_tags__(), self.roles.get("y", False)
-        tags.target_tags.multi_output = is_multiple
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self.roles.get("y", False)
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -276,9 +276,21 @@ class Predictor(Estimator):
                     f"{name} requires {role} to be passed, but the target {role} is None."
                 )
         return {
-            role: MultiColumn(targets[role]) if self.roles[role] else targets[role]
-            for role in self.roles
+            role: MultiColumn(targets[role])
+            if is_multiple and not is_vector(targets[role])
+            else targets[role]
+            for role, is_multiple in self.roles.items()
         }
+
+
+def is_vector(value: Any) -> bool:
+    """Whether an argument holds a value per row, and no names of columns or rows of a matrix."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], int | float)
+    array = (
+        value.__array__() if hasattr(value, "__array__") and not hasattr(value, "shape") else value
+    )
+    return len(getattr(array, "shape", ())) == 1
 
 
 def pick_score(metrics: "Metrics", criterion: str | None) -> float:
