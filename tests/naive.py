@@ -35,24 +35,31 @@ def all_splits(column, mode="separate_class"):
         yield np.array([side if is_missing(value) else value in upper for value in column])
 
 
-def best_objective(columns, y, weights, criterion, depth, cp=0.0, minbucket=1, mode=None):
+def best_objective(
+    columns, y, weights, criterion, depth, cp=0.0, minbucket=1, mode=None, max_leaves=None
+):
     """The least objective of any tree, by trying them all."""
     baseline = leaf_loss(criterion, y, weights)
     splits = {upper.tobytes(): upper for one in columns for upper in all_splits(one, mode)}.values()
     known = {}
 
     def best(rows, depth):
+        """The least objective at each number of leaves."""
         if rows.sum() < minbucket:
-            return math.inf
+            return {}
         key = (rows.tobytes(), depth)
         if key not in known:
-            options = [leaf_loss(criterion, y[rows], weights[rows]) / baseline]
+            least = known[key] = {1: leaf_loss(criterion, y[rows], weights[rows]) / baseline}
             for upper in splits if depth else ():
-                options.append(best(rows & upper, depth - 1) + best(rows & ~upper, depth - 1) + cp)
-            known[key] = min(options)
+                sides = (best(rows & side, depth - 1).items() for side in (upper, ~upper))
+                for (n, one), (m, other) in itertools.product(*sides):
+                    least[n + m] = min(least.get(n + m, math.inf), one + other + cp)
         return known[key]
 
-    return best(np.ones(len(y), bool), depth) if baseline > 1e-12 else 0.0
+    if baseline <= 1e-12:
+        return 0.0
+    by_size = best(np.ones(len(y), bool), depth)
+    return min(value for size, value in by_size.items() if size <= (max_leaves or size))
 
 
 def rescored_objective(leaves, y, weights, criterion, cp=0.0):

@@ -154,6 +154,7 @@ class Encoding:
             )
         rules = Rules(
             max_depth=settings.max_depth,
+            max_leaves=settings.max_leaves or 2**settings.max_depth,
             penalty=float(settings.cp * baseline + 2 * tolerance),
             tolerance=float(tolerance),
             grain=float(cells.weights.mean()),

@@ -34,7 +34,7 @@ class JobSpec(NamedTuple):
     seed: int
     feature: int = NO_FEATURE
     quantile: float = GREEDY_CUT
-    # Whether it runs even past the time limit.
+    # Whether it runs even past the time limit, if only for a moment.
     is_essential: bool = False
 
 
@@ -62,12 +62,12 @@ class JobRunner:
         return [candidate for candidate in candidates if candidate is not None]
 
     def _attempt(self, problems: Problems, number: int, spec: JobSpec) -> CandidateTree | None:
-        halt = self.runner.abort if spec.is_essential else self.runner.halt
+        halt = self.runner.overdue if spec.is_essential else self.runner.halt
         # Once the clock has cut a fit short, its jobs are no longer those of any other run.
         checkpoint = None if self.runner.was_cut_short else self.checkpoint
         if checkpoint and (known := checkpoint.get(number)):
             return known
-        if halt[0]:
+        if halt[0] and not spec.is_essential:
             return None
         try:
             candidate = self._execute(problems, spec, halt)

@@ -6,6 +6,7 @@ Trees pass between jobs only at the end of a round, so threads change nothing.
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ class _Schedule(NamedTuple):
 
 
 _PARALLEL = _Schedule(QUICK, FULL, 4_000, 16_000, 1.0, 1.0, 0.5, 2)
+# Under a leaf budget, a restart's first pass only grows the tree.
+_BUDGETED = _PARALLEL._replace(quick=QUICK._replace(passes=2))
 _FORMULAS = _Schedule(_SHORT, FULL._replace(passes=6), 2_000, 16_000, 0.4, 0.3, 0.3, 1)
 
 
@@ -70,6 +73,8 @@ class MultiStartSearch:
         job_runner: JobRunner,
         shares: Floats | None = None,
     ) -> None:
+        if settings.max_leaves and settings.max_depth:
+            settings = replace(settings, max_depth=min(settings.max_depth, settings.max_leaves - 1))
         self._encoding, self._settings, self._job_runner = encoding, settings, job_runner
         self._shares = shares
         self._random = np.random.default_rng(settings.seed)
@@ -87,7 +92,8 @@ class MultiStartSearch:
         if settings.max_depth == 1 and not self._encoding.has_formulas:
             return self._round(whole, [greedy._replace(effort=FULL)])
         if not self._encoding.has_formulas:
-            return self._search(_PARALLEL, starts)
+            is_budgeted = whole[0].rules.max_leaves < 2**settings.max_depth
+            return self._search(_BUDGETED if is_budgeted else _PARALLEL, starts)
         share, parallel = min(settings.max_depth / 3, 1), []
         if self._encoding.planes.inputs:
             # The best parallel trees are good starts for hyperplanes.
@@ -107,25 +113,29 @@ class MultiStartSearch:
         """Restart, descend from the best, perturb, and move to all cells. `share` scales work."""
         whole, size = self.problems, schedule.main_cells
         problems, first = self._sample(size), self._sample(schedule.restart_cells)
-        population = self._round(problems, [JobSpec(self._leaf, GREEDY, 0, is_essential=True)])
+        greedy = self._round(problems, [JobSpec(self._leaf, GREEDY, 0, is_essential=True)])
         count = math.ceil(self._settings.restarts * schedule.restarts * share)
         restarted = self._round(first, self._restarts(count, schedule.quick))
-        # The greedy tree always goes on, so that no result is worse than it.
-        elite = [*population, *starts, *restarted[: math.ceil(count * _KEPT)]]
-        population = self._descend(problems, elite, schedule.full) or population
+        elite = [*greedy, *starts, *restarted[: math.ceil(count * _KEPT)]]
+        population = self._descend(problems, elite, schedule.full) or greedy
         share *= schedule.perturbations if problems is whole else schedule.sampled_perturbations
         population = self._perturb(problems, population, schedule.full, share)
         if first is whole and not self._encoding.has_formulas:
             # Shallow trees all converge to the best, which would leave no runners-up.
             population = ranked([*population, *restarted], whole)
+        if problems is not whole:
+            is_final = self._shares is None and not self._encoding.table.is_sampled
+            greedy = self._round(whole, [JobSpec(self._leaf, GREEDY, 0)] if is_final else [])
         while problems is not whole:
             problems = self._sample(size := size * _GROWTH)
             elite = population[: schedule.finalists * (1 if problems is whole else 2)]
-            is_large = problems[0].cells.codes.size > _LARGE_TABLE
+            effort = _LIGHT if problems[0].cells.codes.size > _LARGE_TABLE else _SHORT
             # Out of time, the trees stay as the last sample left them.
-            population = (
-                self._descend(problems, elite, _LIGHT if is_large else _SHORT) or population
-            )
+            population = self._descend(problems, elite, effort) or population
+        # Samples can mislead, and no result may be worse than the greedy tree of all cells.
+        if greedy and greedy[0].cost < population[0].cost - whole[0].rules.tolerance:
+            improved = self._descend(whole, greedy, _LIGHT)
+            population = ranked([*improved, *greedy, *population], whole)
         return population
 
     def _restarts(self, count: int, effort: Effort) -> list[JobSpec]:

@@ -21,6 +21,7 @@ Records = NDArray[Any]
 ROOT = 1
 LEAF = -1
 PLANE = -2
+UNKNOWN = -3
 # A row of `Tree.planes` holds a weight per input, and then these.
 THRESHOLD, MISSING_SIDE, COMPLEXITY, FAMILY, ORIENTATION = range(-5, 0)
 NO_FEATURE = -1
@@ -38,6 +39,9 @@ NODE = np.dtype(
         ("lower_bound", np.float64),  # the cost if each cell had a leaf of its own
         ("leaf_cost", np.float64),  # infinite if the node may not be a leaf
         ("cost", np.float64),  # of the subtree, with its penalties
+        # Under a leaf budget, a leaf keeps its best split in `cut` and its rows of the tree.
+        ("proposal", np.int64),  # that split's feature; LEAF if there is none, or UNKNOWN
+        ("gain", np.float64),  # what that split saves, less its penalty
         ("converged", np.bool_),  # no move improves the subtree on these cells
         ("searched", np.bool_),  # the expensive moves have been tried on about these cells
         ("is_new", np.bool_),  # the split is new, and stays until its subtrees have adapted
@@ -123,6 +127,7 @@ class Rules(NamedTuple):
     """What makes a tree valid, and the penalty on its size."""
 
     max_depth: int
+    max_leaves: int  # no constraint from 2 ** max_depth on
     penalty: float  # per split
     tolerance: float  # smaller gains are rounding noise
     grain: float  # the mean weight of a cell, and so about what moving one can cost

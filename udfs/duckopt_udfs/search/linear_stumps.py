@@ -127,6 +127,7 @@ def fit_linear_stump(
     node: int,
     span: Span,
     features: Ints,
+    halt: Ints,
 ) -> bool:
     """Give a summed leaf its best split on `features`. Returns False if leaves are not linear."""
     if linear is None or not tree.models.shape[2]:
@@ -134,6 +135,8 @@ def fit_linear_stump(
     cells, rules, record, bound = problem.cells, problem.rules, tree.nodes[node], np.inf
     rows = linear.within[: span.stop - span.start]
     for index in range(1 if is_forced(rules, node) else len(features)):
+        if halt[0]:
+            break
         feature = rules.root_feature if is_forced(rules, node) else features[index]
         ranked, codes = span.lists[feature][span.start : span.stop], cells.codes[feature]
         _order_levels(problem, scratch, tree.models[node], feature, ranked)

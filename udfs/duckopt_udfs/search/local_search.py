@@ -4,9 +4,10 @@ import numpy as np
 
 from duckopt_udfs._numba.jit import entry, inline, kernel
 from duckopt_udfs._numba.references import by_reference
-from duckopt_udfs.common.layout import LEAF, NO_FEATURE, ROOT, Ints, Problem, Span
-from duckopt_udfs.common.random import below
+from duckopt_udfs.common.layout import LEAF, NO_FEATURE, ROOT, UNKNOWN, Problem, Span, Tree
+from duckopt_udfs.common.random import below, uniform
 from duckopt_udfs.search.depth_two import Grid
+from duckopt_udfs.search.leaf_budget import grow_best_first, prune_to_budget
 from duckopt_udfs.search.monotone import prune_monotone
 from duckopt_udfs.search.moves import (
     accept_if_better,
@@ -23,18 +24,24 @@ from duckopt_udfs.search.perturbations import (
     split_greedily,
     start_split,
 )
+from duckopt_udfs.search.spans import INNER, OUTER, all_cells, forget_spans, span_of
 from duckopt_udfs.search.trees import (
     copy_subtree,
     depth_of,
     evaluate,
+    has_budget,
     is_forced,
+    is_stump,
     list_nodes,
     members,
-    partition,
+    next_node,
     prune_fully,
     sum_nodes,
 )
 from duckopt_udfs.search.workspace import Job, Work
+
+# Under a leaf budget, the share of the perturbations that regrow a subtree from a new top split.
+_REGROWTH = 0.3
 
 
 @inline
@@ -43,12 +50,27 @@ def _search_again(problem: Problem, work: Work, job: Job, node: int, span: Span)
     tree, trial, scratch = work.tree, work.trial, work.scratch
     record = tree.nodes[node]
     record["searched"], record["searched_hash"] = True, record["cell_hash"]
-    if tree.nodes[2 * node]["feature"] == LEAF and tree.nodes[2 * node + 1]["feature"] == LEAF:
+    if is_stump(tree, node):
         split_greedily(problem, work, job, trial, node, span, work.features)
         sum_nodes(problem.cells, problem.loss, scratch, trial, node, members(span))
         prune_monotone(problem, scratch, trial, tree, node, members(span))
         if accept_if_better(problem, work, node):
             record["converged"] = False
+
+
+@inline
+def _height(problem: Problem, tree: Tree, node: int) -> int:
+    """The levels of splits that a node's moves may fill. Beyond 2, only the node move applies."""
+    if not has_budget(problem.rules):
+        return problem.rules.max_depth - depth_of(node)
+    # No move may add a leaf, so only full subtrees are solved outright.
+    if tree.nodes[node]["feature"] == LEAF:
+        return 0
+    if tree.nodes[node]["is_new"]:
+        return 3
+    if is_stump(tree, node) and not len(problem.loss.ratio):
+        return 1
+    return 2 if is_stump(tree, 2 * node) and is_stump(tree, 2 * node + 1) else 3
 
 
 @kernel
@@ -57,7 +79,7 @@ def _visit(
 ) -> bool:
     """Try the moves that suit a node. Returns whether its children need visits of their own."""
     tree, scratch = work.tree, work.scratch
-    record, height = tree.nodes[node], problem.rules.max_depth - depth_of(node)
+    record, height = tree.nodes[node], _height(problem, tree, node)
     record["converged"] = True
     if height == 0:
         return False
@@ -90,95 +112,132 @@ def _visit(
 
 
 @inline
-def _push_children(stack: Ints, size: int, node: int, span: Span, middle: int) -> int:
-    stack[size, 0], stack[size, 1], stack[size, 2] = 2 * node + 1, middle, span.stop
-    stack[size + 1, 0], stack[size + 1, 1], stack[size + 1, 2] = 2 * node, span.start, middle
-    return size + 2
+def _is_reached(tree: Tree, node: int) -> bool:
+    while node > ROOT and tree.nodes[node >> 1]["feature"] != LEAF:
+        node >>= 1
+    return node == ROOT
 
 
 @kernel
 def _descend(
-    problem: Problem, work: Work, grid: Grid | None, job: Job, top: int, whole: Span, bound: float
+    problem: Problem, work: Work, grid: Grid | None, job: Job, top: int, bound: float, gap: float
 ) -> None:
-    """Improve a subtree, pass by pass, until it converges or is unlikely to get under `bound`."""
-    tree, lists, stack = work.tree, work.lists[1], work.stacks[1]
-    record, previous = tree.nodes[top], np.inf
+    """Improve a subtree, pass by pass, until it converges or is unlikely to get under `bound`.
+
+    Under a leaf budget splits move between branches, so `bound` is on the whole tree's cost.
+    """
+    tree, is_budgeted, previous = work.tree, has_budget(problem.rules), np.inf
+    record = tree.nodes[ROOT if is_budgeted else top]
     for _ in range(max(job.effort.passes, 1)):
-        stack[0, 0], stack[0, 1], stack[0, 2] = top, whole.start, whole.stop
-        size = 1
-        while size and not job.halt[0]:
-            size -= 1
-            node = stack[size, 0]
-            span = Span(whole.lists if node == top else lists, stack[size, 1], stack[size, 2])
-            if tree.nodes[node]["converged"] or not _visit(problem, work, grid, job, node, span):
-                continue
-            if not (tree.nodes[2 * node]["converged"] and tree.nodes[2 * node + 1]["converged"]):
-                middle = partition(problem.cells, tree, node, span, lists, work.spare)
-                size = _push_children(stack, size, node, span, middle)
-        prune_monotone(problem, work.scratch, tree, tree, top, members(whole))
-        max_gap = min(
-            allowed_gap(problem, job.effort, bound - record["lower_bound"]),
-            2 * (previous - record["cost"]),
-        )
+        if not _is_reached(tree, top):
+            return
+        forget_spans(work, INNER, top)
+        node = top
+        while node and not job.halt[0]:
+            enters = not tree.nodes[node]["converged"]
+            if enters:
+                enters = _visit(problem, work, grid, job, node, span_of(problem, work, top, node))
+            node = next_node(top, node, enters)
+        if is_budgeted:
+            grow_best_first(problem, work, job, top)
+            prune_to_budget(problem, work)
+            # Splits that were tried and pruned again leave their ancestors marked as changed.
+            record["converged"] = record["cost"] > previous - problem.rules.tolerance
+        else:
+            rows = members(span_of(problem, work, top, top))
+            prune_monotone(problem, work.scratch, tree, tree, top, rows)
+        max_gap = min(gap, 2 * (previous - record["cost"]))
         if record["converged"] or job.halt[0] or record["cost"] - bound > max_gap:
             return
         previous = record["cost"]
 
 
 @kernel
-def _perturb_level(
-    problem: Problem, work: Work, grid: Grid | None, job: Job, depth: int, whole: Span
-) -> None:
-    """Perturb every subtree at one depth and descend in it. Each is kept only if no worse."""
-    tree, lists, stack, nodes = work.tree, work.lists[0], work.stacks[0], work.scratch.nodes
-    stack[0, 0], stack[0, 1], stack[0, 2] = ROOT, whole.start, whole.stop
-    size = 1
-    while size and not job.halt[0]:
-        size -= 1
-        node = stack[size, 0]
-        span = Span(whole.lists if node == ROOT else lists, stack[size, 1], stack[size, 2])
-        record = tree.nodes[node]
-        if not can_gain(problem, tree, node):
-            continue
-        if depth_of(node) < depth and record["feature"] != LEAF:
-            middle = partition(problem.cells, tree, node, span, lists, work.spare)
-            size = _push_children(stack, size, node, span, middle)
-            continue
-        bound, was_converged = record["cost"], tree.nodes[ROOT]["converged"]
-        copy_subtree(tree, node, work.backup, node, nodes)
+def _try_perturbation(problem: Problem, work: Work, grid: Grid | None, job: Job, node: int) -> None:
+    """Perturb a subtree and descend in it. The result is kept only if it is no worse."""
+    rules, tree, nodes = problem.rules, work.tree, work.scratch.nodes
+    scope = ROOT if has_budget(rules) else node
+    record, span = tree.nodes[scope], span_of(problem, work, node, node)
+    bound, was_converged = record["cost"], tree.nodes[ROOT]["converged"]
+    loss = tree.nodes[node]["cost"] - tree.nodes[node]["lower_bound"]
+    copy_subtree(tree, scope, work.backup, scope, nodes)
+    if has_budget(rules) and (
+        tree.nodes[node]["feature"] == LEAF or uniform(work.scratch.random) < _REGROWTH
+    ):
+        grow(problem, work, grid, job, node, span)
+    else:
         perturb(problem, work, job, node, span)
-        _descend(problem, work, grid, job, node, span, bound)
-        lost_root = is_forced(problem.rules, node) and record["feature"] == LEAF
-        if record["cost"] > bound + 0.01 * problem.rules.tolerance or lost_root:
-            copy_subtree(work.backup, node, tree, node, nodes)
-        if (
-            was_converged
-            and record["converged"]
-            and record["cost"] > bound - problem.rules.tolerance
-        ):
-            while node > ROOT:
-                node >>= 1
-                tree.nodes[node]["converged"] = True
-    prune_monotone(problem, work.scratch, tree, tree, ROOT, members(whole))
+    if has_budget(rules) and list_nodes(tree, ROOT, nodes) > 2 * rules.max_leaves + 1:
+        prune_to_budget(problem, work)
+    _descend(problem, work, grid, job, node, bound, allowed_gap(problem, job.effort, loss))
+    lost_root = is_forced(rules, scope) and record["feature"] == LEAF
+    if record["cost"] > bound + 0.01 * rules.tolerance or lost_root:
+        copy_subtree(work.backup, scope, tree, scope, nodes)
+    is_level = was_converged and record["cost"] > bound - rules.tolerance
+    if has_budget(rules):
+        record["converged"] = is_level
+    elif is_level and record["converged"]:
+        while node > ROOT:
+            node >>= 1
+            tree.nodes[node]["converged"] = True
+
+
+@inline
+def _perturb_level(problem: Problem, work: Work, grid: Grid | None, job: Job) -> None:
+    """Try a perturbation of every subtree at a random depth."""
+    tree, scratch, node = work.tree, work.scratch, ROOT
+    depth = below(scratch.random, max(problem.rules.max_depth - (grid is not None), 1))
+    forget_spans(work, OUTER, ROOT)
+    while node and not job.halt[0]:
+        enters = depth_of(node) < depth and tree.nodes[node]["feature"] != LEAF
+        if not can_gain(problem, tree, node):
+            enters = False
+        elif not enters:
+            _try_perturbation(problem, work, grid, job, node)
+        node = next_node(ROOT, node, enters)
+    prune_monotone(problem, scratch, tree, tree, ROOT, members(all_cells(problem)))
+
+
+@inline
+def _perturb_nodes(problem: Problem, work: Work, grid: Grid | None, job: Job) -> None:
+    """Under a leaf budget, try perturbations of random nodes, for about the work of one level."""
+    tree, scratch = work.tree, work.scratch
+    n_cells, done = tree.nodes[ROOT]["size"], 0
+    while done < n_cells and not job.halt[0]:
+        count = list_nodes(tree, ROOT, scratch.nodes)
+        node = scratch.nodes[below(scratch.random, count)]
+        # A leaf has only its proposal to try, so most draws go to its parent.
+        if tree.nodes[node]["feature"] == LEAF and node != ROOT and below(scratch.random, 4):
+            node >>= 1
+        done += tree.nodes[node]["size"] + n_cells // count + 1
+        if can_gain(problem, tree, node) and not node >> problem.rules.max_depth:
+            forget_spans(work, OUTER, ROOT)
+            _try_perturbation(problem, work, grid, job, node)
 
 
 @kernel
 def _run(problem: Problem, work: Work, grid: Grid | None, job: Job) -> int:
-    whole = Span(problem.cells.order, np.int64(0), problem.cells.order.shape[1])  # type: ignore[arg-type]
-    scratch = work.scratch
+    tree, scratch, whole = work.tree, work.scratch, all_cells(problem)
     scratch.random[0] = job.seed
-    sum_nodes(problem.cells, problem.loss, scratch, work.tree, ROOT, members(whole))
-    prune_monotone(problem, scratch, work.tree, work.tree, ROOT, members(whole))
-    if job.feature != NO_FEATURE and can_gain(problem, work.tree, ROOT):
+    sum_nodes(problem.cells, problem.loss, scratch, tree, ROOT, members(whole))
+    prune_monotone(problem, scratch, tree, tree, ROOT, members(whole))
+    if has_budget(problem.rules):
+        prune_to_budget(problem, work)
+        # A candidate tree does not carry its leaves' proposals.
+        for node in scratch.nodes[: list_nodes(tree, ROOT, scratch.nodes)]:
+            tree.nodes[node]["proposal"] = UNKNOWN
+        tree.nodes[ROOT]["converged"] = False
+    if job.feature != NO_FEATURE and can_gain(problem, tree, ROOT):
         start_split(problem, work, job, ROOT, whole, (job.feature, job.quantile))
         protect_split(problem, work, ROOT, whole)
     for iteration in range(job.effort.n_perturbations + 1):
-        if iteration:
-            depth = below(scratch.random, max(problem.rules.max_depth - (grid is not None), 1))
-            _perturb_level(problem, work, grid, job, depth, whole)
-        if not work.tree.nodes[ROOT]["converged"]:
-            _descend(problem, work, grid, job, ROOT, whole, np.inf)
-    return list_nodes(work.tree, ROOT, scratch.nodes)
+        if iteration and has_budget(problem.rules):
+            _perturb_nodes(problem, work, grid, job)
+        elif iteration:
+            _perturb_level(problem, work, grid, job)
+        if not tree.nodes[ROOT]["converged"]:
+            _descend(problem, work, grid, job, ROOT, np.inf, np.inf)
+    return list_nodes(tree, ROOT, scratch.nodes)
 
 
 @entry

@@ -129,16 +129,26 @@ def apply_node_move(problem: Problem, work: Work, node: int, span: Span) -> bool
 
 
 @kernel
+def fit_bounded_stump(
+    problem: Problem, work: Work, tree: Tree, top: int, leaf: int, span: Span, features: Ints
+) -> None:
+    """`fit_stump`, within the range that monotonic constraints allow a leaf below `top`."""
+    scratch, order = work.scratch, work.scratch.lanes.order
+    if len(problem.loss.ratio):
+        order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, tree, work.tree, top, leaf)
+    fit_stump(problem, scratch, tree, leaf, span, features)
+    order[LOWEST], order[HIGHEST] = -np.inf, np.inf
+
+
+@kernel
 def _repair_monotonicity(problem: Problem, work: Work, top: int, node: int, span: Span) -> None:
     """If a new stump in the trial breaks a monotonic constraint, fit one that surely does not."""
-    trial, scratch, order = work.trial, work.scratch, work.scratch.lanes.order
+    trial, scratch = work.trial, work.scratch
     lower_holds = is_monotone(problem, scratch, trial, work.tree, top, 2 * node)
     if lower_holds and is_monotone(problem, scratch, trial, work.tree, top, 2 * node + 1):
         return
     make_leaf(trial, node)
-    order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, trial, work.tree, top, node)
-    fit_stump(problem, scratch, trial, node, span, work.features)
-    order[LOWEST], order[HIGHEST] = -np.inf, np.inf
+    fit_bounded_stump(problem, work, trial, top, node, span, work.features)
     sum_nodes(problem.cells, problem.loss, scratch, trial, node, members(span))
 
 

@@ -12,7 +12,7 @@ from duckopt_udfs.common.random import below, uniform
 from duckopt_udfs.oblique.hyperplane_move import Request, fit_hyperplane
 from duckopt_udfs.search.depth_two import Grid, take_proposal
 from duckopt_udfs.search.linear_stumps import fit_linear_stump
-from duckopt_udfs.search.moves import fit_stump, mark_changed, rank_splits
+from duckopt_udfs.search.moves import fit_bounded_stump, mark_changed, rank_splits
 from duckopt_udfs.search.node_move import fill_leaf_gradients, fill_regrets
 from duckopt_udfs.search.trees import (
     add_children,
@@ -21,6 +21,7 @@ from duckopt_udfs.search.trees import (
     depth_of,
     evaluate,
     excess_cost,
+    has_budget,
     is_forced,
     make_leaf,
     members,
@@ -44,8 +45,8 @@ def split_greedily(
     warm, scratch = job.warm, work.scratch
     make_leaf(tree, node)
     sum_nodes(warm.cells, warm.loss, scratch, tree, node, members(span))
-    if not fit_linear_stump(warm, scratch, scratch.linear, tree, node, span, features):
-        fit_stump(warm, scratch, tree, node, span, features)
+    if not fit_linear_stump(warm, scratch, scratch.linear, tree, node, span, features, job.halt):
+        fit_bounded_stump(warm, work, tree, node, node, span, features)
     _make_oblique(problem, work, scratch.design, job, tree, node, span)
 
 
@@ -184,7 +185,7 @@ def perturb(problem: Problem, work: Work, job: Job, node: int, span: Span) -> No
     tree, scratch, rules = work.tree, work.scratch, problem.rules
     record, draw = tree.nodes[node], uniform(scratch.random)
     is_solved_outright = scratch.design is None and rules.max_depth - depth_of(node) <= 2
-    if is_solved_outright or record["feature"] == LEAF:
+    if (is_solved_outright and not has_budget(rules)) or record["feature"] == LEAF:
         record["searched"] = False
         mark_changed(tree, node)
         return

@@ -10,6 +10,7 @@ from duckopt_udfs.common.layout import (
     NO_FEATURE,
     PLANE,
     ROOT,
+    UNKNOWN,
     Cells,
     Floats,
     Indices,
@@ -81,6 +82,30 @@ def is_forced(rules: Rules, node: int) -> bool:
     return node == ROOT and rules.root_feature != NO_FEATURE
 
 
+@inline
+def has_budget(rules: Rules) -> bool:
+    """Whether the depth allows more leaves than the budget does."""
+    return rules.max_leaves < 1 << rules.max_depth
+
+
+@inline
+def is_stump(tree: Tree, node: int) -> bool:
+    """Whether a node is a split with two leaves."""
+    if tree.nodes[node]["feature"] == LEAF:
+        return False
+    return bool(tree.nodes[2 * node]["feature"] == tree.nodes[2 * node + 1]["feature"] == LEAF)
+
+
+@inline
+def next_node(top: int, node: int, enters: bool) -> int:
+    """The next node of a subtree in preorder, entering or skipping those below; 0 at the end."""
+    if enters:
+        return 2 * node
+    while node != top and node & 1:
+        node >>= 1
+    return 0 if node == top else node + 1
+
+
 @kernel
 def list_nodes(tree: Tree, top: int, out: Ints) -> int:
     """Write a subtree's nodes level by level, and return their number."""
@@ -126,6 +151,7 @@ def move_subtree(source: Tree, top: int, target: Tree, place: int, nodes: Ints) 
     for index in range(list_nodes(target, place, nodes)):
         record = target.nodes[nodes[index]]
         record["converged"] = record["searched"] = False
+        record["proposal"] = UNKNOWN
 
 
 @kernel
@@ -153,7 +179,7 @@ def swap_children(tree: Tree, top: int, nodes: Ints) -> None:
 def make_leaf(tree: Tree, node: int) -> None:
     """Turn a node into a leaf that the search has yet to visit."""
     record = tree.nodes[node]
-    record["feature"] = LEAF
+    record["feature"], record["proposal"] = LEAF, UNKNOWN
     record["cost"] = record["leaf_cost"]
     record["converged"] = record["searched"] = record["is_new"] = False
     # A split sets only the sides of codes that it sees. The rest must not depend on earlier jobs.
@@ -164,6 +190,7 @@ def make_leaf(tree: Tree, node: int) -> None:
 @inline
 def add_children(tree: Tree, node: int) -> None:
     """Give a split two new leaves."""
+    tree.nodes[node]["proposal"] = UNKNOWN
     make_leaf(tree, 2 * node)
     make_leaf(tree, 2 * node + 1)
 
@@ -201,7 +228,7 @@ def _finish_node(tree: Tree, node: int, top: int) -> None:
     """Note whether a node's cells have changed, and add it to its parent."""
     record = tree.nodes[node]
     if record["cell_hash"] != record["cost"]:
-        record["converged"] = False
+        record["converged"], record["proposal"] = False, UNKNOWN
         drift = np.float64(record["cell_hash"] - record["searched_hash"])
         if drift * drift > _CHANGED_SHARE * record["size"] * _HASH_VARIANCE:
             record["searched"] = False

@@ -32,6 +32,9 @@ class Effort(NamedTuple):
     n_perturbations: int
     margin: float  # a trial is dropped early if it is worse by this share of the loss
     noise: float  # and by this many times the loss's standard deviation
+    lookahead: int = (
+        1  # under a leaf budget, splits per pass that are tried though they gain too little
+    )
 
 
 class Job(NamedTuple):
@@ -53,7 +56,9 @@ class Work(NamedTuple):
     backup: Tree  # the subtree that a perturbation may have to restore
     scratch: Scratch
     lists: Indices  # (use, feature, position): for perturbing, descending and bottom nodes
-    stacks: Ints  # (use, depth, 3): node, start and stop, for perturbing and descending
+    middles: Ints  # (use, node): where the upper child's cells start in the first two lists
+    knapsack: Ints  # (3, node): for pruning to a leaf budget
+    pruned_costs: Floats  # per node, its least cost at each number of splits
     spare: Indices  # (2, cell)
     gradients: Floats  # (node, sum)
     regrets: Floats  # (cell,)
@@ -89,7 +94,9 @@ def new_workspace(problem: Problem) -> tuple[Work, Grid | None]:
         backup=new_tree(depth, n_sums, n_free, *widths),
         scratch=scratch,
         lists=np.empty((3, n_features, n_cells), np.uint32),
-        stacks=np.zeros((2, depth + 2, 3), np.int64),
+        middles=np.zeros((2, len(tree.nodes)), np.int64),
+        knapsack=np.zeros((3, len(tree.nodes)), np.int64),
+        pruned_costs=np.zeros(len(tree.nodes) * (depth + 2)),
         spare=np.empty((2, n_cells + 1), np.uint32),
         gradients=np.zeros(tree.sums.shape),
         regrets=np.empty(n_cells),
