@@ -1,4 +1,4 @@
-"""Real engines for tests and benchmarks. Postgres and Spark listen on loopback only."""
+"""Real engines for tests and benchmarks. Their servers listen on loopback only."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing, contextmanager
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -16,7 +17,7 @@ from pathlib import Path
 import ibis
 import pyarrow.parquet as pq
 import pytest
-from ibis.backends.sql.datatypes import PostgresType
+from ibis.backends.sql.datatypes import MySQLType, PostgresType
 
 LOOPBACK = "127.0.0.1"
 _NAMES = (f"t{number}" for number in itertools.count())
@@ -75,6 +76,35 @@ class Postgres(Engine):
         return self.backend.con.cursor(row_factory=dict_row).execute(sql).fetchall()
 
 
+class MySQL(Engine):
+    """It has no NaN, which is stored as NULL. The session's time zone is UTC."""
+
+    dialect = "mysql"
+
+    def __init__(self, connection):
+        self.connection = connection
+
+    def load(self, rows):
+        name, schema = next(_NAMES), ibis.Schema.from_pyarrow(rows.schema)
+        columns = [
+            f"`{column.replace('`', '``')}` "
+            + ("DATETIME(6)" if kind.is_timestamp() else MySQLType.to_string(kind))
+            for column, kind in schema.items()
+        ]
+        self.rows(f"CREATE TABLE {name} ({', '.join(columns)})")
+        self.connection.cursor().executemany(
+            f"INSERT INTO {name} VALUES ({', '.join(['%s'] * len(columns))})",
+            [[None if one != one else one for one in row.values()] for row in rows.to_pylist()],
+        )
+        return name
+
+    def rows(self, sql):
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql)
+            names = [column[0] for column in cursor.description or ()]
+            return [dict(zip(names, row, strict=True)) for row in cursor]
+
+
 class Spark(Engine):
     dialect = "pyspark"
 
@@ -122,6 +152,36 @@ def _for_sqlite(value):
     return float(value) if isinstance(value, Decimal) else value
 
 
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running_mysql():
+    """A new server in a temporary folder, reached through a socket file there."""
+    pymysql = pytest.importorskip("pymysql", reason="needs duckopt[test]")
+    if not (mysqld := shutil.which("mysqld")):
+        pytest.skip("needs the MySQL server: mysqld is not on the PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        address = Path(folder, "socket")
+        command = [mysqld, "--no-defaults", f"--datadir={folder}/data", f"--log-error={folder}/log"]
+        command += ["--user=root"] * (os.geteuid() == 0) + ["--innodb-flush-log-at-trx-commit=0"]
+        subprocess.run([*command, "--initialize-insecure"], check=True)
+        command += ["--skip-networking", "--mysqlx=OFF", "--skip-log-bin", f"--socket={address}"]
+        with subprocess.Popen([*command, "--default-time-zone=+00:00"]) as server:
+            try:
+                while not address.exists():
+                    assert server.poll() is None, Path(folder, "log").read_text()
+                    time.sleep(0.1)
+                with pymysql.connect(unix_socket=str(address), user="root", autocommit=True) as con:
+                    con.query("CREATE DATABASE test")
+                    con.select_db("test")
+                    yield MySQL(con)
+            finally:
+                server.kill()
+
+
 @contextmanager
 def running_postgres():
     """A new server in a temporary folder."""
@@ -131,8 +191,7 @@ def running_postgres():
     )
     if not initdb:
         pytest.skip("needs the Postgres server: initdb is not installed")
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         # Postgres refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None
@@ -188,6 +247,12 @@ def running_spark(cores=2, memory="1g", java_options=""):
 @pytest.fixture(scope="session")
 def postgres_engine():
     with running_postgres() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def mysql_engine():
+    with running_mysql() as engine:
         yield engine
 
 

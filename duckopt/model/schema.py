@@ -14,6 +14,9 @@ NUMBERS = ("integer", "float", "float32")
 TIMES = ("date", "timestamp", "timestamptz")
 
 _EPOCH = datetime(1970, 1, 1)
+_DAY = 86_400 * 10**6
+# The calendar repeats every 400 years.
+_CYCLE_DAYS = 146_097
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -31,12 +34,31 @@ class Feature(Record, frozen=True):
     refuses_missing: bool = False
     refuses_unknown: bool = False
 
-    def moment(self, count: float) -> date | datetime:
-        """The date or time that a threshold on this feature stands for."""
+    def moment(self, count: float) -> date | datetime | str:
+        """The date or time that a threshold stands for: as text, if Python has no such year."""
+        try:
+            return self._moment(count)
+        except OverflowError:
+            return self.time_text(count)
+
+    def _moment(self, count: float) -> date | datetime:
         if self.type == "date":
             return _EPOCH.date() + timedelta(days=count)
         moment = _EPOCH + timedelta(microseconds=count)
         return moment.replace(tzinfo=UTC) if self.type == "timestamptz" else moment
+
+    def time_text(self, count: float, early_years: str | None = None) -> str:
+        """A threshold's text. A year before 1 is `signed`, has a `suffix`, or is as in DuckDB."""
+        cycles, rest = divmod(count, _CYCLE_DAYS * (1 if self.type == "date" else _DAY))
+        moment = self._moment(rest)
+        year, text = moment.year + 400 * int(cycles), str(moment)[4:]
+        if year > 0:
+            return f"{year:04}{text}"
+        if early_years == "signed":
+            return f"{'-' * (year < 0)}{-year:04}{text}"
+        if early_years == "suffix":
+            return f"{1 - year:04}{text} BC"
+        return f"{1 - year:04}{text[:6]} (BC){text[6:]}"
 
     def holds(self, level: Level) -> bool:
         """Whether a value has this feature's type."""

@@ -52,7 +52,7 @@ def _faults(model: Model) -> Iterator[str]:
     """What is wrong with a model. Each check may rely on those before it."""
     if not model.heads or not model.trees or (len(model.trees) > 1 and not model.is_ensemble):
         yield "it has no head, or the wrong number of trees"
-    if len({feature.name.lower() for feature in model.features}) < len(model.features):
+    if len({feature.name.encode().lower() for feature in model.features}) < len(model.features):
         yield "two features have one name"
     for feature in model.features:
         if not feature.name or not all(map(feature.holds, feature.levels)):
@@ -133,5 +133,7 @@ def _split_faults(features: tuple[Feature, ...], split: Split) -> Iterator[str]:
     if isinstance(split, Threshold):
         if isinstance(split.value, int) and not -(2**63) <= split.value < 2**64:
             yield f"a threshold on {feature.name!r} is out of range"
-        if feature.type in TIMES:
-            feature.moment(split.value)
+        if feature.type in TIMES and abs(split.value) >= 2 ** (
+            31 if feature.type == "date" else 63
+        ):
+            yield f"a threshold on {feature.name!r} is no date or time"

@@ -29,11 +29,11 @@ def feature_columns(model: Model, rows: TableRows) -> dict[str, Vector]:
     return {_name(index): rows.column(index) for index in PreparedModel.of(model).used_features}
 
 
-def rows_of(model: Model, batch: Any) -> ArrayRows:
+def rows_of(model: Model, batch: Any, n_jobs: int | None = None) -> ArrayRows:
     """The rows of an Arrow table or batch that has the `feature_columns`."""
     used = PreparedModel.of(model).used_features
     arrays = {index: to_array(batch.column(_name(index))) for index in used}
-    return ArrayRows(arrays.__getitem__, len(batch))
+    return ArrayRows(arrays.__getitem__, len(batch)).on_threads(n_jobs)
 
 
 def with_outputs(model: Model, batch: Any, rows: ArrayRows, prefix: str) -> Any:

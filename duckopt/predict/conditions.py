@@ -1,5 +1,6 @@
 """A node's path as conditions in their simplest form, for SQL and for people."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -119,7 +120,7 @@ class Wording:
 
     def value(self, feature: Feature, value: Level) -> str:
         if feature.type in TIMES:
-            return str(feature.moment(float(value) if isinstance(value, str) else value))
+            return feature.time_text(float(value) if isinstance(value, str) else value)
         return repr(value) if isinstance(value, str) else number_text(value).lower()
 
     def between(self, low: str, subject: str, high: str) -> str:
@@ -238,8 +239,8 @@ class SqlWording(Wording):
 
     def _column(self, feature: Feature) -> str:
         name = identifier(feature.name)
-        # A column that ignores case could not tell such levels apart.
-        folded = {level.casefold() for level in feature.levels if isinstance(level, str)}
+        # A column that ignores case or accents could not tell such levels apart.
+        folded = {_folded(level) for level in feature.levels if isinstance(level, str)}
         is_ambiguous = feature.type == "text" and len(folded) < len(feature.levels)
         return f'{name}::TEXT COLLATE "binary"' if is_ambiguous else name
 
@@ -247,7 +248,7 @@ class SqlWording(Wording):
         if isinstance(value, str):
             return string(value)
         if feature.type in TIMES:
-            return f"{feature.type.upper()} '{feature.moment(value)}'"
+            return f"{feature.type.upper()} '{feature.time_text(value)}'"
         text = number_text(value)
         # DuckDB reads a plain decimal in the column's own precision, and a long one inexactly.
         is_exact = feature.type == "float" and len(text) <= 16
@@ -273,6 +274,11 @@ class SqlWording(Wording):
     def add(self, terms: Sequence[str]) -> str:
         """The same grouping as `formulas.total`, and so the same rounding."""
         return str(total([_Term(term) for term in terms]).text)
+
+
+def _folded(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 @dataclass(frozen=True)

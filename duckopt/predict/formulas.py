@@ -144,6 +144,11 @@ def combine(rows: Algebra, model: Model, score: int, parts: Sequence[Vector]) ->
     return rows.number(model.base[score]) + value if model.base else value
 
 
+def _keeper(rows: Algebra, head: Head) -> Callable[[list[Vector]], list[Vector]]:
+    """`keep`, but for two labels, whose values are read so few times that copies are shorter."""
+    return rows.keep if len(head.labels) > 2 else list
+
+
 def link(rows: Algebra, head: Head, scores: list[Vector]) -> list[Vector]:
     """A head's scores on the scale of its output columns."""
     if head.link == "exp":
@@ -152,28 +157,28 @@ def link(rows: Algebra, head: Head, scores: list[Vector]) -> list[Vector]:
         return scores
     if head.link == "logistic":
         scores = [rows.number(0), scores[0]]
-    top = rows.greatest(scores)
+    keep = _keeper(rows, head)
+    [top] = keep([rows.greatest(scores)])
     # Postgres raises an error where a result would round to zero.
-    odds = rows.keep([rows.exp(rows.greatest([one - top, rows.number(-700)])) for one in scores])
-    whole = total(odds)
+    odds = keep([rows.exp(rows.greatest([one - top, rows.number(-700)])) for one in scores])
+    [whole] = keep([total(odds)])
     return [one / whole for one in odds]
 
 
 def choose(rows: Algebra, head: Head, scores: list[Vector], options: Sequence[Vector]) -> Vector:
     """The option of the best class or treatment, given the head's scores before the link."""
+    keep = _keeper(rows, head)
     if head.costs:
-        shares = link(rows, head, scores)
-        scores = [
-            total([rows.number(-cost) * share for cost, share in zip(costs, shares, strict=True)])
-            for costs in zip(*head.costs, strict=True)
-        ]
+        shares = keep(link(rows, head, scores))
+        terms = [zip(costs, shares, strict=True) for costs in zip(*head.costs, strict=True)]
+        scores = keep([total([rows.number(-cost) * p for cost, p in own]) for own in terms])
     elif head.link == "logistic":
         return rows.cases([(scores[0] > rows.number(0), options[1])], options[0])
     elif not head.maximize:
         scores = [-score for score in scores]
     if len(scores) == 1:
         return options[0]
-    best = rows.keep([rows.greatest(scores)])[0]
+    [best] = keep([rows.greatest(scores)])
     branches = [(score >= best, option) for score, option in zip(scores, options, strict=True)]
     return rows.cases(branches[:-1], options[-1])
 

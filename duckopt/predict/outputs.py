@@ -25,7 +25,9 @@ _PLAIN_TYPES = {
 }
 
 
-def compute(model: Model, data: Any, columns: Sequence[Column]) -> list[Any]:
+def compute(
+    model: Model, data: Any, columns: Sequence[Column], n_jobs: int | None = None
+) -> list[Any]:
     """Some output columns: lazy for an Ibis table, and else NumPy arrays."""
     if _is_lazy(data):
         from duckopt.predict.sql.compiler import as_column
@@ -33,16 +35,16 @@ def compute(model: Model, data: Any, columns: Sequence[Column]) -> list[Any]:
         values = _table_scorer(model, data).outputs(columns)
         return [as_column(data, v, one.name) for v, one in zip(values, columns, strict=True)]
     wanted = [(column.head, column.score) for column in columns]
-    return PreparedModel.of(model).outputs(array_rows(model, data), wanted)
+    return PreparedModel.of(model).outputs(array_rows(model, data).on_threads(n_jobs), wanted)
 
 
-def leaf_ids(model: Model, data: Any) -> Any:
+def leaf_ids(model: Model, data: Any, n_jobs: int | None = None) -> Any:
     """Each row's leaf in a single tree."""
     if _is_lazy(data):
         from duckopt.predict.sql.compiler import as_column
 
         return as_column(data, _table_scorer(model, data).leaf_id(), LEAF_ID)
-    return PreparedModel.of(model).leaves(array_rows(model, data))
+    return PreparedModel.of(model).leaves(array_rows(model, data).on_threads(n_jobs))
 
 
 def side_by_side(columns: list[Any]) -> Any:
@@ -53,7 +55,7 @@ def side_by_side(columns: list[Any]) -> Any:
     return np.stack([column.astype(object) if is_mixed else column for column in columns], axis=1)
 
 
-def table(model: Model, data: Any, prefix: str) -> Any:
+def table(model: Model, data: Any, prefix: str, n_jobs: int | None = None) -> Any:
     """The data with the output columns added."""
     from duckopt.io import sources
     from duckopt.predict.batches import with_outputs
@@ -63,13 +65,13 @@ def table(model: Model, data: Any, prefix: str) -> Any:
         return score_table(model, data, sources.dialect_of(data, model), prefix)
     if sources.is_in_memory(data):
         data = match_columns(model, data)
-        return with_outputs(model, data, matched_rows(model, data), prefix)
+        return with_outputs(model, data, matched_rows(model, data).on_threads(n_jobs), prefix)
     with sources.open_source(data, types=feature_types(model)) as source:
         if not model.is_ensemble:
             return source.fetch(score_table(model, source.table, source.dialect, prefix))
         # The rows are to come back anyway, and arrays score many trees far quicker.
         data = source.fetch(source.table)
-    return with_outputs(model, data, array_rows(model, data), prefix)
+    return with_outputs(model, data, array_rows(model, data).on_threads(n_jobs), prefix)
 
 
 def feature_types(model: Model) -> dict[str, Feature]:

@@ -12,14 +12,15 @@ from ibis.backends.sql.compilers.base import SQLGlotCompiler
 from sqlglot.generator import Generator
 
 from duckopt.errors import DuckoptError
-from duckopt.sqlgen.dialects import DUCKDB, Dialect
-from duckopt.sqlgen.literals import double
+from duckopt.sqlgen import expressions
+from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.quoting import exponent_text
 from duckopt.sqlgen.select_except import hide_by_joins, hide_by_subqueries
 from duckopt.sqlgen.templates import Template
-from duckopt.sqlgen.types import Table
+from duckopt.sqlgen.types import Table, engine_type
 
 _FINITE = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
+_PLAIN_TEXT = re.compile(r"[ -\[\]-~]*")
 
 
 def compile_sql(
@@ -47,6 +48,11 @@ def compile_sql(
     # `literal` takes this apart in strings, but nothing can in a name.
     if dialect.name == "pyspark" and (variable := re.search(r"\$\{\S+?\}", sql)):
         raise DuckoptError(f"Spark would replace {variable[0]} in a column's name. Rename it.")
+    if dialect.max_length and len(sql) > dialect.max_length:
+        raise DuckoptError(
+            f"This model's SQL has {len(sql):,} characters, and {dialect.name} takes at most "
+            f"{dialect.max_length:,} in a statement. Fit fewer or shallower trees."
+        )
     return sql
 
 
@@ -55,12 +61,18 @@ def compile_over(table: Table, result: Table, source: str, dialect: Dialect, pre
 
     Ibis lists the columns that it knows. The real table may have more, so each level selects `*`.
     """
+    inputs = dict(zip(map(dialect.written_name, table.columns), table.columns, strict=True))
+    if merged := set(table.columns) - set(inputs.values()):
+        name = min(merged)
+        other = inputs[dialect.written_name(name)]
+        raise DuckoptError(f"Columns {name!r} and {other!r} would have one name in {dialect.name}.")
+    shown = set(map(dialect.written_name, result.columns))
 
     def select_all(query: sge.Select) -> None:
-        selects, known = list(query.find_all(sge.Select)), dict.fromkeys(table.columns)
+        selects, known = list(query.find_all(sge.Select)), dict.fromkeys(inputs)
         for select in reversed(selects):
             added = [one for one in select.expressions if one.output_name not in known]
-            staged = [name for name in known if name not in result.columns and select is query]
+            staged = [name for name in known if name not in shown and select is query]
             known |= dict.fromkeys(one.output_name for one in added)
             hidden = [sge.column(name, quoted=True) for name in staged]
             select.set("expressions", [sge.Star(except_=hidden or None), *added])
@@ -80,16 +92,18 @@ def group_by_each(query: Any) -> None:
 def number_sql(value: int | float, dialect: Dialect) -> str:
     """The SQL of a whole number, or of a double."""
     if isinstance(value, int):
-        return str(value)
+        return str(value) if value < 2**63 else _cast_sql("uint64", dialect).format(value)
     value = float(value)
     if dialect.has_exponents and _FINITE.fullmatch(repr(value)):
         return exponent_text(value)
-    return _double_sql(dialect).format(repr(value))
+    return _cast_sql("float64", dialect).format(repr(value))
 
 
 @cache
-def _double_sql(dialect: Dialect) -> str:
-    cast = dialect.compiler.to_sqlglot(double(1.5).name("x")).expressions[0].unalias()
+def _cast_sql(dtype: str, dialect: Dialect) -> str:
+    """A format string that casts a number's text."""
+    value = expressions.cast("1.5", engine_type(ibis.dtype(dtype), dialect))
+    cast = dialect.compiler.to_sqlglot(value.name("x")).expressions[0].unalias()
     return str(cast.sql(dialect.syntax)).replace("1.5", "{}")
 
 
@@ -115,6 +129,8 @@ def _compiler(dialect: Dialect) -> Any:
         def visit_NonNullLiteral(self, op: Any, *, value: Any, dtype: Any) -> Any:
             if dialect.name == "pyspark" and ibis.options.pyspark is None and dtype.is_floating():
                 return None
+            if dialect.name == "mysql" and dtype.is_string() and not _PLAIN_TEXT.fullmatch(value):
+                return _mysql_string(value)
             return super().visit_NonNullLiteral(op, value=value, dtype=dtype)
 
         def visit_Cast(self, op: Any, *, arg: Any, to: Any) -> Any:
@@ -125,21 +141,9 @@ def _compiler(dialect: Dialect) -> Any:
                 return sge.Paren(this=number) if text.startswith("-") else number
             return super().visit_Cast(op, arg=arg, to=to)
 
-        def visit_ScalarUDF(self, op: Any, **arguments: Any) -> Any:
-            return _collate(super().visit_ScalarUDF(op, **arguments), dialect)
-
     return Compiler()
 
 
-def _collate(call: Any, dialect: Dialect) -> Any:
-    """Ibis cannot write COLLATE, which does the work of `exact_text` at no cost."""
-    if dialect == DUCKDB and isinstance(call, sge.Decode) and isinstance(call.this, sge.Encode):
-        text, name = sge.Cast(this=call.this.this, to=sge.DataType.build("text")), "binary"
-    elif isinstance(call, sge.Anonymous) and call.name.lower() == "textin":
-        text, name = call.expressions[0].expressions[0], "C"
-    elif isinstance(call, sge.Anonymous) and call.name == "`collate`":
-        # Ibis quotes this keyword for BigQuery, as if it named a function of the user's.
-        return sge.Collate(this=call.expressions[0], expression=call.expressions[1])
-    else:
-        return call
-    return sge.Collate(this=text, expression=sge.to_identifier(name, quoted=True))
+def _mysql_string(text: str) -> Any:
+    """A string that is the same under NO_BACKSLASH_ESCAPES and any connection's character set."""
+    return sge.Var(this=f"_utf8mb4 X'{text.encode().hex()}'")

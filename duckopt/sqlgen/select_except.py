@@ -9,6 +9,11 @@ from typing import Any
 
 import sqlglot.expressions as sge
 
+from duckopt.sqlgen.dialects import MAX_ARGUMENTS
+
+# Up to this many outputs each have a copy of the levels, which is the plainer SQL.
+_MAX_COPIES = 8
+
 
 def hide_by_joins(query: Any, is_fenced: bool) -> None:
     """Make each level a lateral join."""
@@ -49,11 +54,35 @@ def hide_by_subqueries(query: Any) -> None:
         # Without a fence, it would copy each working column to every use of it.
         step.this.limit(1, copy=False).offset(0, copy=False)
     top = sge.Select(with_=sge.With(expressions=steps)).from_(sge.Table(this=_name(aliases[-1])))
-    outputs = [
-        top.select(one.unalias()).subquery(one.args["alias"], copy=False)
-        for one in _outputs(query, source, level_of)
+    outputs = _outputs(query, source, level_of)
+    if len(outputs) > _MAX_COPIES:
+        _select_packed(query, source, top, outputs)
+    else:
+        copies = [top.select(one.unalias()).subquery(one.args["alias"], False) for one in outputs]
+        _finish(query, source, copies)
+
+
+def _select_packed(query: Any, source: Any, top: Any, outputs: list[Any]) -> None:
+    """Compute all outputs once, as JSON: `json_each` is SQLite's only kind of lateral join."""
+    # JSON would keep only 15 digits of a double.
+    exact = "CASE typeof({0}) WHEN 'real' THEN json(printf('%!.20e', {0})) ELSE {0} END"
+    values = [sge.Var(this=exact.format(f"v{index}")) for index in range(len(outputs))]
+    arrays = [values[at : at + MAX_ARGUMENTS] for at in range(0, len(values), MAX_ARGUMENTS)]
+    packed = _call("json_array", _call("json_array", *(_call("json_array", *a) for a in arrays)))
+    named = [one.unalias().as_(f"v{index}", quoted=True) for index, one in enumerate(outputs)]
+    row = top.select(*named, copy=False).limit(1, copy=False).offset(0, copy=False).subquery()
+    each = _call("json_each", sge.Select(expressions=[packed]).from_(row).subquery())
+    paths = ["$[{}][{}]".format(*divmod(index, MAX_ARGUMENTS)) for index in range(len(outputs))]
+    unpacked = [
+        sge.Var(this=f"json_extract(packed.value, '{path}')").as_(one.args["alias"])
+        for path, one in zip(paths, outputs, strict=True)
     ]
-    _finish(query, source, outputs)
+    _finish(query, source, unpacked)
+    query.set("joins", [sge.Join(this=sge.Table(this=each, alias="packed"), kind="CROSS")])
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    return sge.Anonymous(this=name, expressions=list(arguments))
 
 
 def _levels(query: Any) -> tuple[list[Any], Any]:

@@ -14,7 +14,6 @@ import ibis.expr.operations as ops
 import sqlglot
 import sqlglot.expressions as sge
 
-from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.expressions import Value
 
 # No name or level can hold this character.
@@ -27,20 +26,21 @@ class TemplateText:
     """A format string. `{i[0]}` is the SQL of part i, and `{i[1]}` what follows its `SLOT`."""
 
     text: str
-    dialect: Dialect
+    # sqlglot's dialect.
+    syntax: Any
     dtype: dt.DataType
 
     def fill(self, parts: Sequence[Any], line_break: str | None = None) -> str:
         """The SQL on one line or, given what stands for a line break in a part, laid out."""
         text = self.text if line_break else _LINE_BREAK.sub(" ", self.text)
-        written = (part.sql(self.dialect.syntax) for part in parts)
+        written = (part.sql(self.syntax) for part in parts)
         return text.format(*(one.replace("\n", line_break or "\n").split(_SLOT) for one in written))
 
     def isin(self, *parts: Any) -> Any:
         """The sqlglot tree, for one of Ibis's own compilers: see `Template`."""
         sql = self.fill(parts)
         # sqlglot may indent what follows a line break, unless it knows that to be in a string.
-        return sqlglot.parse_one(sql, self.dialect.syntax) if "\n" in sql else sge.Var(this=sql)
+        return sqlglot.parse_one(sql, self.syntax) if "\n" in sql else sge.Var(this=sql)
 
 
 class Template(ops.Value):  # type: ignore[misc]
@@ -62,9 +62,9 @@ class Template(ops.Value):  # type: ignore[misc]
 
 Template.__name__ = "InValues"
 # The place of a number in a template's part.
-SLOT = Template(TemplateText(_SLOT, DUCKDB, dt.float64), ()).to_expr()
+SLOT = Template(TemplateText(_SLOT, None, dt.float64), ()).to_expr()
 
 
-def template(text: str, parts: Sequence[Value], dtype: Any, dialect: Dialect) -> Value:
+def template(text: str, parts: Sequence[Value], dtype: Any, syntax: Any) -> Value:
     """The expression whose SQL is `text`, in the format of `TemplateText`."""
-    return Template(TemplateText(text, dialect, dtype), tuple(parts)).to_expr()
+    return Template(TemplateText(text, syntax, dt.dtype(dtype)), tuple(parts)).to_expr()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import ibis
+
 from duckopt.model.schema import FeatureType
 from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.expressions import Table as Table
@@ -33,8 +35,20 @@ def feature_type(dtype: Any) -> FeatureType | None:
     return "text" if dtype.is_string() or dtype.is_uuid() else None
 
 
+def engine_type(dtype: Any, dialect: Dialect) -> Any:
+    """The nearest type that an engine has and that holds every value of `dtype`."""
+    if dtype.is_unsigned_integer() and dialect.name != "duckdb":
+        dtype = ibis.dtype("decimal(20, 0)" if dtype.nbytes == 8 else f"int{16 * dtype.nbytes}")
+    if dtype.is_decimal() and dialect.name == "bigquery":
+        is_numeric = dtype.scale <= 9 and dtype.precision - dtype.scale <= 29
+        return ibis.dtype("decimal(38, 9)" if is_numeric else "decimal(76, 38)")
+    return dtype
+
+
 def is_missing(column: Any, dialect: Dialect) -> Any:
     """Whether a column is NULL or NaN."""
     if dialect.has_nan and column.type().is_floating():
         return column.isnull() | column.isnan()
+    if dialect.name == "postgres" and column.type().is_decimal():
+        return is_missing(column.cast("float64"), dialect)
     return column.isnull()

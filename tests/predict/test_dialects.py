@@ -1,4 +1,4 @@
-"""`to_sql` in each dialect: run on four real engines, and parsed for the other four."""
+"""`to_sql` in each dialect: run on five real engines, and parsed for the others."""
 
 import math
 from datetime import UTC, date, datetime
@@ -38,7 +38,7 @@ LEVELS = [
 ]
 
 
-@pytest.fixture(params=["duckdb", "sqlite", "postgres", "spark"])
+@pytest.fixture(params=["duckdb", "sqlite", "postgres", "mysql", "spark"])
 def engine(request):
     return request.getfixturevalue(f"{request.param}_engine")
 
@@ -53,7 +53,7 @@ def scored(engine, learner, x, kind=None, name="x", lazily=True):
     rows = pa.table({"place": pa.array(range(len(x)), pa.int32()), name: pa.array(x, kind)})
     expected, table = learner.predict_table(rows), engine.load(rows)
     queries = [learner.to_sql(table, engine.dialect)]
-    if lazily and engine.dialect != "sqlite":
+    if lazily and hasattr(engine, "backend"):
         queries.append(ibis.to_sql(learner.predict_table(engine.backend.table(table))))
     for query in queries:
         actual = sorted(engine.rows(query), key=lambda row: row["place"])
@@ -198,7 +198,7 @@ def test_a_collation_does_not_merge_levels(request, name):
     assert engine.rows(tree.to_sql("folded", engine.dialect))[0]["predicted_y"] == 0
 
 
-@pytest.mark.parametrize("dialect", ["mysql", "bigquery", "snowflake", "trino"])
+@pytest.mark.parametrize("dialect", ["bigquery", "snowflake", "trino"])
 def test_the_dialects_that_are_not_run_parse_and_keep_every_value(dialect):
     moment = datetime(2024, 1, 31, 10, 0, 0, 123456)
     learners = {
@@ -207,7 +207,7 @@ def test_the_dialects_that_are_not_run_parse_and_keep_every_value(dialect):
         "2024": fit([date(2024, 1, 31), date(2024, 2, 1)], [0, 1]),
         "123456": fit([moment, moment.replace(microsecond=123457)], [0, 1]),
         "a\\b'": fit(["a\\b'", "c", "c"], [1, 0, 0], treat_unknown_level_missing=False),
-        "10.0": voters(),
+        "10": voters(),
     }
     for value, learner in learners.items():
         query = sqlglot.parse_one(learner.to_sql("shop.customers", dialect), dialect)
@@ -226,3 +226,65 @@ def test_booleans_score_as_the_yes_and_no_that_they_were_loaded_from(engine):
 def test_a_name_that_spark_would_replace_is_refused():
     with pytest.raises(duckopt.DuckoptError, match=r"replace \$\{a\}"):
         fit([1, 2], ["${a}", "b"]).to_sql("t", "pyspark")
+
+
+@pytest.mark.parametrize("collation", ["nocase", "noaccent"])
+def test_duckdbs_default_collation_merges_nothing(duckdb_engine, collation):
+    duckdb_engine.backend.con.execute(f"SET default_collation = '{collation}'")
+    x, y = ["a", "A", "á", "A"], ["yes!", "Yes!", "yés!", "Yes!"]
+    tree = fit(x, y, max_depth=2)
+    assert scored(duckdb_engine, tree, x) == y
+    assert scored(duckdb_engine, fit(["yes", "no", "no"], [1, 0, 0]), ["YES", "yés"]) == [1, 0]
+    forest = duckopt.RandomForestClassifier(n_estimators=3).fit(pa.table({"x": x * 9}), y * 9)
+    rows = duckdb_engine.rows(forest.explain_sql(duckdb_engine.load(pa.table({"x": x}))))
+    assert [row["explained_output"][6:10] for row in rows] == y
+
+
+@pytest.mark.parametrize("charset", ["latin1", "utf16", "utf8mb4"])
+@pytest.mark.parametrize("mode", ["", "NO_BACKSLASH_ESCAPES,ANSI"])
+def test_mysql_matches_levels_in_any_character_set_and_mode(mysql_engine, charset, mode):
+    x, y = (
+        ["Zürich", "Zurich", "zürich", "a\\b", "a\nb", "Bern"],
+        ["ü\\", "n", "n"] + ["ü\\"] * 2 + ["n"],
+    )
+    tree, table = fit(x, y), mysql_engine.load(pa.table({"x": x, "y": y}))
+    mysql_engine.rows(f"ALTER TABLE {table} MODIFY x TEXT CHARACTER SET {charset}")
+    mysql_engine.rows(f"SET sql_mode = '{mode}'")
+    try:
+        rows = mysql_engine.rows(tree.to_sql(table, "mysql"))
+    finally:
+        mysql_engine.rows("SET sql_mode = DEFAULT")
+    assert [row["predicted_y"] for row in rows] == y
+
+
+@pytest.mark.parametrize("x", [[True, False, False], ["Yes", "No", "No"], [1, 0, 0]])
+def test_mysql_reads_a_bit_as_a_boolean(mysql_engine, x):
+    table = mysql_engine.load(pa.table({"x": [1, 0]}))
+    mysql_engine.rows(f"ALTER TABLE {table} MODIFY x BIT(1)")
+    for y in ([1, 0, 0], [0, 1, 1]):
+        for tree in (fit(x, y), fit([*x, *x[:1] * 4], [*y, *y[:1] * 4])):
+            rows = mysql_engine.rows(tree.to_sql(table, "mysql"))
+            assert [row["predicted_y"] for row in rows] == y[:2]
+
+
+@pytest.mark.parametrize("name", ["postgres", "mysql"])
+def test_long_labels_keep_distinct_columns(request, name):
+    engine, labels = request.getfixturevalue(f"{name}_engine"), ["é" * 40 + end for end in "abc"]
+    rows = pa.table({"x": [0, 1, 2] * 9, "y": labels * 9})
+    table, forest = engine.load(rows[:3]), duckopt.RandomForestClassifier(n_estimators=2)
+    for learner in (fit([0, 1, 2], labels, max_depth=2), forest.fit(rows, "y")):
+        expected = [list(row.values()) for row in learner.explain(rows[:3]).to_pylist()]
+        queries = [learner.explain_sql(table, name)]
+        if name == "postgres":
+            queries.append(ibis.to_sql(learner.explain(engine.backend.table(table))))
+        for query in queries:
+            actual = [list(row.values()) for row in engine.rows(query)]
+            assert actual == list(map(pytest.approx, expected))
+
+
+@pytest.mark.parametrize("kind", [pa.uint8(), pa.uint32(), pa.uint64()])
+def test_unsigned_labels_keep_their_values(engine, kind):
+    top = 2 ** min(kind.bit_width, 63) - 1
+    tree, table = fit([0, 1], pa.array([1, top], kind)), engine.load(pa.table({"x": [0, 1]}))
+    rows = engine.rows(tree.to_sql(table, engine.dialect))
+    assert sorted(row["predicted_y"] for row in rows) == [1, top]

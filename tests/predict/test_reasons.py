@@ -83,11 +83,26 @@ def test_reasons_are_the_changes_along_the_path(loans):
 def test_reasons_can_be_ranked_by_direction_and_cut_short(loans):
     case = {"age": [20, 50], "home": ["own", "own"]}
     actual = loans.explain(case, rank="raising", n_reasons=1).to_pydict()
-    assert actual["reason_1_feature"] == ["age", "age"]
-    assert actual["other_contribution"] == pytest.approx([-0.25, 0])
+    assert actual["reason_1_feature"] == ["age", None]
+    assert actual["other_contribution"] == pytest.approx([-0.25, -0.15])
     flipped = loans.explain(case, rank="lowering", n_reasons=3, output="proba_false").to_pydict()
-    assert flipped["reason_1_contribution"] == pytest.approx([-0.15, 0.15])
-    assert (flipped["reason_3"], flipped["reason_3_contribution"]) == ([None] * 2, [0, 0])
+    assert flipped["reason_1_contribution"] == pytest.approx([-0.15, 0])
+    assert (flipped["reason_2"], flipped["reason_2_contribution"]) == ([None] * 2, [0, 0])
+
+
+@pytest.mark.parametrize(("rank", "sign"), [("raising", 1), ("lowering", -1)])
+@pytest.mark.parametrize("kind", ["tree", "linear", "forest"])
+def test_a_direction_lists_all_reasons_of_its_sign_and_no_other(penguins, kind, rank, sign):
+    learner, rows = random_learner(3, 2, kind == "linear"), ROWS
+    if kind == "forest":
+        learner, rows = duckopt.RandomForestClassifier(**FEW).fit(penguins, "sex"), penguins
+    ranked = explained_on_all_paths(learner, rows, rank=rank, n_reasons=8).to_pylist()
+    for row, whole in zip(ranked, learner.explain(rows, n_reasons=8).to_pylist(), strict=True):
+        ranks = range(1, 9)
+        own = [n for n in ranks if sign * whole[f"reason_{n}_contribution"] > 0]
+        expected = [whole[f"reason_{n}"] for n in own] + [None] * (8 - len(own))
+        assert [row[f"reason_{n}"] for n in ranks] == expected
+    assert "other_contribution" in learner.explain(rows, rank=rank).column_names
 
 
 @pytest.mark.parametrize(("seed", "is_linear"), [(0, False), (1, False), (2, True)])
@@ -132,7 +147,7 @@ def test_every_learner_is_explained(penguins, name, parameters, targets):
     assert_explains_its_outputs(explained_on_all_paths(learner, penguins, n_reasons=2))
 
 
-@pytest.mark.parametrize("name", ["sqlite", "postgres"])
+@pytest.mark.parametrize("name", ["sqlite", "postgres", "mysql"])
 def test_other_engines_give_the_same_reasons(request, penguins, name):
     engine = request.getfixturevalue(f"{name}_engine")
     rows = penguins[::20].append_column("place", [range(18)])

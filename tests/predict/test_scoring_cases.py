@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import duckopt
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
 from paths import assert_rules_select_their_leaves, on_all_paths
 
@@ -161,3 +162,23 @@ def test_predictions_have_the_targets_own_type(con, low, high, kind):
     assert predicted(tree, con) == con.table("t").to_arrow_table()["y"].to_pylist()
     assert str(con.sql(tree.to_sql("t")).types[2]) == kind
     assert tree.score(con.table("t")) == 1
+
+
+@pytest.mark.parametrize("name", ["Income\n(USD)", "a\r\n  b"])
+def test_a_line_break_in_a_name_stays_as_it_is(name):
+    rows = pa.table({name: ["a\nb", "c", "c"], f"{name}?": ["x\ny", "z", "z"]})
+    tree, expected = (
+        OptimalTreeClassifier(max_depth=1, cp=0).fit(rows, f"{name}?"),
+        ["x\ny", "z", "z"],
+    )
+    with duckopt.connect() as con:
+        con.from_arrow(rows).create("t")
+        con.execute(f'CREATE VIEW "{name}" AS FROM t')
+        con.execute("SET VARIABLE model = ?", [tree.to_json()])
+        tree.deploy(con, "score")
+        calls = [
+            "score('t')",
+            *(f"duckopt_{f}(getvariable('model'), 't')" for f in ("predict", "explain")),
+        ]
+        for query in (tree.to_sql(name), *(f"FROM {call}" for call in calls)):
+            assert con.sql(query).to_arrow_table()[f"predicted_{name}?"].to_pylist() == expected

@@ -47,10 +47,10 @@ class LinearForms:
 
     def compute(self, values: Array, chosen: Array) -> Array:
         """Each row's value under its chosen formula, given (row, feature) numbers."""
-        from duckopt_udfs.linear.predictor import weigh
+        from duckopt_udfs.predictor import predict_linear
 
         out = np.empty(len(values))
-        weigh(
+        predict_linear(
             self._terms, values, chosen.astype(np.uint32, copy=False), np.empty(self._longest), out
         )
         return out

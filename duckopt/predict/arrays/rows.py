@@ -49,6 +49,12 @@ class ArrayRows(Algebra):
         self, column: Callable[[int], Array], n_rows: int, matrix: Array | None = None
     ) -> None:
         self.column, self.n_rows, self.matrix = column, n_rows, matrix
+        self.n_jobs: int | None = None
+
+    def on_threads(self, n_jobs: int | None) -> "ArrayRows":
+        """Limit the threads that score these rows, as a learner's `n_jobs` does."""
+        self.n_jobs = n_jobs
+        return self
 
     @classmethod
     def of_matrix(cls, matrix: Array) -> "ArrayRows":

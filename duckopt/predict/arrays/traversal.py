@@ -33,6 +33,13 @@ _STEPS_PER_THREAD = 1_000_000
 _NEVER = (0, 1.0, math.nan, 0, 0)
 
 
+def thread_count(n_jobs: int | None) -> int:
+    """The threads that `n_jobs` stands for. None and -1 are all cores, and -2 all but one."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    wanted = n_jobs or -1
+    return max(1, wanted if wanted > 0 else cores + 1 + wanted)
+
+
 def can_flatten(split: Split) -> bool:
     """Whether a split's test has that form. A double cannot tell larger integers apart."""
     if isinstance(split, Hyperplane):
@@ -156,7 +163,7 @@ class FlatTrees:
             return read(find(values[block], levels[block]), block)
 
         starts = range(0, max(rows.n_rows, 1), size)
-        n_threads = min(os.cpu_count() or 1, n_steps // _STEPS_PER_THREAD) if is_large else 1
+        n_threads = min(thread_count(rows.n_jobs), n_steps // _STEPS_PER_THREAD) if is_large else 1
         if n_threads <= 1:
             return np.concatenate(list(map(work, starts)), axis=1)
         from concurrent.futures import ThreadPoolExecutor

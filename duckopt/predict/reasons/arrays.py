@@ -42,7 +42,7 @@ def reason_columns(reasons: Reasons, rows: ArrayRows) -> pa.Table:
     block, parts = min(max(_BLOCK_VALUES // len(reasons.model.trees), 1), 2**16), []
     constants = reasons.constants()
     for start in range(0, max(rows.n_rows, 1), block):
-        some = rows.between(start, start + block)
+        some = rows.between(start, start + block).on_threads(rows.n_jobs)
         lookup = ArrayLookup(reasons.model, some)
         columns = {name: lookup.by_position(lookup.leaves[0], v) for name, v in constants.items()}
         with np.errstate(invalid="ignore", over="ignore"):

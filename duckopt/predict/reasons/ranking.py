@@ -21,13 +21,14 @@ from duckopt.predict.reasons.attribution import (
     quantity_of,
 )
 
-# A contribution's key is its largest product with one of these. The largest key ranks first.
+# A contribution's key is its largest product with one of these. Only a positive key is a reason,
+# and the largest ranks first.
 RANKINGS = {"largest": (1, -1), "raising": (1,), "lowering": (-1,)}
 _DEFAULT_ENSEMBLE_REASONS = 5
 _MAX_REASONS = 100
 _PLACEHOLDER = "{condition}"
-# The key of a feature that added nothing, or that already has its rank.
-_EXCLUDED = -1e308
+# Each round of picking the next best nests three queries. Past this many, all pairs are compared.
+_MAX_ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Reasons:
         most = max(map(len, self._added[0][0])) if model.is_lookup else len(self._features)
         default = min(most, _DEFAULT_ENSEMBLE_REASONS) if model.is_ensemble else most
         self._count = request.n_reasons or max(default, 1)
-        self._has_rest = request.n_reasons is not None or model.is_ensemble
+        is_one_sided = len(self._signs) == 1
+        self._has_rest = request.n_reasons is not None or model.is_ensemble or is_one_sided
 
     @cached_property
     def _added(self) -> list[list[list[dict[int, float]]]]:
@@ -111,20 +113,20 @@ class Reasons:
         quantity, added = self._quantities[own], self._added[own][0][leaf]
         base = base_value(model, quantity)
         value = quantity.of(model.base) + quantity.of(node.scores) / model.divisor
-        keys = {
-            one: max(sign * part for sign in self._signs) for one, part in added.items() if part
-        }
-        ranked = sorted(keys, key=lambda one: (-keys[one], one))
+        keys = {one: max(sign * part for sign in self._signs) for one, part in added.items()}
+        ranked = sorted((one for one in keys if keys[one] > 0), key=lambda one: (-keys[one], one))
+        ranked = ranked[: self._count]
+        is_complete = len(ranked) == sum(map(bool, added.values()))
         values, reached = [quantity.name, value, base], base
-        for feature in ranked[: self._count]:
+        for feature in ranked:
             # The last one takes up the rounding, so that adding in order arrives at the value.
-            part = value - reached if feature == ranked[-1] else added[feature]
+            part = value - reached if is_complete and feature == ranked[-1] else added[feature]
             reached += part
             tests = [step for step in steps if feature in tested_features(step[0])]
             condition = Wording(model.features).rule(tests)
             values += [self._words(feature, condition), model.features[feature].name, part]
         values += [None, None, 0.0] * (self._count - len(ranked))
-        return values + [value - reached if len(ranked) > self._count else 0.0] * self._has_rest
+        return values + [0.0 if is_complete else value - reached] * self._has_rest
 
     def _words(self, feature: int, condition: str) -> str:
         wording = self.request.wording or {}
@@ -203,16 +205,32 @@ class Reasons:
 
     def _rank(self, rows: Algebra, parts: list[Vector]) -> list[Vector]:
         """Per rank, its feature or -1. Ties go to the first feature."""
-        excluded, none, ranked = rows.number(_EXCLUDED), rows.number(-1), []
-        keys = [(part == 0, rows.greatest([part * sign for sign in self._signs])) for part in parts]
-        for _ in range(min(self._count, len(parts))):
-            left = rows.keep([rows.cases([(is_out, excluded)], key) for is_out, key in keys])
-            [best] = rows.keep([rows.greatest(left)])
-            pairs = list(zip(left, self._features, strict=True))
-            branches = [(key >= best, rows.number(feature)) for key, feature in pairs]
-            ranked += rows.keep([rows.cases([(best <= excluded, none), *branches], none)])
-            keys = [(ranked[-1] == feature, key) for key, feature in pairs]
+        zero, none, count = rows.number(0), rows.number(-1), min(self._count, len(parts))
+        keys = [rows.greatest([part * sign for sign in self._signs]) for part in parts]
+        keys = rows.keep([rows.cases([(key > zero, key)], zero) for key in keys]) if keys else []
+        features = list(map(rows.number, self._features))
+        if count > _MAX_ROUNDS:
+            places = rows.keep([_place(rows, keys, index) for index in range(len(keys))])
+            pairs = list(zip(places, features, strict=True))
+            ranks = [[(place == rank, one) for place, one in pairs] for rank in range(count)]
+            return rows.keep([rows.cases(branches, none) for branches in ranks])
+        ranked: list[Vector] = []
+        for _ in range(count):
+            if ranked:
+                pairs = list(zip(keys, features, strict=True))
+                keys = rows.keep([rows.cases([(ranked[-1] == f, zero)], key) for key, f in pairs])
+            [best] = rows.keep([rows.greatest(keys)])
+            branches = [(key >= best, one) for key, one in zip(keys, features, strict=True)]
+            ranked += rows.keep([rows.cases([(best <= zero, none), *branches], none)])
         return ranked
+
+
+def _place(rows: Algebra, keys: list[Vector], index: int) -> Vector:
+    """How many keys rank before one, or -1 if it is no reason."""
+    key, zero, one = keys[index], rows.number(0), rows.number(1)
+    before = [other >= key if at < index else other > key for at, other in enumerate(keys)]
+    count = total([rows.cases([(is_before, one)], zero) for is_before in before])
+    return rows.cases([(key > zero, count)], rows.number(-1))
 
 
 def _select(rows: Algebra, position: Vector, values: list[Vector]) -> Vector:

@@ -1,12 +1,12 @@
 """Each row's rule and reasons as columns of an Ibis table, and so as plain SQL."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ibis
 
-from duckopt.model.model import LEAF_ID, Model
+from duckopt.model.model import Model
 from duckopt.predict.arrays.rows import Array
 from duckopt.predict.formulas import Vector
 from duckopt.predict.reasons.ranking import Lookup, Reasons, Request
@@ -15,6 +15,7 @@ from duckopt.predict.sql.columns import StagedRows
 from duckopt.predict.sql.compiler import (
     SUMS,
     label_index,
+    output_names,
     refuse_clashes,
     score_table,
 )
@@ -31,8 +32,10 @@ class _TableLookup(Lookup):
 
     rows: StagedRows
 
-    def __init__(self, model: Model, table: Table, dialect: Dialect, prefix: str) -> None:
-        self._model, self._prefix = model, prefix
+    def __init__(
+        self, model: Model, table: Table, dialect: Dialect, outputs: Sequence[str]
+    ) -> None:
+        self._model, self._outputs = model, outputs
         self.rows = StagedRows(table, model.features, dialect, "reason")
 
     def by_leaf(self, tree: int, values: Array) -> Vector:
@@ -57,8 +60,9 @@ class _TableLookup(Lookup):
         return extract(listed.cast(array), position.cast("int64") + 1)
 
     def choice(self, head: int) -> Vector:
-        name = next(column.name for column in self._model.columns() if column.head == head)
-        return label_index(self._model.heads[head], self.rows.table[self._prefix + name])
+        index = [column.head for column in self._model.columns()].index(head)
+        chosen = self.rows.table[self._outputs[index]]
+        return label_index(self._model.heads[head], chosen, self.rows.dialect)
 
 
 def explain_table(model: Model, table: Table, dialect: Dialect, request: Request) -> Table:
@@ -66,7 +70,7 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
     reasons, prefix = Reasons(model, request), request.prefix
     refuse_clashes(reasons.added_names(), table.columns)
     scored = score_table(model, table, dialect, prefix)
-    lookup = _TableLookup(model, scored, dialect, prefix)
+    lookup = _TableLookup(model, scored, dialect, scored.columns[len(table.columns) :])
     places = range(model.starts()[-1], model.starts()[-1] + len(model.used_features()))
     known = [scored[SUMS][place] for place in places] if SUMS in table.columns else None
     computed, columns = reasons.compute(lookup, known), {}
@@ -75,8 +79,10 @@ def explain_table(model: Model, table: Table, dialect: Dialect, request: Request
         if first is not None and all(value == first for value in rest):
             columns[name] = literal(first)
         else:
-            columns[name] = lookup.by_position(scored[prefix + LEAF_ID], by_leaf)
-    added = {prefix + name: value for name, value in (columns | computed).items()}
+            columns[name] = lookup.by_position(scored[scored.columns[-1]], by_leaf)
+    columns |= computed
+    names = dialect.distinct_names([*output_names(model, prefix), *reasons.added_names()])
+    added = dict(zip(names[-len(columns) :], columns.values(), strict=True))
     return lookup.rows.extend(scored.columns, added)
 
 

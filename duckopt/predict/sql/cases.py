@@ -1,12 +1,13 @@
 """A tree as a CASE expression."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeGuard, TypeVar
 
 from msgspec.structs import replace
 
 from duckopt.model.schema import NUMBERS
-from duckopt.model.splits import Split, Threshold, features_of
+from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of, surrogates_of
 from duckopt.model.tree import Node, Tree
 from duckopt.predict.formulas import Vector, departs
 from duckopt.predict.sql.columns import TableRows
@@ -19,6 +20,8 @@ Result = TypeVar("Result", bound=Hashable)
 
 # Past this nesting, the larger subtree always goes in the ELSE, which a CASE continues flat.
 _MAX_NESTING = 12
+# Trino looks up more levels than this in a hash table.
+_LISTED_LEVELS = 32
 
 
 def case_expression(
@@ -41,10 +44,11 @@ def case_expression(
             sizes[index] = sizes[lower] + sizes[upper]
     is_plain = rows.dialect.is_portable or top in results
     writer = (_Writer if is_plain else _TemplateWriter)(rows, render)
+    methods = set() if is_plain else _method_roots(tree, rows.dialect.max_method_tests)
 
     def write(index: int, nesting: int) -> Any:
-        branches = []
-        while index not in results:
+        start, branches = index, list[tuple[Any, Any]]()
+        while index not in results and not (branches and index in methods):
             split = tree.nodes[index].split
             assert split is not None
             other, index = tree.children(index)[:: 1 if split.missing_upper else -1]
@@ -52,10 +56,32 @@ def case_expression(
             if is_negated:
                 other, index = index, other
             branches.append((writer.test(split, is_negated), write(other, nesting + 1)))
-        leaf = writer.leaf(results[index])
-        return writer.cases(branches, leaf, nesting) if branches else leaf
+        last = writer.leaf(results[index]) if index in results else write(index, nesting + 1)
+        whole = writer.cases(branches, last, nesting) if branches else last
+        return f"TRY({whole})" if start in methods else whole
 
     return writer.finish(write(top, 0))
+
+
+def _method_roots(tree: Tree, limit: int | None) -> set[int]:
+    """The subtrees to wrap in TRY, as `TableRows.own_method` does, to keep methods short."""
+    if limit is None:
+        return set()
+    sizes, roots = [sum(map(bool, chain(*node.slopes))) for node in tree.nodes], set[int]()
+    for index, split in reversed(list(tree.splits())):
+        sizes[index] = _n_tests(split)
+        for child in tree.children(index):
+            if 2 * sizes[child] > limit:
+                roots.add(child)
+            sizes[index] += 2 if child in roots else sizes[child]
+    return roots
+
+
+def _n_tests(split: Split) -> int:
+    if isinstance(split, Hyperplane):
+        return len(split.inputs)
+    own = min(len(split.levels), _LISTED_LEVELS) if isinstance(split, Subset) else 1
+    return own + sum(2 + _n_tests(surrogate.split) for surrogate in surrogates_of(split))
 
 
 def leaf_expression(rows: TableRows, tree: Tree, top: int = 0) -> Vector:
@@ -144,7 +170,7 @@ class _TemplateWriter(_Writer):
 
     def finish(self, whole: str) -> Vector:
         parts = [part for _, part in self._parts.values()]
-        return template(whole, parts, self._render(self._example).type(), self._rows.dialect)
+        return template(whole, parts, self._render(self._example).type(), self._rows.dialect.syntax)
 
 
 def _negated(condition: Vector, is_negated: bool) -> Vector:

@@ -10,13 +10,19 @@ from duckopt.model.schema import NUMBERS, TIMES, Feature, FeatureType, Level, fi
 from duckopt.model.spellings import flag_spellings, respelt_numbers
 from duckopt.model.splits import Split
 from duckopt.predict.formulas import Algebra, Vector, departs, total
-from duckopt.sqlgen import expressions
-from duckopt.sqlgen.dialects import Dialect, builtin, exact_text
+from duckopt.sqlgen import expressions, times
+from duckopt.sqlgen.dialects import MAX_ARGUMENTS, Dialect, builtin, exact_text, lower_text
+from duckopt.sqlgen.ibis_backends import is_unbound
 from duckopt.sqlgen.literals import double, is_among, literal
+from duckopt.sqlgen.templates import template
 from duckopt.sqlgen.types import IBIS_TYPES, Table, feature_type, is_missing
 
 _FLAG_TYPES = ("text", "boolean", "integer")
-_SPARK_COMPILED_TREES = 16
+# Spark and Trino compile a sum to Java, where a method has at most 64 KB. A power of two, so that
+# sums of groups round as one `total` does.
+_TREES_PER_METHOD = 16
+# So few working columns may be copied to each of their uses.
+_FEW_VALUES = 3
 _COMPATIBLE_TYPES: dict[FeatureType, tuple[str, ...]] = {
     "integer": NUMBERS,
     "float": NUMBERS,
@@ -63,10 +69,9 @@ class TableRows(Algebra):
             # Ibis shows Spark's instants as timestamps without a time zone.
             return column
         if flags := flag_spellings(feature.levels) if actual in _FLAG_TYPES else None:
-            text = expressions.cast(column, "string")
-            lowered = self._flags[feature.name] = text.lower()
+            lowered = self._flags[feature.name] = lower_text(column, self.dialect)
             known = [(is_among(lowered, words), literal(one)) for one, words in flags.items()]
-            return self.cases(known, text)
+            return exact_text(self.cases(known, expressions.cast(column, "string")), self.dialect)
         if actual != feature.type and actual not in _COMPATIBLE_TYPES.get(feature.type, ()):
             raise UnsupportedTypeError(
                 f"Column {name!r} has type {column.type()}, "
@@ -76,9 +81,8 @@ class TableRows(Algebra):
             codes = respelt_numbers(feature.levels) if actual == "integer" else {}
             known = [(column == number, literal(level)) for number, level in codes.items()]
             return exact_text(self.cases(known, column.cast("string")), self.dialect)
-        has_nanoseconds = column.type().is_timestamp() and (column.type().scale or 0) > 6
-        if feature.type in TIMES and (actual != feature.type or has_nanoseconds):
-            return column.cast(IBIS_TYPES[feature.type])
+        if feature.type in TIMES:
+            return times.read_time(column, feature.type)
         return column.cast("float64") if actual in ("float", "float32") else column
 
     def number(self, value: float) -> Vector:
@@ -89,14 +93,7 @@ class TableRows(Algebra):
 
     def time_count(self, feature: int) -> Vector:
         """A date in days or a timestamp in microseconds, as in a threshold, but a double."""
-        column, kind = self.column(feature), self.features[feature].type
-        takes = (str(column.type()),)
-        if self.dialect.name == "pyspark":
-            return _spark_time_count(column, kind)
-        seconds = builtin("date_part", ("string", *takes), "float64")("epoch", column)
-        if kind == "date":
-            return seconds / double(86_400)
-        return builtin("round", ("float64",), "float64")(seconds * double(1e6))
+        return times.time_count(self.column(feature), self.features[feature].type, self.dialect)
 
     def is_missing(self, feature: int) -> Vector:
         column = self.column(feature)
@@ -111,18 +108,9 @@ class TableRows(Algebra):
 
     def compare(self, feature: int, threshold: float, upper: bool) -> Vector:
         column, schema = self.column(feature), self.features[feature]
-        bound = self._moment(schema, threshold) if schema.type in TIMES else literal(threshold)
-        return expressions.compare(column, bound, upper, self.dialect.has_nan)
-
-    def _moment(self, feature: Feature, ticks: float) -> Vector:
-        moment, dtype = feature.moment(ticks), ibis.dtype(IBIS_TYPES[feature.type])
-        if self.dialect.name == "pyspark" and feature.type == "timestamp":
-            # Ibis's literal would be an instant, and so depend on the session's time zone.
-            return builtin("to_timestamp_ntz", ("string",), "timestamp")(str(moment))
-        if self.dialect.name == "trino" and feature.type != "date":
-            # Ibis's literal would keep only milliseconds.
-            return expressions.cast(str(moment), dtype.copy(scale=6))
-        return ibis.literal(moment, type=dtype)
+        if schema.type in TIMES:
+            return times.compare_time(column, schema, threshold, upper, self.dialect)
+        return expressions.compare(column, literal(threshold), upper, self.dialect.has_nan)
 
     def exceeds(self, value: Vector, threshold: float) -> Vector:
         return expressions.compare(value, double(threshold), True, self.dialect.has_nan)
@@ -131,7 +119,12 @@ class TableRows(Algebra):
         return expressions.cases(branches, default)
 
     def add_trees(self, parts: Sequence[Vector]) -> Vector:
-        if self.dialect.name != "pyspark" or len(parts) <= _SPARK_COMPILED_TREES:
+        if self.dialect.max_method_tests and len(parts) > 1:
+            size, methods = _TREES_PER_METHOD, list(map(self.own_method, parts))
+            return self.add_trees(
+                [total(methods[i : i + size]) for i in range(0, len(parts), size)]
+            )
+        if self.dialect.name != "pyspark" or len(parts) <= _TREES_PER_METHOD:
             return total(parts)
         # Spark parses nested calls far faster than nested parentheses. Inside a lambda, it
         # interprets the sum instead of generating one huge Java method for it.
@@ -139,10 +132,17 @@ class TableRows(Algebra):
         once = ibis.array([0]).map(lambda _: value)
         return builtin("element_at", ("array<float64>", "int32"), "float64")(once, 1)
 
+    def own_method(self, value: Vector) -> Vector:
+        """A value that Trino compiles to a Java method of its own, as it does the body of TRY."""
+        return template("TRY({0[0]})", [value], value.type(), self.dialect.syntax)
+
     def exp(self, value: Vector) -> Vector:
         return value.exp()
 
     def greatest(self, values: Sequence[Vector]) -> Vector:
+        if len(values) > MAX_ARGUMENTS:
+            starts = range(0, len(values), MAX_ARGUMENTS)
+            values = [self.greatest(values[start : start + MAX_ARGUMENTS]) for start in starts]
         return ibis.greatest(*values) if len(values) > 1 else values[0]
 
 
@@ -154,11 +154,17 @@ class StagedRows(TableRows):
     ) -> None:
         super().__init__(table, features, dialect)
         self._names = (f"__duckopt_{stem}_{index}" for index in count())
+        # SQL text for a placeholder table gets its fences from `select_except`.
+        self._needs_fence = dialect.name == "postgres" and not is_unbound(table)
 
     def keep(self, values: list[Vector]) -> list[Vector]:
         added = {next(self._names): value for value in values}
-        super().__init__(self.extend(self.table.columns, added), self.features, self.dialect)
-        return [expressions.column(self.table, name) for name in added]
+        # Postgres copies a subquery's columns to each use, unless one of them is volatile.
+        is_fenced = self._needs_fence and len(values) > _FEW_VALUES
+        fence = {next(self._names): ibis.random()} if is_fenced else {}
+        table = self.extend(self.table.columns, added | fence)
+        super().__init__(table, self.features, self.dialect)
+        return [expressions.column(table, name) for name in added]
 
     def extend(self, kept: Sequence[str], added: dict[str, Vector]) -> Table:
         """Some of the table's columns, and new ones, which may read any earlier projection."""
@@ -166,13 +172,25 @@ class StagedRows(TableRows):
         return expressions.extend(self.table, kept, moved)
 
 
-def _spark_time_count(column: Vector, kind: FeatureType) -> Vector:
-    if kind == "timestamptz":
-        return builtin("unix_micros", (str(column.type()),), "int64")(column).cast("float64")
-    days = builtin("unix_date", ("date",), "int32")(column.cast("date")).cast("float64")
-    if kind == "date":
-        return days
-    # Spark would count the microseconds of a wall-clock time in the session's time zone.
-    part = builtin("date_part", ("string", "timestamp"), "decimal")
-    minutes = (days * 24 + column.hour()) * 60 + column.minute()
-    return minutes * double(6e7) + (part("second", column) * 10**6).cast("float64")
+class NestedRows(TableRows):
+    """Rows whose kept doubles are variables, for a lone column that can add no projection."""
+
+    def __init__(self, table: Table, features: Sequence[Feature], dialect: Dialect) -> None:
+        super().__init__(table, features, dialect)
+        assert dialect.let
+        self._let, self._item = dialect.let
+        self._arrays: dict[str, list[Vector]] = {}
+
+    def keep(self, values: list[Vector]) -> list[Vector]:
+        name = f"__duckopt_array_{len(self._arrays)}"
+        self._arrays[name] = values
+        items = (self._item.format(name=name, index=index + 1) for index in range(len(values)))
+        return [template(item, [], "float64", self.dialect.syntax) for item in items]
+
+    def define(self, value: Vector) -> Vector:
+        """A value inside the definitions of the variables."""
+        for name, values in reversed(self._arrays.items()):
+            listed = ", ".join(f"{{{index + 1}[0]}}" for index in range(len(values)))
+            text = self._let.format(name=name, values=listed, body="{0[0]}")
+            value = template(text, [value, *values], value.type(), self.dialect.syntax)
+        return value

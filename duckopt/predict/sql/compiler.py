@@ -1,6 +1,8 @@
 """A model as Ibis expressions, and as SQL."""
 
+import re
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
@@ -14,39 +16,57 @@ from duckopt.model.tree import Tree
 from duckopt.predict import formulas
 from duckopt.predict.formulas import Vector
 from duckopt.predict.sql.cases import case_expression, leaf_expression
-from duckopt.predict.sql.columns import StagedRows, TableRows
-from duckopt.sqlgen.dialects import Dialect, builtin
-from duckopt.sqlgen.expressions import cast, extend, is_constant
-from duckopt.sqlgen.literals import double, is_among, literal
-from duckopt.sqlgen.types import Table
+from duckopt.predict.sql.columns import NestedRows, StagedRows, TableRows
+from duckopt.sqlgen.dialects import DUCKDB, Dialect, builtin, exact_text, lower_text
+from duckopt.sqlgen.expressions import cases, cast, extend, is_constant
+from duckopt.sqlgen.literals import double, integer, is_among, literal
+from duckopt.sqlgen.types import Table, engine_type
 
 # A list in each row, if a UDF traversed the trees: the raw scores, then any contributions.
 SUMS = "__duckopt_sums"
 CLASH = "The data already has a column '%s'. Pass `prefix` to rename the output columns."
 
 
-def label_literals(head: Head) -> list[Vector]:
-    """A head's labels in the target's own type."""
-    values = [literal(label) for label in head.labels]
+def label_dtype(head: Head) -> Any:
+    """The Ibis type of a head's labels. Postgres's decimals need not have a size, so theirs do."""
+    dtype = ibis.dtype(head.label_type.partition("(")[0])
+    if not dtype.is_decimal():
+        return dtype
+    precision, scale = map(int, re.findall(r"-?\d+", head.label_type) or (0, -1))
+    if not 0 <= scale <= precision <= 38:
+        parts = [f"{Decimal(str(label)):f}".lstrip("-").partition(".") for label in head.labels]
+        scale = max(len(fraction) for _, _, fraction in parts)
+        precision = max(len(whole) for whole, _, _ in parts) + scale
+    return dtype.copy(precision=precision, scale=scale)
+
+
+def label_literals(head: Head, dialect: Dialect) -> list[Vector]:
+    """A head's labels in the target's own type, or the engine's nearest."""
     if head.label_type in ("string", "boolean"):
-        return values
-    return [cast(value, head.label_type) for value in values]
+        return list(map(literal, head.labels))
+    dtype = engine_type(label_dtype(head), dialect)
+    if head.label_type == "uint64" and dialect.name == "sqlite":
+        # Its decimals are doubles, and a bare number is whole if it can be.
+        return list(map(literal, head.labels))
+    is_text = dtype.is_decimal()
+    return [cast(literal(str(label) if is_text else label), dtype) for label in head.labels]
 
 
-def label_index(head: Head, column: Vector) -> Vector:
+def label_index(head: Head, column: Vector, dialect: Dialect = DUCKDB) -> Vector:
     """A value's position among a head's labels, or their number. Its type may have changed."""
-    trained, actual = ibis.dtype(head.label_type), column.type()
+    trained, actual = engine_type(label_dtype(head), dialect), column.type()
     # Text such as True stands for the label 1.
     is_bits = actual.is_string() and trained.is_integer() and head.labels == (0, 1)
     if flags := flag_spellings(("no", "yes") if is_bits else head.labels):
-        lowered = cast(column, "string").lower()
-        tests = [is_among(lowered, words) for words in flags.values()]
+        tests = [is_among(lower_text(column, dialect), words) for words in flags.values()]
     else:
-        if trained.is_string() or actual.is_string() or trained.is_boolean() != actual.is_boolean():
+        if trained.is_string():
+            column = exact_text(column.cast(trained), dialect)
+        elif actual.is_string() or trained.is_boolean() != actual.is_boolean():
             column = column.cast(trained)
-        tests = [column == label for label in label_literals(head)]
-    branches = [(test, place) for place, test in enumerate(tests)]
-    return ibis.cases(*branches, else_=len(branches)).cast("int32")
+        tests = [column == label for label in label_literals(head, dialect)]
+    branches = [(test, integer(index)) for index, test in enumerate(tests)]
+    return cast(cases(branches, integer(len(branches))), "int32")
 
 
 class TableScorer:
@@ -74,14 +94,23 @@ class TableScorer:
         if model.is_lookup:
             return [self._guard(self._look_up(column)) for column in columns]
         scores = {head: self.raw_scores(head) for head in {column.head for column in columns}}
-        return _linked_outputs(self.rows, model, columns, scores)
+        table, dialect = self.rows.table, self.rows.dialect
+        if not dialect.let or all(map(_may_copy_scores, model.heads)):
+            return _linked_outputs(self.rows, model, columns, scores)
+        values: list[Vector] = []
+        for column in columns:
+            rows, own = NestedRows(table, model.features, dialect), scores[column.head]
+            if column.score is None or model.heads[column.head].link == "softmax":
+                own = rows.keep(own)
+            values += map(rows.define, _linked_outputs(rows, model, [column], {column.head: own}))
+        return values
 
     def _look_up(self, column: Column) -> Vector:
         tree, head = self._model.trees[0], self._model.heads[column.head]
         if column.score is not None:
             return self._tree_score(tree, self._model.starts()[column.head] + column.score)
         choices = [node.choices[column.head] for node in tree.nodes]
-        labels = label_literals(head)
+        labels = label_literals(head, self.rows.dialect)
         return case_expression(self.rows, tree, choices.__getitem__, labels.__getitem__)
 
     def _raw_score(self, score: int) -> Vector:
@@ -110,12 +139,17 @@ class TableScorer:
         return self.rows.cases([(bad, stop(message)) for bad, message in self._refusals], value)
 
 
+def _may_copy_scores(head: Head) -> bool:
+    """Whether an output stays short with a copy of each score wherever it is read."""
+    return len(head.labels) <= (2 if head.costs else 8)
+
+
 def _linked_outputs(
     rows: TableRows, model: Model, columns: Sequence[Column], scores: dict[int, list[Vector]]
 ) -> list[Vector]:
     """Output columns, from the raw scores by head."""
     wanted = [(column.head, column.score) for column in columns]
-    return formulas.outputs(rows, model, wanted, scores, label_literals)
+    return formulas.outputs(rows, model, wanted, scores, lambda h: label_literals(h, rows.dialect))
 
 
 def as_column(table: Table, value: Vector, name: str) -> Vector:
@@ -141,13 +175,13 @@ def refuse_clashes(names: list[str], columns: Sequence[str]) -> list[str]:
 
 def arrow_type(model: Model, column: Column) -> Any:
     """An output column's type in Arrow."""
-    name = model.heads[column.head].label_type if column.score is None else "float64"
-    return ibis.dtype(name).to_pyarrow()
+    dtype = label_dtype(model.heads[column.head]) if column.score is None else ibis.dtype("float64")
+    return dtype.to_pyarrow()
 
 
 def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") -> Table:
     """The table with the model's output columns after its own."""
-    names = refuse_clashes(output_names(model, prefix), table.columns)
+    names = refuse_clashes(dialect.distinct_names(output_names(model, prefix)), table.columns)
     scorer, columns = TableScorer(model, table, dialect), model.columns()
     if model.is_lookup:
         values = [*scorer.outputs(columns), scorer.leaf_id()]

@@ -14,6 +14,7 @@ from duckopt.sqlgen.dialects import DUCKDB, Dialect, dialect_named
 from duckopt.sqlgen.quoting import string, table_sql
 from duckopt.sqlgen.types import IBIS_TYPES, Table
 
+_WIDEST_TYPES = dict.fromkeys(NUMBERS, "float64") | {"date": "timestamp"}
 # By a feature's type, the DuckDB types that would be silently cast to something else.
 _NO_NUMBERS = "^(BOOLEAN|VARCHAR|ENUM|DATE|TIME)"
 _MISREAD_TYPES = {
@@ -33,10 +34,11 @@ def select_sql(model: Model, source: str, dialect: str, prefix: str = "") -> str
 def placeholder_table(*models: Model, **more: str) -> Table:
     """A table of the features that some models read, for when the real one is not at hand.
 
-    Whole numbers count as doubles, so that NaN is missing even if the column's type has changed.
+    Each has the widest type that its feature accepts, so that NaN in place of a whole number is
+    missing, and a timestamp in place of a date is cut to its day.
     """
     schema = {
-        feature.name: "float64" if feature.type in NUMBERS else IBIS_TYPES[feature.type]
+        feature.name: _WIDEST_TYPES.get(feature.type, IBIS_TYPES[feature.type])
         for feature in features_read(*models)
     }
     return ibis.table(schema | more or {"__duckopt_unused": "int64"}, name="source")
