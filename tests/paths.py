@@ -20,7 +20,7 @@ def on_all_paths(learner, con, table):
     for one in (learner, reloaded, pickle.loads(pickle.dumps(learner))):
         assert_same(one.predict_table(relation).drop_columns(relation.columns), expected)
     for data in (relation, relation.to_arrow_table()):
-        predicted = np.asarray(reloaded.predict(data))
+        predicted = np.asarray(getattr(reloaded, "predict_hazard", reloaded.predict)(data))
         assert_same_values((predicted[:, 0] if predicted.ndim > 1 else predicted).tolist(), first)
         if "leaf_id" in expected:
             assert reloaded.apply(data).tolist() == expected["leaf_id"]
