@@ -3,14 +3,18 @@
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from duckopt.errors import DuckoptError
 
 PathLike = str | os.PathLike[str]
+
+_LOCK = "duckopt-lock"
 
 
 def has_table_ending(name: str) -> bool:
@@ -25,20 +29,57 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield Path(path)
         return
     target = Path(path).resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.{target.name[-100:]}")
     try:
-        temporary.touch()
-        if target.exists():
-            shutil.copymode(target, temporary)
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        temporary.replace(target)
+        with _temporary_beside(target) as temporary:
+            temporary.touch()
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield temporary
+            with temporary.open("r+b") as written:
+                os.fsync(written.fileno())
+            temporary.replace(target)
     except OSError as error:
         raise DuckoptError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def _temporary_beside(target: Path) -> Iterator[Path]:
+    """A path that is removed after the block or, if the process is killed, by the next write.
+
+    A lock shows that its writer is alive. That is on a second file, since DuckDB locks its output.
+    """
+    _remove_abandoned(target.parent)
+    lock = target.with_name(f".{uuid.uuid4().hex}.{_LOCK}")
+    temporary = lock.with_name(f"{lock.stem}.{target.name[-50:]}")
+    try:
+        with lock.open("xb") as held:
+            if _acquire(held):
+                # Until it has a size, nobody else tries to lock it.
+                held.truncate(1)
+            yield temporary
     finally:
-        if temporary.exists():
-            temporary.unlink()
+        for path in (temporary, lock):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for lock in folder.glob(f".{'[0-9a-f]' * 32}.{_LOCK}"):
+        with suppress(OSError), lock.open("r+b") as held:
+            if lock.stat().st_size and _acquire(held):
+                for path in folder.glob(f"{lock.stem}.*"):
+                    path.unlink()
+
+
+def _acquire(file: IO[bytes]) -> bool:
+    """Lock a file until it is closed, unless it is locked or the system has no such locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 def write_text(path: PathLike, text: str) -> None:

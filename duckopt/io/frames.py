@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.model.schema import Level
@@ -23,6 +24,17 @@ def is_frame(data: object) -> bool:
     """Whether data in memory has named columns."""
     is_table = isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader | Mapping)
     return is_table or hasattr(data, "collect_schema") or hasattr(data, "columns")
+
+
+def width(data: Any) -> int:
+    """The number of columns of a frame, matrix or relation, without reading it. 0 if unknown."""
+    if hasattr(data, "collect_schema"):
+        return len(data.collect_schema())
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        return len(getattr(data, "columns", data))
+    row = data[0] if isinstance(data, list | tuple) and data else None
+    shape = (1, len(row)) if isinstance(row, list | tuple) else getattr(data, "shape", ())
+    return int(shape[1]) if len(shape) == 2 else 0
 
 
 def to_arrow(data: Any) -> pa.Table:
@@ -147,5 +159,15 @@ def with_sql_types(
             column = column.cast(column.type.value_type)
         if pa.types.is_null(column.type) or (name in types and column.null_count == len(column)):
             column = pa.nulls(len(column), types.get(name, pa.float64()))
+        if pa.types.is_timestamp(column.type) and column.type.unit == "ns" and column.type.tz:
+            column = _ceil_to_microseconds(column)
         columns.append(column.cast(pa.float32()) if column.type == pa.float16() else column)
     return pa.table(columns, names=table.column_names), categories
+
+
+def _ceil_to_microseconds(instants: pa.ChunkedArray) -> pa.ChunkedArray:
+    """DuckDB 1.5 would round these down. Rounding up keeps every `x <= threshold` as it is."""
+    nanoseconds = instants.cast(pa.int64())
+    truncated = pc.divide(nanoseconds, 1000)
+    is_short = pc.less(pc.multiply(truncated, 1000), nanoseconds)
+    return pc.add(truncated, is_short.cast(pa.int64())).cast(pa.timestamp("us", "UTC"))

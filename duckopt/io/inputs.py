@@ -10,6 +10,7 @@ import pyarrow as pa
 from duckopt.errors import DuckoptError, unknown
 from duckopt.io import frames
 from duckopt.io.sources import Source, Types, is_in_memory, open_source
+from duckopt.model.limits import MAX_FEATURES
 from duckopt.model.schema import find_column
 
 
@@ -71,11 +72,19 @@ def column_named(source: Source, name: str) -> str:
 
 @contextmanager
 def open_inputs(
-    data: Any, roles: Mapping[str, Any], types: Types | None = None
+    data: Any, roles: Mapping[str, Any], types: Types | None = None, *, all_features: bool = False
 ) -> Iterator[Inputs]:
-    """Open the data with the arguments that are not None, by role."""
+    """Open the data with the arguments that are not None, by role.
+
+    With `all_features`, every other column is to be a feature, so too many are refused unread.
+    """
     given = {role: _columns_of(role, value) for role, value in roles.items() if value is not None}
     parts = [part for own in given.values() for part in own]
+    if all_features and (width := frames.width(data)) > MAX_FEATURES + len(parts):
+        raise DuckoptError(
+            f"A fit takes at most {MAX_FEATURES:,} features, but the data has {width:,} columns. "
+            "Name the features to use."
+        )
     arrays = {argument.column: values for argument, values in parts if values is not None}
     with open_source(data, arrays, types) as source:
 
@@ -99,6 +108,8 @@ def _columns_of(role: str, value: Any) -> list[tuple[Argument, pa.Array | None]]
         argument = Argument(str(name) if is_named else role, f"{prefix}0", is_named)
         return [(argument, frames.to_vector(value, role))]
     value = value.value if isinstance(value, MultiColumn) else value
+    if (width := frames.width(value)) > MAX_FEATURES:
+        raise DuckoptError(f"{role} has too many columns: {width:,}.")
     names = [value] if isinstance(value, str) else value
     if isinstance(names, Sequence) and all(isinstance(name, str) for name in names):
         if not names or len(set(names)) < len(names):

@@ -1,13 +1,11 @@
 """Opening any input as a `Source`: an Ibis table, and a way to run queries on it."""
 
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import duckdb
 import ibis
@@ -15,23 +13,20 @@ import pyarrow as pa
 
 from duckopt.errors import DuckoptError
 from duckopt.io import frames
-from duckopt.io.backends.duckdb import (
-    BATCH_ROWS,
-    Relate,
-    check_names,
-    plain_errors,
-    private_cursor,
-    setting,
-    snapshot,
-    unbound_table,
-)
+from duckopt.io.backends import duckdb as engine
+from duckopt.io.backends.duckdb import BATCH_ROWS, plain_errors
 from duckopt.io.frames import Categories
 from duckopt.io.tables import open_file, write_file
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.sqlgen.compiler import compile_sql
 from duckopt.sqlgen.dialects import DIALECTS, DUCKDB, Dialect
-from duckopt.sqlgen.ibis_backends import backend_name, is_unbound, prepared_connection
+from duckopt.sqlgen.ibis_backends import (
+    backend_name,
+    is_unbound,
+    prepared_connection,
+    split_aggregate,
+)
 from duckopt.sqlgen.types import IBIS_TYPES, Table
 
 Types = Mapping[str, Feature]
@@ -54,7 +49,7 @@ class Source:
     categories: Mapping[str, Categories] = field(default_factory=dict)
     # Raises if a text column that is about to be used was probably misread.
     check_text: Callable[[list[str]], None] = lambda columns: None
-    relate: Relate | None = None
+    relate: engine.Relate | None = None
     # By column: labels to use whether or not these rows have them, as grouped models must.
     shared_labels: Mapping[str, pa.Array] = field(default_factory=dict)
     # Whether the rows come from a query of the user's, which may give other values each time.
@@ -63,11 +58,22 @@ class Source:
     progress: Callable[[], float] = lambda: -1.0
     # The threads that the user allows their own DuckDB connection.
     threads: int | None = None
+    # The most columns that one query may have.
+    max_columns: int | None = None
 
     def fetch(self, expression: Table, edit: Callable[[Any], None] | None = None) -> pa.Table:
         """The result of a query. `edit` may change its sqlglot tree first."""
+        limit = None if edit else self.max_columns
+        parts = split_aggregate(expression, limit) if limit else [expression]
         with plain_errors():
-            return self.run(compile_sql(expression, self.dialect, edit=edit))
+            # An engine may shorten long names.
+            results = [
+                self.run(compile_sql(part, self.dialect, edit=edit)).rename_columns(part.columns)
+                for part in parts
+            ]
+        if len(results) == 1:
+            return results[0]
+        return pa.table({name: one[name] for one in results for name in one.column_names})
 
     def batches(self, expression: Table, n_rows: int) -> Iterator[pa.RecordBatch]:
         """A query's `n_rows` rows in batches, in any order. Read them all before the next query."""
@@ -88,12 +94,14 @@ class Source:
             write_file(self.relate(compile_sql(expression, self.dialect)), path)
 
     @classmethod
-    def in_duckdb(cls, table: Table, relate: Relate, **more: Any) -> "Source":
+    def in_duckdb(cls, table: Table, relate: engine.Relate, **more: Any) -> "Source":
         """A source whose queries `relate` turns into DuckDB relations."""
         return cls(
             table,
-            run=lambda sql: relate(sql).to_arrow_table(),
-            stream=lambda sql: relate(sql).to_arrow_reader(BATCH_ROWS),
+            run=lambda sql: engine.with_plain_types(relate(sql).to_arrow_table()),
+            stream=lambda sql: map(
+                engine.with_plain_types, relate(sql).to_arrow_reader(BATCH_ROWS)
+            ),
             relate=relate,
             **more,
         )
@@ -126,23 +134,32 @@ def dialect_of(table: Table, model: Model) -> Dialect:
 
 @contextmanager
 def open_source(
-    data: Any, arrays: Mapping[str, pa.Array] | None = None, types: Types | None = None
+    data: Any,
+    arrays: Mapping[str, pa.Array] | None = None,
+    types: Types | None = None,
+    *,
+    ordered: bool = False,
 ) -> Iterator[Source]:
     """Open any input, with `arrays` as further columns. It leaves nothing in the user's database.
 
-    `types` are those of a model's features, for inputs that have none of their own.
+    `types` are those of a model's features, for inputs that have none of their own. If `ordered`,
+    a projection of the table gives the rows in the order of the input.
     """
     if arrays and is_lazy(data):
         raise DuckoptError("An Ibis table has no row order, so pass column names and not arrays.")
     with plain_errors():
+        if isinstance(data, duckdb.DuckDBPyRelation) and (ordered or arrays):
+            data = engine.in_order(data)
         if isinstance(data, Source):
             yield data
         elif is_lazy(data):
             yield from _lazy_source(data)
         elif isinstance(data, duckdb.DuckDBPyRelation) and not arrays:
-            yield from _relation_source(data)
+            with engine.querying(data) as (name, relate):
+                table = engine.unbound_table(data, name)
+                yield from _user_source(table, relate, engine.connection_of(data))
         else:
-            with private_cursor() as cursor:
+            with engine.private_cursor() as cursor:
                 yield source_on(cursor, data, arrays or {}, types or {})
 
 
@@ -156,12 +173,21 @@ def _lazy_source(table: Table) -> Iterator[Source]:
         )
     connection, dialect = prepared_connection(table), DIALECTS[name]
     if name == "duckdb":
-        yield from _user_source(table, connection.sql, progress=connection.query_progress)
+        yield from _user_source(
+            table, connection.sql, connection, progress=connection.query_progress
+        )
     elif name == "postgres":
         from duckopt.io.backends import postgres
 
         with postgres.snapshot(connection) as server:
-            yield Source(table, server.run, server.stream, dialect, may_vary=True)
+            yield Source(
+                table,
+                server.run,
+                server.stream,
+                dialect,
+                may_vary=True,
+                max_columns=postgres.MAX_COLUMNS,
+            )
     else:
         from duckopt.io.backends import spark
 
@@ -169,21 +195,12 @@ def _lazy_source(table: Table) -> Iterator[Source]:
             yield Source(cluster.table(table.schema()), cluster.run, cluster.stream, dialect)
 
 
-def _relation_source(relation: duckdb.DuckDBPyRelation) -> Iterator[Source]:
-    name = f"duckopt_{uuid.uuid4().hex}"
-    table, relate = unbound_table(relation, name), cast(Relate, partial(relation.query, name))
-    try:
-        yield from _user_source(table, relate)
-    finally:
-        # Some versions of DuckDB keep the temporary view that `query` makes.
-        with suppress(duckdb.Error):
-            relate(f"DROP VIEW IF EXISTS {name}")
-
-
-def _user_source(table: Table, relate: Relate, **more: Any) -> Iterator[Source]:
+def _user_source(
+    table: Table, relate: engine.Relate, connection: duckdb.DuckDBPyConnection | None, **more: Any
+) -> Iterator[Source]:
     """A table on the user's own DuckDB connection."""
-    with snapshot(relate):
-        threads = setting(relate, "threads")
+    with engine.snapshot(connection):
+        threads = engine.setting(relate, "threads")
         yield Source.in_duckdb(table, relate, may_vary=True, threads=threads, **more)
 
 
@@ -197,8 +214,8 @@ def source_on(
     is_relation = isinstance(data, duckdb.DuckDBPyRelation)
     if arrays or not is_relation:
         table = frames.with_arrays(data.to_arrow_table() if is_relation else data, arrays)
-        check_names(table.column_names)
+        engine.check_names(table.column_names)
         empty_types = {n: ibis.dtype(IBIS_TYPES[f.type]).to_pyarrow() for n, f in types.items()}
         data, extras["categories"] = frames.with_sql_types(table, empty_types)
     cursor.register(_VIEW, data)
-    return Source.in_duckdb(unbound_table(cursor.table(_VIEW), _VIEW), cursor.sql, **extras)
+    return Source.in_duckdb(engine.unbound_table(cursor.table(_VIEW), _VIEW), cursor.sql, **extras)

@@ -9,6 +9,7 @@ import duckdb
 
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike, has_table_ending
+from duckopt.io.csv.escaping import escape_rows
 from duckopt.io.csv.options import CsvFile
 from duckopt.io.csv.reader import CsvReader
 from duckopt.model.schema import Feature
@@ -66,4 +67,4 @@ def write_file(relation: duckdb.DuckDBPyRelation, path: PathLike) -> None:
         relation.write_parquet(name, use_tmp_file=False)
     else:
         separator = "\t" if name.lower().endswith(".tsv") else ","
-        relation.write_csv(name, sep=separator, use_tmp_file=False)
+        escape_rows(relation).write_csv(name, sep=separator, use_tmp_file=False)

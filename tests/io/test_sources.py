@@ -1,10 +1,11 @@
 """Ibis tables as sources, on the DuckDB, Postgres and PySpark backends."""
 
+import duckdb
 import ibis
 import numpy as np
 import pytest
 
-from duckopt import DuckoptError, OptimalTreeClassifier
+from duckopt import DuckoptError, OptimalTreeClassifier, RandomForestClassifier
 from duckopt.io import sources
 from duckopt.io.sources import Source, open_source
 from engine_tables import QUICK, generate
@@ -34,11 +35,52 @@ def test_rows_stream_in_batches_up_to_a_limit(engine, monkeypatch):
             next(source.batches(source.table, 70_000))
 
 
-def test_an_engines_error_is_one_plain_message(engine):
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_an_engines_error_is_one_line_that_names_the_cause(engine, is_streamed):
     table = engine.table(generate(10, "'v' || i AS x, i % 2 AS y"))
-    with pytest.raises(DuckoptError, match=r"^(Postgres|Spark): [^\n]*v\d[^\n]*$"):
-        OptimalTreeClassifier().fit(table.mutate(x=table.x.cast("int32")), "y")
+    read = (lambda s: list(s.batches(s.table, 10))) if is_streamed else lambda s: s.fetch(s.table)
+    with (
+        pytest.raises(DuckoptError, match=r"^(Postgres|Spark): [^\n]*v\d[^\n]*$"),
+        open_source(table.mutate(x=table.x.cast("int32"))) as source,
+    ):
+        read(source)
     assert table.count().execute() == 10
+
+
+@pytest.mark.parametrize("learner", [OptimalTreeClassifier(), RandomForestClassifier()])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_failed_query_is_named_and_duckdb_stays_usable(con, learner, is_lazy):
+    rows = "SELECT if(i = 77, 'n/a', i::VARCHAR)::INT AS x, i > 50 AS y FROM range(200) r(i)"
+    con.execute(f"CREATE VIEW v AS {rows}")
+    data = ibis.duckdb.from_connection(con).table("v") if is_lazy else con.sql(rows)
+    with pytest.raises(DuckoptError, match="n/a"):
+        learner.fit(data, "y")
+    assert con.sql("SELECT view_name FROM duckdb_views WHERE NOT internal").fetchall() == [("v",)]
+    con.execute("BEGIN")
+    with pytest.raises(DuckoptError, match="n/a"):
+        learner.fit(data, "y")
+    con.execute("ROLLBACK")
+
+
+@pytest.mark.skipif(duckdb.__version__.startswith("1."), reason="DuckDB 2 only")
+def test_a_relation_is_read_in_one_snapshot(con):
+    con.execute("CREATE TABLE t AS SELECT 1 AS x")
+    with open_source(con.table("t").filter("x > 0")) as source:
+        assert len(source.fetch(source.table)) == 1
+        con.cursor().execute("INSERT INTO t VALUES (2)")
+        assert len(source.fetch(source.table)) == 1
+    assert len(con.table("t")) == 2
+
+
+def test_a_failure_in_the_users_postgres_transaction_leaves_it_usable(postgres_engine):
+    table, con = (
+        postgres_engine.table(generate(10, "'v' || i AS x, i % 2 AS y")),
+        postgres_engine.backend.con,
+    )
+    with con.transaction():
+        with pytest.raises(DuckoptError, match=r"v\d"):
+            OptimalTreeClassifier().fit(table.mutate(x=table.x.cast("int32")), "y")
+        assert con.execute("SELECT 1").fetchall() == [(1,)]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """Running queries in DuckDB."""
 
 import atexit
+import gc
+import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import duckdb
 import ibis
+import pyarrow as pa
 
 from duckopt.errors import DuckoptError
 from duckopt.sqlgen.ibis_backends import ibis_type
@@ -45,18 +49,68 @@ def _private_database(process: int) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def snapshot(relate: Relate) -> Iterator[None]:
+def snapshot(connection: duckdb.DuckDBPyConnection | None) -> Iterator[None]:
     """Run the block's queries in one transaction: the user's, if one is open."""
     # A BEGIN inside the user's transaction would abort it, so compare two statements' ids.
-    first, second = (relate("SELECT txid_current()").fetchall() for _ in range(2))
-    if first == second:
+    query = "SELECT txid_current()"
+    if connection is None or connection.sql(query).fetchall() == connection.sql(query).fetchall():
         yield
         return
-    relate("BEGIN")
+    connection.sql("BEGIN")
     try:
         yield
     finally:
-        relate("ROLLBACK")
+        connection.sql("ROLLBACK")
+
+
+def connection_of(relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyConnection | None:
+    """A relation's connection. DuckDB 1.5 does not reveal it.
+
+    Only a connection can roll back after an error, so without one no transaction may be opened.
+    """
+    held = gc.get_referents(relation)
+    return next((one for one in held if isinstance(one, duckdb.DuckDBPyConnection)), None)
+
+
+def in_order(relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """The relation, such that projections of it keep its order whatever the settings."""
+    with querying(relation) as (_, relate):
+        if setting(relate, "preserve_insertion_order"):
+            return relation
+    # An empty window reads its input in order, on one thread.
+    numbered = relation.project("*, row_number() OVER () AS __duckopt_order")
+    return numbered.order("__duckopt_order ASC").project("* EXCLUDE (__duckopt_order)")
+
+
+@contextmanager
+def querying(relation: duckdb.DuckDBPyRelation) -> Iterator[tuple[str, Relate]]:
+    """A name for a relation, and a function that runs queries which use that name."""
+    name = f"duckopt_{uuid.uuid4().hex}"
+    try:
+        yield name, lambda sql: relation.query(name, sql)
+    finally:
+        # Some versions of DuckDB keep the temporary view that `query` makes.
+        with suppress(duckdb.Error):
+            relation.query(name, f"DROP VIEW IF EXISTS {name}")
+
+
+def with_plain_types(rows: pa.Table | pa.RecordBatch) -> Any:
+    """A result without the views and extension types that DuckDB's Arrow settings can ask for."""
+    for index, field in enumerate(rows.schema):
+        if field.type == pa.string_view():
+            column = rows.column(index).cast(pa.large_string())
+        elif field.type == pa.bool8():
+            column = _storage(rows.column(index)).cast(pa.bool_())
+        elif getattr(field.type, "type_name", "") in ("hugeint", "uhugeint"):
+            column = _storage(rows.column(index)).view(pa.decimal128(38, 0))
+        else:
+            continue
+        rows = rows.set_column(index, field.name, column)
+    return rows
+
+
+def _storage(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return (column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column).storage
 
 
 def setting(relate: Relate, name: str) -> Any:
@@ -74,8 +128,16 @@ def plain_errors() -> Iterator[None]:
             raise KeyboardInterrupt from None
         if not isinstance(error, duckdb.Error):
             raise
-        message = str(error).split("\n\nLINE ")[0].removeprefix("Invalid Input Error: ")
-        raise DuckoptError(message) from error
+        raise DuckoptError(message_of(error).removeprefix("Invalid Input Error: ")) from error
+
+
+def message_of(error: duckdb.Error) -> str:
+    """An error's text without the query, also under `errors_as_json`."""
+    text = str(error)
+    with suppress(ValueError, KeyError):
+        fields = json.loads(text[text.index('{"exception_type"') :])
+        return f"{fields['exception_type']} Error: {fields['exception_message']}"
+    return text.split("\n\nLINE ")[0]
 
 
 def unbound_table(relation: duckdb.DuckDBPyRelation, name: str) -> Any:

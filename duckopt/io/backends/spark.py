@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import ibis
 import pyarrow as pa
+from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
 from pyspark.errors import PySparkException
 from pyspark.sql.functions import lit
 
@@ -58,8 +59,18 @@ def snapshot(session: Any, sql: str) -> Iterator[Cluster]:
         finally:
             # This unpersists it too.
             session.catalog.dropTempView(view)
-    except PySparkException as error:
-        raise DuckoptError(f"Spark: {str(error).strip().splitlines()[0]}") from error
+    except (PySparkException, Py4JJavaError) as error:
+        raise DuckoptError(f"Spark: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """One line: the message of the innermost Java exception, or a Python worker's last line."""
+    java = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
+    while java is not None and java.getCause() is not None:
+        java = java.getCause()
+    text = str(error if java is None else java.getMessage() or java.toString())
+    lines = text.strip().splitlines()
+    return lines[-1] if "Traceback (most recent call last)" in text else lines[0]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import duckdb
 from duckdb import DuckDBPyRelation as Relation
 
 from duckopt.errors import DuckoptError
+from duckopt.io.backends.duckdb import message_of
 from duckopt.io.csv.checks import least
 from duckopt.io.csv.options import CsvFile
 from duckopt.sqlgen.quoting import quoted, string
@@ -26,7 +27,7 @@ def reader_errors(path: str) -> Iterator[None]:
     try:
         yield
     except _READER_ERRORS as error:
-        raise DuckoptError(f"Cannot read {path}. {_advice(str(error))}") from None
+        raise DuckoptError(f"Cannot read {path}. {_advice(message_of(error))}") from None
 
 
 def _advice(error: str) -> str:

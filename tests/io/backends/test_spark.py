@@ -1,8 +1,9 @@
 """A fit on a real Spark session."""
 
 import ibis
+import pytest
 
-from duckopt import OptimalTreeClassifier
+from duckopt import DuckoptError, OptimalTreeClassifier
 from engine_tables import generate
 
 pytest_plugins = ["engine_tables"]
@@ -23,3 +24,13 @@ def test_spark_persists_the_rows_once_and_keeps_only_the_users_own_cache(spark_e
     assert session.conf.getAll == settings
     assert session.catalog.isCached(name)
     assert session.sparkContext._jsc.getPersistentRDDs().size() == 1
+
+
+def test_the_error_of_a_python_worker_is_named(spark_engine):
+    from pyspark.sql.functions import udf
+
+    rows = spark_engine.session.range(9).select(udf(lambda i: 1 // (i - 3), "int")("id").alias("x"))
+    rows.withColumn("y", rows.x > 0).createTempView("failing")
+    with pytest.raises(DuckoptError, match=r"^Spark: ZeroDivisionError[^\n]*$"):
+        OptimalTreeClassifier().fit(spark_engine.backend.table("failing"), "y")
+    assert spark_engine.session.range(9).count() == 9
