@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import duckdb
 
 from duckopt.errors import DuckoptError
+from duckopt.io.backends.duckdb import setting
 from duckopt.io.sources import Source
 from duckopt.learners.parameters.declaration import TEXT, Form, Kind, check
 from duckopt.model.schema import Feature
@@ -17,6 +18,9 @@ from duckopt.sqlgen.quoting import string
 
 Row = Mapping[str, Any]
 
+# The checks of a CSV file compare its text, and look at its last rows.
+_CURSOR_SETTINGS = """SET enable_progress_bar = false; SET python_enable_replacements = false;
+    SET SESSION default_collation = ''; SET SESSION preserve_insertion_order = true;"""
 # DuckDB tells a UDF nothing about its caller, so each connection's macros carry a key into this.
 _CONNECTIONS: WeakValueDictionary[str, duckdb.DuckDBPyConnection] = WeakValueDictionary()
 
@@ -39,9 +43,10 @@ class Call(NamedTuple):
         if connection is None:
             raise DuckoptError("The connection that duckopt was registered on no longer exists.")
         with connection.cursor() as cursor:
+            is_locked = setting(cursor.sql, "lock_configuration")
+            pinned = "" if is_locked else _CURSOR_SETTINGS
             cursor.execute(
-                "SET enable_progress_bar = false; SET python_enable_replacements = false; "
-                f"SET search_path = {string(self.search_path)}; BEGIN"
+                f"{pinned} SET search_path = {string(self.search_path)}; BEGIN"
             ).fetchall()
             yield cursor
 

@@ -1,6 +1,7 @@
 """Registering the SQL functions on a connection."""
 
 import os
+import weakref
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import duckdb
 from duckopt.errors import DuckoptError
 from duckopt.files import PathLike
 from duckopt.sql_functions.calls import key_for
+from duckopt.sql_functions.row_transfer import release
 from duckopt.sql_functions.udfs import add_udfs, table_functions
 from duckopt.sqlgen.quoting import quoted, string
 
@@ -31,7 +33,9 @@ def register(con: Any) -> duckdb.DuckDBPyConnection:
     if not isinstance(connection, duckdb.DuckDBPyConnection):
         raise DuckoptError(f"register needs a connection to DuckDB, and not {type(con).__name__}.")
     add_udfs(connection)
-    connection.execute(_macros().replace(_KEY, key_for(connection))).fetchall()
+    key = key_for(connection)
+    weakref.finalize(connection, release, key)
+    connection.execute(_macros().replace(_KEY, key)).fetchall()
     return connection
 
 

@@ -28,10 +28,11 @@ def split(source: Source, names: Sequence[str]) -> list[Group]:
     assert source.relate is not None
     table, schema = f"{quoted(source.table.get_name())} AS source", source.table.schema()
     keys = [Key(name, schema[name].is_string()).of("source") for name in names]
-    order, texts = ", ".join(keys), ", ".join(f"CAST({key} AS VARCHAR)" for key in keys)
-    counted = f"SELECT count(*), {texts} FROM {table} GROUP BY {order} ORDER BY {order}"
+    order = ", ".join(f"{key} ASC NULLS LAST" for key in keys)
+    texts = ", ".join(f"CAST({key} AS VARCHAR)" for key in keys)
+    counted = f"SELECT count(*), {texts} FROM {table} GROUP BY {', '.join(keys)} ORDER BY {order}"
     if not (counts := source.relate(counted).fetchall()):
-        return []
+        raise DuckoptError("The data is empty: it has no rows.")
     others = f"* EXCLUDE ({', '.join(map(quoted, names))})"
     rows = spooled(source.stream(f"SELECT {others} FROM {table} ORDER BY {order}"))
     starts = accumulate((size for size, *_ in counts), initial=0)

@@ -89,7 +89,7 @@ class Models:
             return f"SELECT * EXCLUDE ({GROUP}) FROM ({query})"
         return f"""SELECT groups.* EXCLUDE ({GROUP}), result.* EXCLUDE ({GROUP}, __duckopt_order)
             FROM (SELECT *, row_number() OVER () AS __duckopt_order FROM ({query})) AS result
-            JOIN {self._groups()} AS groups USING ({GROUP}) ORDER BY __duckopt_order"""
+            JOIN {self._groups()} AS groups USING ({GROUP}) ORDER BY __duckopt_order ASC"""
 
     def _groups(self) -> str:
         """The keys stay in the database, in their own types. A hash ties them to the numbers."""
@@ -126,10 +126,11 @@ def _read_table(cursor: duckdb.DuckDBPyConnection, table: str) -> Models:
         raise DuckoptError(f"{table} has no column {MODEL!r}, so duckopt_train did not make it.")
     keys = _keys(relation, table)
     values = [key.of("models") for key in keys]
+    order = ", ".join(f"{value} ASC NULLS LAST" for value in values)
     rows = cursor.sql(
         f"""SELECT CAST(models.{MODEL} AS VARCHAR), {_hash(keys)},
             [{", ".join(f"CAST({value} AS VARCHAR)" for value in values)}]
-        FROM {table} AS models {f"ORDER BY {', '.join(values)}" if keys else ""}"""
+        FROM {table} AS models {f"ORDER BY {order}" if keys else ""}"""
     ).fetchall()
     if not rows or any(text is None for text, *_ in rows):
         raise DuckoptError(f"{table} holds no committed model, or a NULL one. {_AS_A_VALUE}")

@@ -6,12 +6,11 @@ Otherwise the statement sends the rows themselves, batch by batch.
 """
 
 import json
-import threading
-import time
 
 import duckdb
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
 from duckopt.io.backends.duckdb import setting
@@ -23,13 +22,11 @@ from duckopt.sql_functions.sources import file_of, is_stored_table, source_sql
 from duckopt.sql_functions.thread_affinity import on_calling_thread
 from duckopt.sqlgen.quoting import string
 
-# A UDF is not told when its statement fails or is interrupted, so such rows expire by age.
-_ABANDONED_SECONDS = 3600
 _FINGERPRINT = (
     "concat_ws(' ', count(*), sum(hash(__duckopt_row)), typeof(any_value(__duckopt_row)))"
 )
+# By token, which starts with the key of the connection.
 _spools: dict[str, Spool] = {}
-_spools_lock = threading.Lock()
 
 
 def result_sql(call: Call, columns: Columns, rows: str | None = None) -> str:
@@ -46,23 +43,26 @@ def result_sql(call: Call, columns: Columns, rows: str | None = None) -> str:
             fingerprint = f"(SELECT {_FINGERPRINT} FROM {source_sql(call)} AS __duckopt_row)"
     rows = "(SELECT 1 LIMIT 0)" if is_file else rows or source_sql(call)
     finish = on_calling_thread(finish, "__duckopt_sent", n_threads)
+    send = "__duckopt_send(__duckopt_token, __duckopt_row)"
     # A reply is a JSON list, or else an error message after `!`.
     reply = f"""WITH
-        __duckopt_start AS MATERIALIZED (SELECT uuid()::VARCHAR AS token, {fingerprint} AS digest),
+        __duckopt_start AS MATERIALIZED (
+            SELECT '{call.connection}' || uuid() AS token, {fingerprint} AS digest
+        ),
         __duckopt_attempt AS MATERIALIZED (SELECT token, {attempt} AS reply FROM __duckopt_start),
         __duckopt_open AS MATERIALIZED (
             SELECT token AS __duckopt_token FROM __duckopt_attempt WHERE reply IS NULL
         ),
         __duckopt_sent AS MATERIALIZED (
             SELECT __duckopt_token AS token, n_rows FROM __duckopt_open, (
-                SELECT count(__duckopt_send(__duckopt_token, __duckopt_row)) AS n_rows
+                SELECT count(*) - count(error({send})) AS n_rows
                 FROM {rows} AS __duckopt_row, __duckopt_open
             )
         ),
         __duckopt_reply AS MATERIALIZED (
             SELECT coalesce(reply, {finish}) AS reply FROM __duckopt_attempt
         )
-        SELECT CASE WHEN starts_with(reply, '!') THEN error(reply[2:]) ELSE reply END
+        SELECT CASE WHEN ascii(reply) = ascii('!') THEN error(reply[2:]) ELSE reply END
         FROM __duckopt_reply"""
     return rows_sql(f"({reply})", columns)
 
@@ -79,25 +79,35 @@ def committed_source(
 
 
 def send(tokens: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.Array:
-    """The UDF that takes a batch of the caller's rows."""
-    batch, key = pa.RecordBatch.from_struct_array(rows.combine_chunks()), tokens[0].as_py()
-    with _spools_lock:
-        if key not in _spools:
-            oldest = time.monotonic() - _ABANDONED_SECONDS
-            for stale in [name for name, spool in _spools.items() if spool.last_used < oldest]:
-                _spools.pop(stale).discard()
-            _spools[key] = Spool(batch.schema)
-        spool = _spools[key]
-    spool.add(batch)
-    return pa.repeat(True, len(batch))
+    """The UDF that takes a batch of the caller's rows. It returns NULL, or an error message."""
+    batch, distinct = pa.RecordBatch.from_struct_array(rows.combine_chunks()), tokens.unique()
+    try:
+        # Under LATERAL, a batch mixes the rows of several calls.
+        for token in distinct.to_pylist():
+            spool = _spools.setdefault(token, Spool())
+            is_own = None if len(distinct) == 1 else pc.equal(tokens, token).combine_chunks()
+            spool.add(batch if is_own is None else batch.filter(is_own))
+    except DuckoptError as error:
+        return pa.repeat(str(error), len(batch))
+    return pa.nulls(len(batch), pa.string())
 
 
-def sent_source(cursor: duckdb.DuckDBPyConnection, key: str, n_rows: int) -> Source:
+def sent_source(cursor: duckdb.DuckDBPyConnection, token: str, n_rows: int) -> Source:
     """The rows that a statement has sent."""
-    with _spools_lock:
-        spool = _spools.pop(key, None)
+    spool = _spools.pop(token, None)
     if not n_rows:
         raise DuckoptError("The data is empty: it has no rows.")
+    # DuckDB 1.5 gives all the calls under LATERAL one token.
     if spool is None or len(table := spool.table()) != n_rows:
-        raise DuckoptError("The source gave no rows for an hour, so its first ones were dropped.")
+        raise DuckoptError(
+            "The source depends on another table's row, as under LATERAL, which needs DuckDB 2. "
+            "Call the function once for each such row, or train with group_by."
+        )
     return source_on(cursor, table, {}, {})
+
+
+def release(connection: str) -> None:
+    """Drop the rows that a connection has sent. No UDF is told when its statement fails."""
+    for token in list(_spools):
+        if token.startswith(connection) and (spool := _spools.pop(token, None)):
+            spool.close()

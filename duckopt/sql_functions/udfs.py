@@ -43,7 +43,7 @@ def add_udfs(connection: duckdb.DuckDBPyConnection) -> None:
             ("__duckopt_plan", _plan, "VARCHAR", False),
             ("__duckopt_claim", _claim, "BOOLEAN", True),
             ("__duckopt_read", _read, "VARCHAR", True),
-            ("__duckopt_send", row_transfer.send, "BOOLEAN", True),
+            ("__duckopt_send", row_transfer.send, "VARCHAR", True),
             ("__duckopt_traverse", ensembles.traverse, "DOUBLE[]", False),
             ("__duckopt_finish", _finish, "VARCHAR", True),
         ):
@@ -78,6 +78,8 @@ def _scalar(on_error: Callable[[str], str]) -> Callable[[Callable[..., str | Non
 
 @_scalar(lambda message: f"FROM query(error({string(message)}))")
 def _plan(name: str, connection: str, search_path: str, arguments: str) -> str:
+    # A connection runs one statement at a time, so any rows that it has left are abandoned.
+    row_transfer.release(connection)
     given = {name: value for name, value in json.loads(arguments).items() if value is not None}
     return table_functions()[name].plan(Call(name, connection, search_path, given))
 

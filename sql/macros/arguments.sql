@@ -36,7 +36,7 @@
       {% set closest = run_query(
         "select known, damerau_levenshtein(known, lower(" ~ duckopt.text(name) ~ ")) as distance "
         ~ "from unnest(" ~ duckopt.text(tojson(known)) ~ "::json::varchar[]) as names(known) "
-        ~ "order by distance, known limit 1"
+        ~ "order by distance asc, known asc limit 1"
       ).rows[0] %}
       {% if 'duckopt' in meta or closest[1] <= (2 if name | length > 7 else 1) %}
         {% do exceptions.raise_compiler_error(

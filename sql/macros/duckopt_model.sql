@@ -22,6 +22,12 @@
   {% set is_same = "select 1 from " ~ current ~ " where fingerprint = '" ~ fingerprint ~ "'" %}
 
   {% if current is not none and run_query(is_same).rows %}
+    {# Tables that an earlier release stored lack this column. #}
+    {% for relation in (current, load_cached_relation(versions)) if relation is not none %}
+      {% if 'lower_bound' not in duckopt.columns_of(relation) | map('first') %}
+        {% do run_query('alter table ' ~ relation ~ ' add column lower_bound double') %}
+      {% endif %}
+    {% endfor %}
     {% do store_raw_result('main', message='REUSED', code='REUSED', rows_affected=0) %}
   {% else %}
     {% if existing is not none and not existing.is_table %}
@@ -76,11 +82,15 @@
     from duckopt_train('__duckopt_training'{{ duckopt.named_arguments(arguments) }})
   {% endcall %}
 
+  {% call statement('check') %}
+    select error('Training returned no model.') from {{ target_relation }} having count(model) = 0
+  {% endcall %}
+
   {% call statement('versions') %}
     {% if history == duckopt.columns_of(target_relation) %}
       insert into {{ versions }} from {{ target_relation }}
     {% else %}
-      {# A change of group_by changes the columns. #}
+      {# The columns change with group_by, and between releases. #}
       create or replace table {{ versions }} as
       from {{ target_relation }} {{ 'union all by name from ' ~ versions if history }}
     {% endif %}

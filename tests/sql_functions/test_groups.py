@@ -1,9 +1,10 @@
 """A model per group."""
 
+import duckdb
 import pytest
 
 import duckopt
-from sql_calls import QUICK, quick_tree, value
+from sql_calls import QUICK, quick_tree, trained, value
 
 
 @pytest.mark.parametrize("kind", ["TABLE", "TEMP TABLE"])
@@ -38,3 +39,9 @@ def test_groups_equal_separate_fits(con, kind):
     assert con.sql(accuracy).fetchall() == [(region, day, 1) for region, day, _ in models]
     assert value(con, "SELECT count(*) FROM duckopt_rules('gm') WHERE region IS NULL") == 2
     assert value(con, "SELECT sum(importance) FROM duckopt_importance('gm')") == 3
+
+
+def test_an_empty_table_has_no_groups_to_train(con):
+    con.execute("CREATE TABLE empty AS FROM t LIMIT 0")
+    with pytest.raises(duckdb.Error, match="no rows"):
+        trained(con, "empty", "x", "task := 'regression', group_by := 'c'")

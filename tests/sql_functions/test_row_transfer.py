@@ -1,7 +1,9 @@
 """A function gets exactly the rows that its statement sees, once."""
 
+from concurrent.futures import ThreadPoolExecutor
 from threading import get_ident
 
+import duckdb
 import pytest
 
 import duckopt
@@ -78,7 +80,7 @@ def test_it_trains_once_per_statement_and_not_to_explain(con, fits, source):
     con.execute("EXECUTE p").fetchall()
     con.execute("DELETE FROM t WHERE x = 1; EXECUTE p").fetchall()
     assert fits == [90, 90, 81]
-    assert not row_transfer._spools
+    assert is_released()
 
 
 def test_a_fit_runs_on_the_calling_thread_which_receives_ctrl_c(con, monkeypatch):
@@ -94,3 +96,57 @@ def test_a_fit_runs_on_the_calling_thread_which_receives_ctrl_c(con, monkeypatch
 def test_many_batches_arrive_whole(con):
     con.execute("CREATE TEMP TABLE big AS SELECT t.* FROM t, range(3000)")
     assert value(con, f"SELECT n_rows FROM duckopt_train('big', 'y', {QUICK})") == 270_000
+
+
+def test_a_worker_claims_the_fit_only_in_the_later_pipeline(monkeypatch):
+    monkeypatch.setattr(thread_affinity, "_WORKER_WAIT_SECONDS", 0)
+    assert not thread_affinity.claim("token", get_ident() + 1)
+    assert [thread_affinity.claim("token", thread_affinity._ANY_THREAD) for _ in "ab"] == [1, 0]
+
+
+def test_a_relation_that_another_thread_runs_trains_once(con, fits):
+    relation = con.sql(f"SELECT n_rows FROM duckopt_train('t', 'y', {QUICK})")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(relation.fetchall).result() == [(90,)]
+    assert fits == [90]
+
+
+def test_each_row_of_a_lateral_join_gets_its_own_rows(con):
+    query = """SELECT k, value FROM range(1, 4) AS sizes(k), LATERAL (
+        WITH s AS (FROM t WHERE x < 3 * k) FROM duckopt_evaluate('m', 's') WHERE metric = 'n_rows'
+    ) ORDER BY k"""
+    if duckdb.__version__.startswith("1."):
+        with pytest.raises(duckdb.Error, match="LATERAL, which needs DuckDB 2"):
+            con.sql(query).fetchall()
+    else:
+        assert con.sql(query).fetchall() == [(1, 27), (2, 54), (3, 81)]
+
+
+def is_released():
+    return all(spool._file.closed for spool in row_transfer._spools.values())
+
+
+@pytest.mark.parametrize(("source", "more"), [("v", ""), ("big", ", group_by := 'c'")])
+def test_a_full_disk_is_named_and_its_space_is_freed(con, source, more):
+    resource = pytest.importorskip("resource")
+    con.execute("CREATE TABLE big AS SELECT t.* FROM t, range(1000); CREATE VIEW v AS FROM big")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
+    try:
+        with pytest.raises(duckdb.Error, match=r"File too large\. Set TMPDIR") as raised:
+            trained(con, source, options=QUICK + more)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Python exception" not in str(raised.value)
+    assert is_released()
+    assert value(con, f"SELECT n_rows FROM duckopt_train('v', 'y', {QUICK})") == 90_000
+
+
+def test_the_rows_of_a_failed_statement_are_dropped_by_the_next_call(con):
+    con.execute("""SET threads = 1; CREATE VIEW v AS
+        SELECT if(i < 9000, i, error('late')) AS x, i > 5 AS y FROM range(9999) r(i)""")
+    with pytest.raises(duckdb.Error, match="late"):
+        trained(con, "v")
+    [spool] = [one for one in row_transfer._spools.values() if not one._file.closed]
+    con.sql("FROM duckopt_rules('m')").fetchall()
+    assert spool._file.closed

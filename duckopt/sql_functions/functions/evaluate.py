@@ -3,6 +3,7 @@
 from duckopt.errors import DuckoptError
 from duckopt.io.inputs import column_named
 from duckopt.io.sources import Source
+from duckopt.learners.parameters.declaration import Kind
 from duckopt.predict.sql.groups import GROUP
 from duckopt.sql_functions.calls import Call, Row, TableFunction
 from duckopt.sql_functions.groups import Group, for_each, split
@@ -10,6 +11,7 @@ from duckopt.sql_functions.models import read_models
 from duckopt.sql_functions.row_transfer import result_sql
 from duckopt.sql_functions.sources import file_of, source_sql
 
+_WEIGHT = Kind("text", "a column's name, or false", lambda v: v is False or isinstance(v, str))
 _COLUMNS = {GROUP: "INTEGER", "metric": "VARCHAR", "value": "DOUBLE"}
 
 
@@ -24,7 +26,7 @@ def _plan(call: Call) -> str:
 
 
 def _run(call: Call, source: Source) -> list[Row]:
-    models, weight = read_models(call), call.option("sample_weight")
+    models, weight = read_models(call), call.option("sample_weight", _WEIGHT)
     if list(models.hashes) != call.arguments["model_hashes"]:
         raise DuckoptError(f"{models.table} has changed since this statement began. Run it again.")
     learners = models.learners

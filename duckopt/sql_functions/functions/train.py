@@ -13,6 +13,7 @@ from duckopt.io.sources import Source
 from duckopt.learners.base.learner import Learner
 from duckopt.learners.parameters.declaration import FLAG, Form
 from duckopt.pushdown.training_data import usable_rows
+from duckopt.report import text
 from duckopt.sql_functions.calls import Call, TableFunction
 from duckopt.sql_functions.external_options import pop_external_options, with_warm_start_models
 from duckopt.sql_functions.groups import Group, for_each, split
@@ -39,6 +40,7 @@ _COLUMNS = {
     "depth": "INTEGER",
     "cp": "DOUBLE",
     "objective": "DOUBLE",
+    "lower_bound": "DOUBLE",
     "features_used": "VARCHAR[]",
     "identifiers": "VARCHAR[]",
     "n_rows_without_target": "BIGINT",
@@ -80,17 +82,14 @@ def _run(call: Call, source: Source) -> list[Row]:
 
     def fit(rows: Source, group: Values = (), **parameters: Any) -> Row:
         fitted = recipe.fit(rows, **for_group(group), **parameters)
-        metrics = _metrics(recipe, fitted, rows) if has_metrics else None
+        metrics = _metrics(fitted, rows) if has_metrics else None
         return _describe(fitted) | {"metrics": metrics}
 
     return _fit_groups(fit, recipe, source, names) if names else [fit(source)]
 
 
-def _metrics(recipe: Recipe, fitted: Learner, rows: Source) -> dict[str, float | None]:
-    """Class weights only steer the fit, so the metrics leave them out."""
-    weight = recipe.keywords["sample_weight"]
-    column = weight if isinstance(weight, str) and weight != "autobalance" else None
-    metrics = fitted.evaluate(rows, sample_weight=column).to_pydict()
+def _metrics(fitted: Learner, rows: Source) -> dict[str, float | None]:
+    metrics = fitted.evaluate(rows).to_pydict()
     return dict(zip(metrics["metric"], metrics["value"], strict=True))
 
 
@@ -113,7 +112,7 @@ def _fit_groups(
 
     def describe(group: Group) -> str:
         pairs = zip(names, group.values, strict=True)
-        return ", ".join(f"{name} = {'NULL' if text is None else text}" for name, text in pairs)
+        return ", ".join(f"{name} = {'NULL' if key is None else key}" for name, key in pairs)
 
     return for_each(groups, fit_group, describe, threads, learner.show_progress)
 
@@ -141,10 +140,11 @@ def _describe(fitted: Learner) -> Row:
         "depth": fitted.get_depth(),
         "cp": fitted.cp_,
         "objective": fitted.objective_,
+        "lower_bound": model.summary.lower_bound,
         "features_used": [model.features[index].name for index in model.used_features()],
         "identifiers": model.summary.identifiers,
         "n_rows_without_target": model.summary.n_rows_without_target,
-        "summary": str(fitted),
+        "summary": text.describe(model),
     }
 
 
