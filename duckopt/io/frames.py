@@ -33,7 +33,7 @@ def width(data: Any) -> int:
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         return len(getattr(data, "columns", data))
     row = data[0] if isinstance(data, list | tuple) and data else None
-    shape = (1, len(row)) if isinstance(row, list | tuple) else getattr(data, "shape", ())
+    shape: Any = (1, len(row)) if isinstance(row, list | tuple) else getattr(data, "shape", ())
     return int(shape[1]) if len(shape) == 2 else 0
 
 
@@ -159,15 +159,15 @@ def with_sql_types(
             column = column.cast(column.type.value_type)
         if pa.types.is_null(column.type) or (name in types and column.null_count == len(column)):
             column = pa.nulls(len(column), types.get(name, pa.float64()))
-        if pa.types.is_timestamp(column.type) and column.type.unit == "ns" and column.type.tz:
+        if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
             column = _ceil_to_microseconds(column)
         columns.append(column.cast(pa.float32()) if column.type == pa.float16() else column)
     return pa.table(columns, names=table.column_names), categories
 
 
-def _ceil_to_microseconds(instants: pa.ChunkedArray) -> pa.ChunkedArray:
-    """DuckDB 1.5 would round these down. Rounding up keeps every `x <= threshold` as it is."""
-    nanoseconds = instants.cast(pa.int64())
+def _ceil_to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Models count microseconds. Rounding up keeps every `x <= threshold` as it is."""
+    nanoseconds = times.cast(pa.int64())
     truncated = pc.divide(nanoseconds, 1000)
     is_short = pc.less(pc.multiply(truncated, 1000), nanoseconds)
-    return pc.add(truncated, is_short.cast(pa.int64())).cast(pa.timestamp("us", "UTC"))
+    return pc.add(truncated, is_short.cast(pa.int64())).cast(pa.timestamp("us", times.type.tz))

@@ -19,6 +19,10 @@ def classifier(**parameters):
     )
 
 
+def features_of(tree):
+    return [feature.name for feature in tree.model_.features]
+
+
 def state_of(con):
     queries = ["duckdb_settings()", "duckdb_views()", "duckdb_tables()", "duckdb_functions()"]
     settings = con.sql("SELECT name, value FROM duckdb_settings()").fetchall()
@@ -73,7 +77,7 @@ def test_targets_and_weights_may_be_arrays(con, penguins, penguins_path):
 def test_a_series_names_the_target_and_its_column_is_no_feature(penguins):
     frame = penguins.to_pandas()
     tree = classifier().fit(frame, frame.species)
-    assert "species" not in tree.feature_names_in_
+    assert "species" not in features_of(tree)
     assert tree.score(frame) > 0.95
 
 
@@ -81,7 +85,7 @@ def test_a_column_that_only_shares_the_name_of_a_series_is_left_out_unless_asked
     frame = pd.DataFrame({"spend": [1.0, 2, 3, 4], "age": [1, 2, 1, 2]})
     later, tree = frame.spend > 2, classifier()
     with pytest.warns(UserWarning, match="'spend' is left out"):
-        assert list(tree.fit(frame, later).feature_names_in_) == ["age"]
+        assert features_of(tree.fit(frame, later)) == ["age"]
     assert tree.fit(frame, later, features=["spend"]).score(frame, later) == 1
     with pytest.raises(DuckoptError, match="it is a target"):
         tree.fit(frame, frame.spend, features=["spend"])
@@ -105,12 +109,10 @@ def test_identifiers_are_left_out_unless_they_are_asked_for():
         shop_id=np.arange(size) % 7, paid=np.arange(size), y=random.integers(0, 2, size)
     )
     tree = classifier(max_depth=1).fit(frame, "y")
-    assert tree.feature_names_in_.tolist() == ["shop_id", "paid"]
+    assert features_of(tree) == ["shop_id", "paid"]
     assert "customer, order_id" in str(tree)
-    assert classifier().fit(frame, "y", features=["order_id"]).feature_names_in_.tolist() == [
-        "order_id"
-    ]
-    assert len(classifier(max_depth=1).fit(frame[:99], "y").feature_names_in_) == 4
+    assert features_of(classifier().fit(frame, "y", features=["order_id"])) == ["order_id"]
+    assert len(features_of(classifier(max_depth=1).fit(frame[:99], "y"))) == 4
 
 
 def test_a_fit_leaves_an_open_transaction_as_it_was(con, penguins):

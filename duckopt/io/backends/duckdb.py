@@ -9,8 +9,8 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import duckdb
 import ibis
@@ -87,7 +87,7 @@ def querying(relation: duckdb.DuckDBPyRelation) -> Iterator[tuple[str, Relate]]:
     """A name for a relation, and a function that runs queries which use that name."""
     name = f"duckopt_{uuid.uuid4().hex}"
     try:
-        yield name, lambda sql: relation.query(name, sql)
+        yield name, cast(Relate, partial(relation.query, name))
     finally:
         # Some versions of DuckDB keep the temporary view that `query` makes.
         with suppress(duckdb.Error):
