@@ -15,7 +15,7 @@ from duckopt.model.model import Model
 from duckopt.predict.batches import feature_columns, is_too_large_for_sql, rows_of, with_outputs
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.columns import TableRows
-from duckopt.predict.sql.compiler import TableScorer, output_names, score_table
+from duckopt.predict.sql.compiler import TableScorer, label_index, output_names, score_table
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.expressions import project
 from duckopt.tasks.estimates import estimate
@@ -31,8 +31,11 @@ _OUTPUT = "__duckopt_output_"
 class Metrics(ABC):
     """The metrics of one head of a model. `unscored` is cheaper to query than `rows`."""
 
-    def __init__(self, model: Model, rows: Rows, dialect: Dialect, index: int = 0) -> None:
+    def __init__(
+        self, model: Model, rows: Rows, dialect: Dialect, index: int = 0, n_jobs: int | None = None
+    ) -> None:
         self.model, self.unscored, self.dialect, self.index = model, rows, dialect, index
+        self.n_jobs = n_jobs
         # Each subclass declares the type of head that it measures.
         self.head: Any = model.heads[index]
 
@@ -96,19 +99,31 @@ class Metrics(ABC):
         optional = dict(zip(optional, moved, strict=True))
         return replace(given, table=table, fetch=fetch, targets=targets, **optional)
 
+    @cached_property
+    def _is_pulled(self) -> bool:
+        """Whether `rows` are scored as arrays and then queried in DuckDB."""
+        model, rows = self.model, self.unscored
+        width = len(model.features) + len(rows.targets) + (rows.weight is not None)
+        may_pull = rows.n_rows * width <= MAX_PULLED_VALUES
+        return model.is_ensemble and (
+            self.dialect is DUCKDB or (may_pull and is_too_large_for_sql(model))
+        )
+
+    def label_index(self, column: Expression) -> Expression:
+        """The position among the head's labels of a column of `rows`."""
+        return label_index(self.head, column, DUCKDB if self._is_pulled else self.dialect)
+
     def _score(self, table: Expression, kept: list[str]) -> tuple[Expression, Any]:
         """The table with the outputs, and what runs queries on it."""
         model, rows = self.model, self.unscored
-        may_pull = rows.n_rows * (len(model.features) + len(kept)) <= MAX_PULLED_VALUES
-        is_pulled = self.dialect is DUCKDB or (may_pull and is_too_large_for_sql(model))
-        if not (model.is_ensemble and is_pulled):
+        if not self._is_pulled:
             return score_table(model, table, self.dialect, _OUTPUT), rows.fetch
         # Each query would walk every tree again, so the rows stream through them once.
         columns = {name: table[name] for name in kept}
         features = feature_columns(model, TableRows(table, model.features, self.dialect))
         batches = rows.batches(project(table, columns | features), rows.n_rows)
         scored = spooled(
-            with_outputs(model, batch.select(kept), rows_of(model, batch), _OUTPUT)
+            with_outputs(model, batch.select(kept), rows_of(model, batch, self.n_jobs), _OUTPUT)
             for batch in batches
         )
 

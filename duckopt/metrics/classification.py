@@ -75,7 +75,7 @@ class ClassMetrics(Metrics):
 
     def observed(self) -> list[Expression]:
         """Per class, 1 for its rows and else 0."""
-        actual = label_index(self.head, self.unscored.targets["y"][self.index].column)
+        actual = label_index(self.head, self.unscored.targets["y"][self.index].column, self.dialect)
         return [
             (actual == own).ifelse(double(1), double(0)) for own in range(len(self.head.labels))
         ]
@@ -84,7 +84,7 @@ class ClassMetrics(Metrics):
         """Each row's class, weight and probabilities."""
         rows = self.rows
         return rows.table.select(
-            actual=label_index(self.head, rows.targets["y"][self.index].column),
+            actual=self.label_index(rows.targets["y"][self.index].column),
             weight=double(1) if rows.weight is None else rows.weight,
             **{f"share{index}": share for index, share in enumerate(self.outputs[1:])},
             **more,
@@ -92,7 +92,7 @@ class ClassMetrics(Metrics):
 
     @cached_property
     def _totals(self) -> _Totals:
-        table = self._labelled(chosen=label_index(self.head, self.outputs[0]))
+        table = self._labelled(chosen=self.label_index(self.outputs[0]))
         size = len(self.head.labels)
         shares = [table[f"share{index}"] for index in range(size)]
         own = table.actual.cases(*enumerate(shares), else_=double(0))

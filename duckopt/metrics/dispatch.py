@@ -23,7 +23,7 @@ _METRICS: dict[tuple[type, str], type[Metrics]] = {
 }
 
 
-def metrics_for(model: Model, rows: Rows, dialect: Dialect) -> Metrics:
+def metrics_for(model: Model, rows: Rows, dialect: Dialect, n_jobs: int | None = None) -> Metrics:
     """The metrics of any model on labelled rows."""
     n_heads, n_given = len(model.heads), len(rows.targets.get("y", model.heads))
     if n_given != n_heads:
@@ -31,7 +31,7 @@ def metrics_for(model: Model, rows: Rows, dialect: Dialect) -> Metrics:
     keys = [(type(model.heads[0]), role) for role in model.summary.targets]
     kind = next(_METRICS[key] for key in keys if key in _METRICS)
     if n_heads == 1:
-        return kind(model, rows, dialect)
+        return kind(model, rows, dialect, n_jobs=n_jobs)
     return MultiMetrics([kind(model, rows, dialect, index) for index in range(n_heads)])
 
 

@@ -11,7 +11,6 @@ from duckopt.metrics.base import Metrics
 from duckopt.metrics.classification import ClassMetrics
 from duckopt.model.heads import label_text
 from duckopt.model.model import Model
-from duckopt.predict.sql.compiler import label_index
 from duckopt.sqlgen.literals import double
 from duckopt_udfs.common.layout import Floats
 
@@ -36,10 +35,10 @@ class Roc(NamedTuple):
 def roc_curves(model: Model, metrics: Metrics, label: object, target: str | None) -> list[Roc]:
     """The curve of `label`. Without one: of the second of two classes, or of each that occurs."""
     index, head = class_head(model, target, "A ROC curve")
-    scored = ClassMetrics(model, metrics.unscored, metrics.dialect, index)
+    scored = ClassMetrics(model, metrics.unscored, metrics.dialect, index, metrics.n_jobs)
     rows, shares = scored.rows, scored.outputs[1:]
     has_one = label is not None or len(shares) == 2
-    actual, curves = label_index(head, rows.targets["y"][index].column), []
+    actual, curves = scored.label_index(rows.targets["y"][index].column), []
     for own in [class_position(head, label)] if has_one else range(len(shares)):
         share = shares[own]
         if not model.is_lookup:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +14,18 @@ from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.model.model import Model
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.compiler import label_index
-from duckopt.sqlgen.dialects import Dialect
+from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.estimates import estimate
 from duckopt.tasks.policy import rewards_of
 from duckopt.tasks.rows import Expression, Rows, number
 
 
-def refuse_unseen(head: TreatmentHead, rows: Rows) -> None:
+def refuse_unseen(head: TreatmentHead, rows: Rows, dialect: Dialect = DUCKDB) -> None:
     """Raise if a row was given a treatment that the head does not know."""
     [target] = rows.targets["treatments"]
     unseen = rows.table.select(treatment=target.column)
-    unseen = unseen.filter(label_index(head, unseen.treatment) == len(head.labels))
+    unseen = unseen.filter(label_index(head, unseen.treatment, dialect) == len(head.labels))
     for treatment in rows.fetch(unseen.limit(1))["treatment"].to_pylist():
         known = ", ".join(map(label_text, head.labels[:30]))
         raise DuckoptError(
@@ -38,7 +39,7 @@ class _TreatmentMetrics(Metrics):
 
     @property
     def _chosen(self) -> Expression:
-        return label_index(self.head, self.outputs[0])
+        return self.label_index(self.outputs[0])
 
     @property
     def _sign(self) -> int:
@@ -53,7 +54,7 @@ class _TreatmentMetrics(Metrics):
 class PolicyMetrics(_TreatmentMetrics):
     """`gain` compares with one treatment for all: the one that the training rows would choose."""
 
-    def __init__(self, model: Model, rows: Rows, dialect: Dialect) -> None:
+    def __init__(self, model: Model, rows: Rows, dialect: Dialect, **options: Any) -> None:
         """Match the rewards to the policy's treatments: by name, or else in order."""
         targets, labels = rows.targets["rewards"], list(map(label_text, model.heads[0].labels))
         by_name = {target.name: target for target in targets}
@@ -64,7 +65,7 @@ class PolicyMetrics(_TreatmentMetrics):
                 f"The policy has the treatments {', '.join(labels)}, "
                 f"but the rewards are for {', '.join(by_name)}."
             )
-        super().__init__(model, rows, dialect)
+        super().__init__(model, rows, dialect, **options)
 
     def observed(self) -> list[Expression]:
         return rewards_of(self.unscored)
@@ -108,7 +109,7 @@ class PrescriptionMetrics(_TreatmentMetrics):
         """Each treatment's mean outcome among the rows that received it."""
         rows, size = self.unscored, len(self.head.labels)
         # The last position is that of treatments that the model does not know.
-        given = label_index(self.head, rows.targets["treatments"][0].column)
+        given = self.label_index(rows.targets["treatments"][0].column)
         key = self.unscored_leaf.cast("int64") * (size + 1) + given
         centre = predictions(self.model, self.model.trees[0].nodes[0])[0].scores[0]
         leaves: dict[int, LeafIntervals] = {}
@@ -124,9 +125,9 @@ class PrescriptionMetrics(_TreatmentMetrics):
     @cached_property
     def _groups(self) -> dict[str, np.ndarray]:
         """Sums by leaf and prescription. Outcomes are less their mean."""
-        refuse_unseen(self.head, self.unscored)
+        refuse_unseen(self.head, self.unscored, self.dialect)
         rows, centre = self.rows, double(self._mean)
-        given = label_index(self.head, rows.targets["treatments"][0].column)
+        given = self.label_index(rows.targets["treatments"][0].column)
         outcome, predicted = number(rows.targets["outcomes"][0]), self.outputs[1:]
         error = outcome - given.cases(*enumerate(predicted))
         matches = (given == self._chosen).cast("int32")

@@ -119,3 +119,11 @@ def test_a_minimizer_scores_higher_for_a_lower_outcome(rows, name, targets, metr
     )
     assert stump.score(rows) > leaf.score(rows) + 0.1
     assert stump.score(rows) == pytest.approx(-evaluated(stump, rows)[metric], rel=1e-12)
+
+
+def test_a_collation_does_not_merge_classes(con):
+    con.execute("SET default_collation = 'nocase'")
+    rows = con.sql("FROM (VALUES (0, 'a'), (0, 'a'), (0, 'A'), (1, 'A')) t(x, y)")
+    tree = duckopt.DecisionTreeClassifier().fit(rows, "y")
+    assert tree.score(rows) == 0.75
+    assert tree.rules(rows)["holdout_proba_A"].to_pylist() == pytest.approx([1 / 3, 1])

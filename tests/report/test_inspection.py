@@ -66,6 +66,24 @@ def test_the_printed_tree_lines_up():
     ]
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "shown"),
+    [
+        ("DATE '0100-01-01 (BC)'", "DATE '0044-03-15 (BC)'", "(BC)"),
+        ("DATE '12000-01-01'", "DATE '12000-01-02'", "12000-01-01"),
+        ("TIMESTAMP '0100-01-01 (BC)'", "TIMESTAMP '0044-03-15 (BC)'", "(BC)"),
+        ("DATE '2020-01-01'", "DATE 'infinity'", ""),
+    ],
+)
+def test_any_date_can_be_printed_and_drawn(con, low, high, shown):
+    rows = con.sql(f"FROM (VALUES ({low}, 0), ({high}, 1)) t(day, y)")
+    tree = duckopt.OptimalTreeClassifier(max_depth=1, cp=0).fit(rows, "y")
+    threshold = str(tree.nodes()[0].split.threshold)
+    assert shown in threshold
+    for text in (str(tree), tree.to_dot(), tree.plot().to_svg(), tree.to_html(rows)):
+        assert threshold.split()[0] in text
+
+
 def test_an_ensemble_prints_its_features_and_lists_every_rule(forest):
     assert "importance" in str(forest)
     rules = forest.rules()
