@@ -1,11 +1,14 @@
 """`duckopt train`, `predict`, `evaluate` and `sql`."""
 
+import csv
+import io
 import json
 import os
 import subprocess
 import sys
 
 import duckdb
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -123,6 +126,32 @@ def test_a_forest_streams_the_columns_of_its_sql(
     assert_same(
         con.sql(f"FROM '{scored}'").to_arrow_table(), con.sql(query).to_arrow_table().to_pydict()
     )
+
+
+def cells(text):
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(tmp_path, con):
+    formulas = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|' /C calc'!A0", "\t=1", "=1\n+1"]
+    harmless = ["-1", "+44", "-1.5e-7", "-1.234,5", "-5%", "-inf", "-", "++", "a=b", "a\r=1"]
+    expected = [f"'{text}" for text in formulas] + harmless
+    texts = formulas + harmless
+    table = {"x": [-1 - i for i in range(len(texts))], "=y": texts}
+    duckopt.DecisionTreeClassifier().fit(table, "=y").write_json(tree := tmp_path / "tree.json")
+    con.register("rows", pa.table(table))
+    con.table("rows").write_parquet(rows := str(tmp_path / "rows.parquet"))
+    run("predict", tree, rows, "-o", scored := tmp_path / "scored.csv")
+    for text in (scored.read_bytes().decode(), run("explain", tree, rows)):
+        header, *lines = cells(text)
+        assert header[:3] == ["x", "'=y", "predicted_=y"]
+        assert [line[:3] for line in lines] == [
+            [str(x), text, text] for x, text in zip(table["x"], expected, strict=True)
+        ]
+    printed = cells(run("sql", "--format", "csv", "-c", f"FROM '{rows}'"))
+    assert [line[1] for line in printed] == ["'=y", *expected]
+    run("predict", tree, rows, "-o", exact := tmp_path / "scored.parquet")
+    assert con.read_parquet(str(exact)).to_arrow_table()["predicted_=y"].to_pylist() == texts
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
