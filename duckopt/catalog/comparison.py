@@ -106,7 +106,8 @@ def compare(
         check("The target", target, TEXT)
     finds_groups = groups is None
     given = None if groups is False or (isinstance(groups, str) and not groups) else groups
-    with open_inputs(data, {"y": target, WEIGHT_ROLE: sample_weight, GROUP_ROLE: given}) as inputs:
+    roles = {"y": target, WEIGHT_ROLE: sample_weight, GROUP_ROLE: given}
+    with open_inputs(data, roles, all_features=features is None) as inputs:
         [argument], source = inputs.roles["y"], inputs.source
         named = replace(source, table=source.table.select(**{argument.name: argument.column}))
         task = task or infer_task(named, argument.name)

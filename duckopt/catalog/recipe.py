@@ -66,6 +66,11 @@ class Setup:
     groups: str | None = parameter(
         None, TEXT, "The column whose rows stay together in every fold. '': there are none."
     )
+    exposure: str | None = parameter(
+        None,
+        TEXT,
+        "For regression: the column that the target was counted over. It predicts a rate.",
+    )
     times: str | None = parameter(
         None, TEXT, "For survival: the column of times. The target says who died."
     )
@@ -135,6 +140,10 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     features = None if setup.features is None else as_names(setup.features)
     keywords |= {"sample_weight": setup.sample_weight, "features": features}
     keywords["groups"] = False if setup.groups == "" else setup.groups
+    if setup.exposure is not None:
+        if cls.task != "regression":
+            raise DuckoptError(f"exposure does not apply to the task {cls.task!r}.")
+        keywords["exposure"] = setup.exposure
     chosen = cls(**parameters)
     chosen.check_params()
     return Recipe(chosen, targets, keywords, setup.grid or {}, _tuning(setup, parameters))
@@ -192,6 +201,8 @@ def _class_for(setup: Setup, task: str, n_targets: int) -> type[Learner]:
 
 
 def _task_for(source: "Source", targets: list[str], setup: Setup) -> str:
+    if setup.exposure is not None:
+        return "regression"
     if setup.times is not None:
         return "survival"
     if setup.treatments is not None:

@@ -25,6 +25,7 @@ def assemble_model(
         named_features=training.has_names,
         weight_column=training.weight_column,
         group_column=training.group_column,
+        exposure_column=training.exposure_column,
         input_columns=training.input_columns if len(training.input_columns) > len(features) else (),
         **facts,
     )

@@ -1,6 +1,5 @@
 """Running batches of work on all cores, with a time limit, a progress bar and Ctrl-C."""
 
-import os
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ import numpy as np
 
 from duckopt.fit.progress import with_progress
 from duckopt.io.sources import Source
+from duckopt.predict.arrays.traversal import thread_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,9 +31,7 @@ class Runner:
         time_limit: float | None = None,
         show_progress: bool | None = None,
     ) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        wanted = n_jobs or -1
-        self.n_threads = max(1, wanted if wanted > 0 else cores + 1 + wanted)
+        self.n_threads = thread_count(n_jobs)
         self._takes_all_cores = n_jobs is None
         self.has_time_limit = time_limit is not None
         self._deadline = np.inf if time_limit is None else time.monotonic() + time_limit

@@ -38,6 +38,7 @@ _WHOLE_FIT_PARAMETERS = _RUNNER_PARAMETERS | {
     "checkpoint_interval",
     "estimation_share",
     "ls_ignore_errors",
+    "ordered_levels",
     "refit_learner",
     "reward_method",
     "warm_start",

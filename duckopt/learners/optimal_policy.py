@@ -20,6 +20,7 @@ from duckopt.learners.parameters.declaration import (
     parameter,
     structure,
 )
+from duckopt.learners.parameters.feature_rules import with_ordered_levels
 from duckopt.learners.rewards import METHODS, SOURCES, RewardEstimator
 from duckopt.model.heads import TreatmentHead
 
@@ -169,6 +170,7 @@ class PolicyLearner(TreatmentLearner):
     ) -> AbstractContextManager["TrainingData"]:
         from duckopt.fit.policy.rows import with_rewards
 
+        training = with_ordered_levels(training, self.ordered_levels)
         share, maximize = self.estimation_share, bool(self.maximizes)
         return with_rewards(training, runner, maximize, self._estimate, share, self._seed)
 
@@ -204,7 +206,7 @@ class PolicyLearner(TreatmentLearner):
 
         with ExitStack() as stack:
             if given := labelled.rows.targets.get("treatments"):
-                refuse_unseen(self._head, labelled.rows)
+                refuse_unseen(self._head, labelled.rows, labelled.source.dialect)
                 head = replace(self._head, observed_in=given[0].name)
                 runner = stack.enter_context(Runner(self.n_jobs, show_progress=False))
                 labelled = stack.enter_context(

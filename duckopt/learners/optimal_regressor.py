@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from duckopt.tasks.rows import Rows, Target
     from duckopt.tasks.task import Task
 
-_CRITERIA = one_of("mse", "tweedie", "hinge")
+_CRITERIA = one_of("mse", "poisson", "tweedie", "hinge")
 
 
 @learner
@@ -46,6 +46,8 @@ class OptimalTreeRegressor(LassoLearner):
         from duckopt.tasks.hinge import Hinge
         from duckopt.tasks.regression import Regression, Tweedie
 
+        if self.criterion == "poisson":
+            return Tweedie(rows, target, 1.0)
         if self.criterion == "tweedie":
             return Tweedie(rows, target, float(self.tweedie_variance_power))
         if self.criterion == "hinge":

@@ -94,7 +94,7 @@ class RewardEstimator(Estimator):
             raise DuckoptError("RewardEstimator needs both the treatments and the outcomes.")
         roles = {"treatments": treatments, "outcomes": outcomes, WEIGHT_ROLE: sample_weight}
         roles[GROUP_ROLE] = None if groups is False else groups
-        with open_inputs(data, roles) as inputs:
+        with open_inputs(data, roles, all_features=features is None) as inputs:
             training = profile(
                 inputs, [features] if isinstance(features, str) else features, groups is None
             )

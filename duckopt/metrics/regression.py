@@ -22,6 +22,7 @@ class ValueMetrics(Metrics):
         return {
             "mse": self._r2,
             "r2": self._r2,
+            "poisson": lambda: skill(*self._deviances(1)),
             "tweedie": lambda: skill(*self._deviances()),
             "hinge": lambda: skill(*self._hinge_losses()),
         }
@@ -34,6 +35,8 @@ class ValueMetrics(Metrics):
             "mean_error": self._errors["signed"],
         }
         criteria = [self.model.parameters.get(name) for name in ("criterion", "loss")]
+        if "poisson" in criteria and self._range[0] >= 0:
+            metrics["poisson_deviance"] = self._deviances(1)[0]
         if "tweedie" in criteria:
             metrics["tweedie_deviance"] = self._deviances()[0]
         if "hinge" in criteria:
@@ -66,9 +69,9 @@ class ValueMetrics(Metrics):
     def _r2(self) -> float:
         return skill(self._errors["squared"], self._errors["spread"])
 
-    def _deviances(self) -> tuple[float, float]:
+    def _deviances(self, power: float | None = None) -> tuple[float, float]:
         """The mean Tweedie deviance of the model, and that of the mean."""
-        power = self.model.parameters.get("tweedie_variance_power") or 1.5
+        power = power or self.model.parameters.get("tweedie_variance_power") or 1.5
         low, mean = self._range
         if low < 0 or (low == 0 and power >= 2):
             name = self.unscored.targets["y"][self.index].name

@@ -35,6 +35,8 @@ class Summary(Record, frozen=True):
     # The columns that were given as `sample_weight` and `groups`, or taken for the groups.
     weight_column: str | None = None
     group_column: str | None = None
+    # The name of the `exposure`. Predictions are then rates, and a node's weight is its exposure.
+    exposure_column: str | None = None
     # All the columns that were offered as features, if some of them were left out.
     input_columns: tuple[str, ...] = ()
     # Whether a multi-task classifier was given its one target as a vector.

@@ -4,7 +4,8 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import mul
 
 from duckopt.errors import DuckoptError, UnsupportedTypeError
 from duckopt.io.inputs import Argument, Inputs, column_named
@@ -17,10 +18,12 @@ from duckopt.pushdown.identifiers import cardinalities, has_identifier_name, too
 from duckopt.sqlgen.dialects import exact_text
 from duckopt.sqlgen.literals import double
 from duckopt.sqlgen.types import Table, feature_type, is_missing
-from duckopt.tasks.rows import Expression, Rows, Target, number, power_of_two
+from duckopt.tasks.rows import Expression, Rows, Target, number, power_of_two, require_numbers
 
-# Roles that are no targets: the weight, the column that assigns rows to validation, and the group.
-WEIGHT_ROLE, FOLD_ROLE, GROUP_ROLE = "sample_weight", "validation", "groups"
+# The arguments of `fit` that are no targets.
+WEIGHT_ROLE, EXPOSURE_ROLE = "sample_weight", "exposure"
+FOLD_ROLE, GROUP_ROLE = "validation", "groups"
+_OTHER_ROLES = (WEIGHT_ROLE, EXPOSURE_ROLE, FOLD_ROLE, GROUP_ROLE)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class TrainingData:
     # As in a model's `Summary`.
     weight_column: str | None = None
     group_column: str | None = None
+    exposure_column: str | None = None
     input_columns: tuple[str, ...] = ()
 
     @cached_property
@@ -89,6 +93,7 @@ def profile(
         fold=folds[0] if folds else None,
         weight_column=_column_of(inputs, WEIGHT_ROLE),
         group_column=_column_of(inputs, GROUP_ROLE),
+        exposure_column=next((one.name for one in inputs.roles.get(EXPOSURE_ROLE, ())), None),
     )
     if features is None:
         known = {*names, *same_named}
@@ -148,14 +153,11 @@ def _without_identifiers(
 def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
     """The rows that have all their targets and a positive weight.
 
+    With an exposure, a target becomes a rate, and the exposure multiplies the weight.
     With `watched`, refuse a source in which those columns or the targets change between passes.
     """
     source, table = inputs.source, inputs.source.table
-    roles = {
-        role: one
-        for role, one in inputs.roles.items()
-        if role not in (WEIGHT_ROLE, FOLD_ROLE, GROUP_ROLE)
-    }
+    roles = {role: one for role, one in inputs.roles.items() if role not in _OTHER_ROLES}
     targets = [argument for arguments in roles.values() for argument in arguments]
     if len(targets) > MAX_CLASSES:
         raise DuckoptError(
@@ -163,17 +165,21 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
         )
     complete = _all([~is_missing(table[one.column], source.dialect) for one in targets])
     metrics = {"n_rows": table.count(), "n_complete": table.count(where=complete)}
-    weights = inputs.roles.get(WEIGHT_ROLE, ())
-    usable = complete
+    exposure = inputs.roles.get(EXPOSURE_ROLE, ())
+    weights, usable = [*inputs.roles.get(WEIGHT_ROLE, ()), *exposure], complete
+    for index, argument in enumerate(weights):
+        factor = _weight(table, [argument])
+        metrics[f"missing{index}"] = table.count(
+            where=complete & is_missing(factor, source.dialect)
+        )
+        metrics[f"least{index}"] = factor.min(where=complete)
     if weights:
-        weight = _weight(table, weights[0])
+        weight = _weight(table, weights)
         usable = complete & (weight > 0)
-        metrics |= {
-            "n_unweighed": table.count(where=complete & is_missing(weight, source.dialect)),
-            "n_usable": table.count(where=usable),
-            "least": weight.min(where=complete),
-            "sum": weight.sum(where=complete),
-        }
+        metrics |= {"n_usable": table.count(where=usable), "sum": weight.sum(where=complete)}
+    if exposure:
+        are_zero = _all([_number(table, one) == 0 for one in targets])
+        metrics["n_unexposed"] = table.count(where=(_weight(table, exposure) == 0) & ~are_zero)
     if watched is not None and source.may_vary:
         arguments = [one.column for role in inputs.roles.values() for one in role]
         counts = aggregate_twice(source, metrics, [*watched, *arguments])
@@ -185,14 +191,28 @@ def usable_rows(inputs: Inputs, watched: Sequence[str] | None = None) -> Rows:
         listed = ", ".join(repr(one.name) for one in targets)
         raise DuckoptError(f"No row has a value in {listed}: all are NULL or NaN.")
     n_rows = counts.get("n_usable", counts["n_complete"])
-    unit = _weight_unit(weights[0].name, counts) if weights else 1.0
+    unit = _weight_unit(weights, counts) if weights else 1.0
     kept = table if n_rows == counts["n_rows"] else table.filter(usable)
+    if counts.get("n_unexposed"):
+        raise DuckoptError(
+            f"{counts['n_unexposed']:,} rows have an exposure of 0 in {exposure[0].name!r}, but a "
+            "target that is not 0. Their rate is infinite: correct them, or leave them out."
+        )
+
+    def target(argument: Argument) -> Target:
+        own = _target(source, kept, argument)
+        return (
+            own._replace(column=_number(kept, argument) / _weight(kept, exposure))
+            if exposure
+            else own
+        )
+
     return Rows(
         table=kept,
         fetch=source.fetch,
         batches=source.batches,
-        targets={role: tuple(_target(source, kept, one) for one in roles[role]) for role in roles},
-        weight=_weight(kept, weights[0]) * double(1 / unit) if weights else None,
+        targets={role: tuple(map(target, roles[role])) for role in roles},
+        weight=_weight(kept, weights) * double(1 / unit) if weights else None,
         weight_unit=unit,
         n_rows=n_rows,
         n_rows_without_target=counts["n_rows"] - counts["n_complete"],
@@ -225,24 +245,26 @@ def refuse_missing(training: TrainingData, features: Sequence[int]) -> None:
             )
 
 
-def _weight(table: Table, argument: Argument) -> Expression:
-    column = table[argument.column]
-    if not (column.type().is_numeric() or column.type().is_boolean()):
-        raise UnsupportedTypeError(f"The weights in {argument.name!r} must be numbers.")
-    return number(Target(argument.name, column))
+def _number(table: Table, argument: Argument) -> Expression:
+    require_numbers(target := Target(argument.name, table[argument.column]))
+    return number(target)
 
 
-def _weight_unit(name: str, counts: dict[str, float]) -> float:
-    if counts["n_unweighed"]:
-        raise DuckoptError(
-            f"The weights in {name!r} have {counts['n_unweighed']:,} missing values."
-        )
-    if counts["least"] < 0:
-        raise DuckoptError(f"The weights in {name!r} cannot be negative: counts {counts['least']}.")
+def _weight(table: Table, factors: Sequence[Argument]) -> Expression:
+    return reduce(mul, [_number(table, one) for one in factors])
+
+
+def _weight_unit(factors: Sequence[Argument], counts: dict[str, float]) -> float:
+    for index, name in enumerate(one.name for one in factors):
+        if missing := counts[f"missing{index}"]:
+            raise DuckoptError(f"The weights in {name!r} have {missing:,} missing values.")
+        if (least := counts[f"least{index}"]) < 0:
+            raise DuckoptError(f"The weights in {name!r} cannot be negative: found {least}.")
+    names = " times ".join(repr(one.name) for one in factors)
     if not math.isfinite(counts["sum"]):
-        raise DuckoptError(f"The weights in {name!r} must be finite.")
+        raise DuckoptError(f"The weights in {names} must be finite.")
     if not counts["n_usable"]:
-        raise DuckoptError(f"The weights in {name!r} are all zero.")
+        raise DuckoptError(f"The weights in {names} are all zero.")
     return power_of_two(counts["sum"] / counts["n_usable"])
 
 

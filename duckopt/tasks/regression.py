@@ -93,24 +93,24 @@ class Tweedie(Regression):
                 f"The Tweedie deviance needs {'positive' if power == 2 else 'no negative'} "
                 f"targets, but column {target.name!r} holds {self.scale.low:g}."
             )
-        self._power = power
+        self._power, self._names = power, ("tweedie", "poisson") if power == 1 else ("tweedie",)
         if not scale.is_narrow:
             self.statistics += (
                 Statistic(tweedie_saturated(self._scaled, power), is_searched=False),
             )
 
     def terms(self, criterion: str) -> list[Term]:
-        if criterion != "tweedie" or self.scale.is_narrow:
-            return super().terms("mse" if criterion == "tweedie" else criterion)
+        if criterion not in self._names or self.scale.is_narrow:
+            return super().terms("mse" if criterion in self._names else criterion)
         return [Term(losses.TWEEDIE, _WEIGHT, _SCALED + 1, parameter=self._power)]
 
     def omitted_loss(self, sums: Floats) -> Floats:
         return np.asarray(sums[:, _SQUARE if self.scale.is_narrow else _SATURATED])
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
-        if criterion != "tweedie" or self.scale.is_narrow:
+        if criterion not in self._names or self.scale.is_narrow:
             return super().held_out_loss(
-                fitted, held, "mse" if criterion == "tweedie" else criterion
+                fitted, held, "mse" if criterion in self._names else criterion
             )
         least = max(_LEAST_MEAN * self.scale.mean / self.scale.unit, 1e-300)
         mean = np.maximum(self._values(fitted), least)

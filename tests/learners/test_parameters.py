@@ -255,3 +255,19 @@ def test_a_failed_restart_stops_the_fit_or_is_reported(penguins, monkeypatch):
 def test_many_levels_bring_a_warning(penguins):
     with pytest.warns(UserWarning, match="'island' has 3 levels"):
         classifier(max_categoric_levels_before_warning=2).fit(penguins, "species")
+
+
+def test_ordered_levels_make_a_text_feature_ordinal_and_so_monotonic(con):
+    con.sql("""
+        SELECT ['AA', 'A', 'B', 'C'][1 + i % 4] AS grade,
+            i % 100 < [10, 40, 20, 70][1 + i % 4] AS bad
+        FROM range(800) AS t(i)
+    """).create("loans")
+    order = {"grade": ["AA", "A", "B", "C", "D"]}
+    tree = OptimalTreeClassifier(
+        max_depth=3, cp=0, ordered_levels=order, monotonic_cst={"grade": 1}
+    )
+    rates = on_all_paths(tree.fit(con.table("loans"), "bad"), con, "loans")["proba_true"]
+    assert rates[:4] == pytest.approx([0.12, 0.3, 0.3, 0.68])
+    with pytest.raises(DuckoptError, match="'AA', which its ordered_levels lack"):
+        tree.set_params(ordered_levels={"grade": ["A", "B", "C"]}).fit(con.table("loans"), "bad")

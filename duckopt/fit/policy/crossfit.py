@@ -45,7 +45,10 @@ def observe(
     # This refuses text and infinity.
     rows.scale(outcome)
     features = {f"x{index}": columns.column(index) for index in range(len(columns.features))}
-    own = {"treatment": label_index(head, treatment.column), "outcome": number(outcome)}
+    own = {
+        "treatment": label_index(head, treatment.column, columns.dialect),
+        "outcome": number(outcome),
+    }
     own |= {} if rows.weight is None else {"weight": rows.weight}
     own |= {} if rows.group is None else {"grouped": digest([rows.group], columns.dialect)}
     query = rows.table.select(**features, **own, **more)

@@ -17,9 +17,7 @@ from duckopt.learners.base.predictor import Predictor
 from duckopt.learners.feature_sets import FEATURE_SET
 from duckopt.learners.parameters.declaration import (
     FLAG,
-    JOBS,
     POSITIVE,
-    SEED,
     declared,
     is_list,
     parameter,
@@ -28,8 +26,10 @@ from duckopt.learners.parameters.declaration import (
 from duckopt.learners.parameters.feature_rules import (
     CUT_POINTS,
     MISSING_MODES,
+    ORDERED_LEVELS,
     SPECIAL_CODES,
     feature_rules,
+    with_ordered_levels,
 )
 from duckopt.learners.parameters.weights import is_by_label, weigh_labels
 from duckopt.model.heads import ClassHead, ValueHead
@@ -69,10 +69,6 @@ class Learner(Predictor):
     # For metadata routing, by method and argument. A learner that makes any has its own.
     _requests = MappingProxyType[tuple[str, str], bool | str | None]({})
 
-    random_state: Any = parameter(0, SEED, "The seed of every random choice.")
-    n_jobs: int | None = parameter(
-        None, JOBS, "Threads for the search. None or -1 uses all cores.", is_stored=False
-    )
     time_limit: float | None = parameter(
         None, POSITIVE, "Seconds after which the fit returns the best model so far."
     )
@@ -98,6 +94,11 @@ class Learner(Predictor):
         CUT_POINTS,
         "The only thresholds that a feature may be split at.",
     )
+    ordered_levels: Any = parameter(
+        None,
+        ORDERED_LEVELS,
+        "The levels of a text feature from lowest to highest: it is then ordinal.",
+    )
     max_categoric_levels_before_warning: int = parameter(
         100, whole(0), "Warn of a categoric feature with more levels: subsets of many overfit."
     )
@@ -110,9 +111,11 @@ class Learner(Predictor):
         *,
         features: Sequence[str] | None = None,
         groups: Any = None,
+        exposure: Any = None,
     ) -> Self:
         """Fit the model to a table, array or file."""
-        return self._fit(data, {"y": y, "groups": groups}, sample_weight, features)
+        columns = {"y": y, "groups": groups, "exposure": exposure}
+        return self._fit(data, columns, sample_weight, features)
 
     def __str__(self) -> str:
         from duckopt.report.terminal import for_stdout
@@ -157,7 +160,7 @@ class Learner(Predictor):
         from duckopt.predict.reasons.outputs import decision_paths
         from duckopt.report.nodes import member
 
-        return decision_paths(member(self.model_, tree), data)
+        return decision_paths(member(self.model_, tree), data, self.n_jobs)
 
     def set_threshold(
         self, threshold: float, label: Any = None, *, target: str | None = None
@@ -181,7 +184,9 @@ class Learner(Predictor):
         from duckopt.predict.reasons.outputs import explained
         from duckopt.predict.reasons.ranking import Request
 
-        return explained(self.model_, data, Request(output, n_reasons, wording, rank, prefix))
+        return explained(
+            self.model_, data, Request(output, n_reasons, wording, rank, prefix), self.n_jobs
+        )
 
     def explain_sql(self, source: str, dialect: str = "duckdb", **options: Any) -> str:
         """The SELECT that gives `explain`, with the same options, of the table named `source`."""
@@ -374,7 +379,7 @@ class Learner(Predictor):
         self, training: "TrainingData", runner: "Runner"
     ) -> AbstractContextManager["TrainingData"]:
         """The training data with anything that the learner derives from it before the fit."""
-        return nullcontext(training)
+        return nullcontext(with_ordered_levels(training, self.ordered_levels))
 
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
         raise NotImplementedError
@@ -408,7 +413,7 @@ class Learner(Predictor):
         roles[GROUP_ROLE] = None if groups is False else groups
         with (
             Runner(self.n_jobs, self.time_limit, self.show_progress) as runner,
-            open_inputs(data, roles, types) as inputs,
+            open_inputs(data, roles, types, all_features=names is None) as inputs,
         ):
             monitored = dataclasses.replace(inputs, source=runner.monitor(inputs.source))
             training = profile(monitored, None if names is None else list(names), groups is None)

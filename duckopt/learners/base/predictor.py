@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, overload
 from duckopt.errors import DuckoptError, unknown
 from duckopt.files import PathLike, write_text
 from duckopt.learners.base.estimator import Estimator, learner
+from duckopt.learners.parameters.declaration import JOBS, SEED, parameter
 from duckopt.model.model import Model, Status
 from duckopt.model.serial import decode, encode
 
@@ -31,6 +32,11 @@ class Predictor(Estimator):
 
     # What `fit` takes after the data, and whether each stands for several columns.
     roles: ClassVar[Mapping[str, bool]] = {"y": False}
+
+    random_state: Any = parameter(0, SEED, "The seed of every random choice.")
+    n_jobs: int | None = parameter(
+        None, JOBS, "Threads to fit and score with. None or -1 uses all cores.", is_stored=False
+    )
 
     @property
     def model_(self) -> Model:
@@ -73,7 +79,8 @@ class Predictor(Estimator):
 
         model = self.model_
         firsts = {column.head: column for column in reversed(model.columns())}
-        columns = outputs.compute(model, data, [firsts[head] for head in range(len(model.heads))])
+        wanted = [firsts[head] for head in range(len(model.heads))]
+        columns = outputs.compute(model, data, wanted, self.n_jobs)
         return columns[0] if len(columns) == 1 else outputs.side_by_side(columns)
 
     def apply(self, data: Any) -> "Array | ibis.Column":
@@ -81,13 +88,13 @@ class Predictor(Estimator):
         from duckopt.predict import outputs
 
         self._require_single_tree("apply")
-        return outputs.leaf_ids(self.model_, data)
+        return outputs.leaf_ids(self.model_, data, self.n_jobs)
 
     def predict_table(self, data: Any, *, prefix: str = "") -> "pa.Table | ibis.Table":
         """The data with the output columns added: lazy for an Ibis table, and else in Arrow."""
         from duckopt.predict import outputs
 
-        return outputs.table(self.model_, data, prefix)
+        return outputs.table(self.model_, data, prefix, self.n_jobs)
 
     def to_sql(self, source: str, dialect: str = "duckdb", *, prefix: str = "") -> str:
         """The SELECT that gives `predict_table` of the table named `source`."""
@@ -115,13 +122,16 @@ class Predictor(Estimator):
         sample_weight: Any = None,
         *,
         criterion: str | None = None,
+        exposure: Any = None,
     ) -> float:
         """One number, where higher is better: by default the accuracy, or R squared."""
-        return self._score(data, {"y": y}, sample_weight, criterion)
+        return self._score(data, {"y": y, "exposure": exposure}, sample_weight, criterion)
 
-    def evaluate(self, data: Any, y: Any = None, sample_weight: Any = None) -> "pa.Table":
+    def evaluate(
+        self, data: Any, y: Any = None, sample_weight: Any = None, *, exposure: Any = None
+    ) -> "pa.Table":
         """An Arrow table of `metric` and `value`. An undefined metric is NULL."""
-        return self._evaluate(data, {"y": y}, sample_weight)
+        return self._evaluate(data, {"y": y, "exposure": exposure}, sample_weight)
 
     def to_json(self) -> str:
         """The model as JSON text, which `duckopt.from_json` reads."""
@@ -203,7 +213,9 @@ class Predictor(Estimator):
         columns = [
             one for one in self.model_.columns() if one.head == head and one.score is not None
         ]
-        scores: Array = outputs.side_by_side(outputs.compute(self.model_, data, columns))
+        scores: Array = outputs.side_by_side(
+            outputs.compute(self.model_, data, columns, self.n_jobs)
+        )
         return scores
 
     def _labels(self, head: int = 0) -> "Array":
@@ -254,15 +266,18 @@ class Predictor(Estimator):
     def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:
         from duckopt.metrics.dispatch import metrics_for
 
-        yield metrics_for(self.model_, labelled.rows, labelled.source.dialect)
+        yield metrics_for(self.model_, labelled.rows, labelled.source.dialect, self.n_jobs)
 
     def _or_fitted(self, targets: Mapping[str, Any]) -> dict[str, Any]:
         """The targets by role, with the columns of the fit in place of those not given."""
-        return {
+        exposure, summary = targets.get("exposure"), self.model_.summary
+        if exposure is not None and summary.exposure_column is None:
+            raise DuckoptError("This model was fitted without an exposure, so it predicts no rate.")
+        return {"exposure": summary.exposure_column if exposure is None else exposure} | {
             role: (list(names) if self.roles[role] else names[0])
             if targets.get(role) is None
             else targets[role]
-            for role, names in self.model_.summary.targets.items()
+            for role, names in summary.targets.items()
         }
 
     def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
@@ -275,7 +290,9 @@ class Predictor(Estimator):
                 raise DuckoptError(
                     f"{name} requires {role} to be passed, but the target {role} is None."
                 )
-        return {
+        if (exposure := targets.get("exposure")) is not None and self.estimator_type != "regressor":
+            raise DuckoptError("exposure is for regression. For other tasks, use sample_weight.")
+        return {"exposure": exposure} | {
             role: MultiColumn(targets[role])
             if is_multiple and not is_vector(targets[role])
             else targets[role]

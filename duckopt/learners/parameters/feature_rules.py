@@ -1,13 +1,14 @@
 """The parameters that say how each feature may be split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from duckopt.errors import DuckoptError
 from duckopt.learners.feature_sets import by_feature, feature_mapping, select
 from duckopt.learners.parameters.declaration import is_list, is_number, json_form
-from duckopt.model.limits import MAX_SPECIAL_CODES
+from duckopt.model.limits import MAX_LEVELS, MAX_SPECIAL_CODES
 from duckopt.model.schema import NUMBERS, TIMES, Feature
 
 if TYPE_CHECKING:
@@ -25,6 +26,11 @@ def _are_cuts(cuts: Any) -> bool:
     return is_list(cuts) and all(is_number(cut) or isinstance(cut, str | date) for cut in cuts)
 
 
+def _are_levels(levels: Any) -> bool:
+    are_texts = is_list(levels) and all(isinstance(level, str) for level in levels)
+    return are_texts and 0 < len(set(levels)) == len(levels) <= MAX_LEVELS
+
+
 MISSING_MODES = feature_mapping(
     f"one of {', '.join(map(repr, _MODES))}",
     lambda mode: isinstance(mode, str) and mode in _MODES,
@@ -32,6 +38,26 @@ MISSING_MODES = feature_mapping(
 )
 SPECIAL_CODES = feature_mapping(f"lists of at most {MAX_SPECIAL_CODES} numbers", _are_codes)
 CUT_POINTS = feature_mapping("lists of numbers or dates", _are_cuts)
+ORDERED_LEVELS = feature_mapping("lists of different texts", _are_levels)
+
+
+def with_ordered_levels(training: "TrainingData", given: Any) -> "TrainingData":
+    """The data with some text features made ordinal. Each list must hold all of the values."""
+    from duckopt.sqlgen.literals import is_among
+
+    features, rows = list(training.features), training.rows
+    for index, levels in by_feature(
+        given, [one.name for one in features], "ordered_levels"
+    ).items():
+        name, column = features[index].name, training.columns.column(index)
+        if features[index].type != "text":
+            raise DuckoptError(f"ordered_levels cannot apply to {name!r}, which is not text.")
+        if (
+            stray := rows.aggregate(level=column.min(where=~is_among(column, levels)))["level"]
+        ) is not None:
+            raise DuckoptError(f"Column {name!r} has {stray!r}, which its ordered_levels lack.")
+        features[index] = Feature(name, "text", "ordinal", tuple(map(str, levels)))
+    return replace(training, features=tuple(features)) if given else training
 
 
 def feature_rules(
