@@ -68,7 +68,7 @@ class PolicyLearner(TreatmentLearner):
         "doubly_robust", METHODS, "How rewards are estimated, if `treatments` is given."
     )
 
-    def fit(
+    def fit(  # type: ignore[override]
         self,
         data: Any,
         rewards: Any = None,
@@ -82,7 +82,7 @@ class PolicyLearner(TreatmentLearner):
         targets = {"rewards": rewards, "treatments": treatments}
         return self._fit(data, targets | {"groups": groups}, sample_weight, features)
 
-    def score(
+    def score(  # type: ignore[override]
         self,
         data: Any,
         rewards: Any = None,
@@ -95,7 +95,7 @@ class PolicyLearner(TreatmentLearner):
         targets = {"rewards": rewards, "treatments": treatments}
         return self._score(data, targets, sample_weight, criterion)
 
-    def evaluate(
+    def evaluate(  # type: ignore[override]
         self, data: Any, rewards: Any = None, sample_weight: Any = None, *, treatments: Any = None
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`: the policy's value, with a 95% interval."""
