@@ -1,0 +1,1 @@
+"""Proving a tree optimal, or bounding how far from optimal it is."""

@@ -1,0 +1,131 @@
+"""The top of the branch and bound: the root's open intervals, searched in synchronous rounds.
+
+A job searches one interval for a fixed effort, and hands back the parts that are still open. Jobs
+learn of a better tree only between rounds, so threads change nothing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.fit.runner import Runner
+from duckopt_udfs.common.layout import Floats, Ints, Records
+from duckopt_udfs.prove.branch_and_bound import list_intervals, search
+from duckopt_udfs.prove.layout import STACK, Problem, Workspace, new_workspace
+
+_JOBS_PER_ROUND = 64
+# A job's effort: some hundredths of a second, or this share of all effort so far. A job that stops
+# loses its children's lists, so jobs grow longer as the proof does.
+_LEAST_EFFORT, _EFFORT_SHARE = 50_000_000, 1 / 256
+# Room for this many intervals on each level, per feature. A job that fills it starts again.
+_CAPACITY = 256
+
+
+class _Interval(NamedTuple):
+    """One of the root's intervals, with its children's bounds."""
+
+    bound: float
+    record: Records
+    bounds: Floats
+
+
+class _Outcome(NamedTuple):
+    """What a job leaves open, and the best tree that it met."""
+
+    intervals: list[_Interval]
+    cost: float
+    tree: Ints
+    effort: int
+
+
+class BranchAndBound:
+    """Looks for a tree that costs less than `cost`, with its first split on one of `features`."""
+
+    def __init__(
+        self, problem: Problem, depth: int, n_splits: int, features: Sequence[int], cost: float, runner: Runner
+    ) -> None:
+        self._problem, self._runner = problem, runner
+        self._depth = min(depth, n_splits)
+        self._n_splits = min(n_splits, 2**self._depth - 1)
+        self.cost = cost
+        # (heap node, 2): the features and thresholds of a better tree, once there is one.
+        self.tree: Ints | None = None
+        self._effort = 0
+        self._spare: list[Workspace] = []
+        self._open: list[_Interval] = []
+        # A feature has an interval for each way to share out the splits.
+        work = self._new_workspace(max(_CAPACITY * len(problem.codes), self._n_splits))
+        for feature in features:
+            self._start(work, [])
+            list_intervals(problem, work, feature)
+            self._open += _read(work, STACK)
+        # Compiling on this thread lets Ctrl-C interrupt it.
+        search(problem, self._start(work, []), 0, np.ones(1, np.int64))
+        self._spare.append(work)
+        self._drop_closed()
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._open
+
+    @property
+    def lower_bound(self) -> float:
+        """No tree costs less, but for rounding."""
+        return self._open[0].bound if self._open else self.cost
+
+    def run_round(self) -> None:
+        """Search the intervals with the lowest bounds."""
+        jobs, self._open = self._open[:_JOBS_PER_ROUND], self._open[_JOBS_PER_ROUND:]
+        for outcome in self._runner.map(self._search, jobs):
+            self._open += outcome.intervals
+            self._effort += outcome.effort
+            if outcome.cost < self.cost:
+                self.cost, self.tree = outcome.cost, outcome.tree
+        self._drop_closed()
+
+    def _drop_closed(self) -> None:
+        cutoff = self.cost - self._problem.tolerance
+        self._open = [one for one in self._open if one.bound < cutoff]
+        self._open.sort(key=lambda one: one.bound)
+
+    def _search(self, interval: _Interval) -> _Outcome:
+        budget, halt = max(_LEAST_EFFORT, int(self._effort * _EFFORT_SHARE)), self._runner.halt
+        try:
+            work = self._spare.pop()
+        except IndexError:
+            work = self._new_workspace(_CAPACITY * len(self._problem.codes))
+        search(self._problem, self._start(work, [interval]), budget, halt)
+        while work.is_full[0]:
+            work = self._new_workspace(4 * work.intervals.shape[1])
+            search(self._problem, self._start(work, [interval]), budget, halt)
+        left = [interval] if halt[0] else _read(work, work.nodes[0]["output"])
+        outcome = _Outcome(left, float(work.costs[0, 0]), work.trees[0, 0].copy(), int(work.effort[0]))
+        self._spare.append(work)
+        return outcome
+
+    def _new_workspace(self, capacity: int) -> Workspace:
+        return new_workspace(self._problem, self._depth, capacity)
+
+    def _start(self, work: Workspace, intervals: Sequence[_Interval]) -> Workspace:
+        """Give the workspace's root all the cells, and these intervals."""
+        root, masses = work.nodes[0], self._problem.masses
+        root["depth"], root["n_splits"] = self._depth, self._n_splits
+        root["size"], root["mass"] = len(masses), masses.sum()
+        root["start"] = STACK
+        root["stop"] = root["end"] = STACK + len(intervals)
+        root["cutoff"] = self.cost - self._problem.tolerance
+        work.costs[0, 0], work.effort[0], work.is_full[0] = self.cost, 0, False
+        for index, interval in enumerate(intervals, STACK):
+            work.intervals[0, index], work.bounds[0, index] = interval.record, interval.bounds
+        return work
+
+
+def _read(work: Workspace, start: int) -> list[_Interval]:
+    """Copies of the root's open intervals from `start` on."""
+    root = work.nodes[0]
+    records, bounds = work.intervals[0, start : root["end"]], work.bounds[0, start : root["end"]]
+    return [
+        _Interval(float(records["bound"][index]), records[index].copy(), bounds[index].copy())
+        for index in np.flatnonzero(records["bound"] < root["cutoff"])
+    ]

@@ -1,0 +1,1 @@
+"""Branch and bound: the kernels that prove a tree optimal."""

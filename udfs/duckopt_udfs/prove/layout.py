@@ -1,0 +1,195 @@
+"""The arrays of the branch and bound.
+
+Every feature is ordered here, and a split sends the codes below its *threshold* to the lower child.
+An *interval* is a range of one feature's thresholds. All of them agree on the cells to either side,
+and only those in its *gap* are in doubt:
+
+    cells by code   | . . . . . . . | . . . . | . . . . . . . |
+                    <---- lower ----><- gap -><---- upper ---->
+
+Costs are counted above what each cell would cost alone, so adding a cell to a subtree never lowers
+its cost. The best subtrees of `lower` and `upper` therefore bound every split in the interval, and
+a bound on some cells still holds once more have joined them.
+
+Each cell has a *mass*, an estimate of what leaving it out takes off a bound. A *resolution* is the
+most mass that a gap may hold. At resolution 0, bounds are exact.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt_udfs.common.layout import (
+    LANES,
+    Bytes,
+    Flags,
+    Floats,
+    Indices,
+    Ints,
+    Lanes,
+    Loss,
+    Records,
+    new_lanes,
+)
+
+LOWER, UPPER = 0, 1
+# The first intervals of each level are its bisection stack. Two bisections at least halve a gap.
+STACK = 128
+
+INTERVAL = np.dtype(
+    [
+        ("feature", np.int64),
+        ("low", np.int64),  # the first threshold
+        ("high", np.int64),  # the last threshold
+        ("lower_splits", np.int64),  # the lower child's share of the node's budget of splits
+        ("bound", np.float64),  # on any subtree that starts with one of these splits
+    ]
+)
+
+# The node that is being bounded at one level of the tree.
+NODE = np.dtype(
+    [
+        ("depth", np.int64),  # the most splits on a path from here
+        ("n_splits", np.int64),  # the most splits in the subtree
+        ("size", np.int64),  # cells that are sure to reach the node
+        ("mass", np.float64),
+        ("slack", np.float64),  # the share of a leaf's minimum that the gaps above could supply
+        ("resolution", np.float64),
+        ("cutoff", np.float64),  # a bound this high is all that the parent needs
+        ("target", np.float64),  # the cutoff, or less once the node is known to fall short of it
+        ("side", np.int64),  # which child of its parent the node is
+        ("start", np.int64),  # it reads intervals[start:stop], beginning with `first`
+        ("stop", np.int64),
+        ("first", np.int64),
+        ("n_read", np.int64),
+        ("output", np.int64),  # and writes intervals[output:end]
+        ("end", np.int64),
+        ("n_stacked", np.int64),
+    ]
+)
+
+# What is known of one child of a stacked interval: its own intervals, a level down.
+CHILD = np.dtype([("start", np.int64), ("stop", np.int64), ("resolution", np.float64)])
+
+# One child of an interval at depth 2, during a sweep.
+STUMP = np.dtype(
+    [
+        ("size", np.int64),  # cells that are sure to reach it
+        ("slack", np.float64),
+        ("cutoff", np.float64),
+        ("cost", np.float64),  # of the best stump so far
+        ("feature", np.int64),
+        ("threshold", np.int64),
+    ]
+)
+
+
+class Resolutions(NamedTuple):
+    """How finely to bound. Any values give the same optimum, and 0 turns that bound off."""
+
+    # The widest gap that is bounded before it is bisected, as a share of its node's mass.
+    widest: float = 1.0
+    # The resolution of a child, as a share of its parent's gap.
+    child: float = 0.5
+    # At depth 2, the mass of a gap and of a histogram's bin, as shares of the resolution.
+    gap: float = 1.0
+    bin: float = 1.0
+    coarsest: float = 32.0
+    coarsest_deep: float = 4.0
+    margin: float = 3.0
+    step: float = 4.0
+    stale: float = 2.5
+
+
+class Problem(NamedTuple):
+    """Everything that stays fixed during a proof."""
+
+    codes: Indices  # (feature, cell), with no code unused
+    order: Indices  # (feature, position): the cells, sorted by that feature's code
+    n_codes: Ints  # (feature,)
+    slots: Indices  # (entry, cell): which sum the entry adds to
+    values: Floats  # (entry, cell)
+    masses: Floats  # (cell,), all positive
+    slacks: Floats  # (cell,): the greatest share of any leaf minimum that the cell supplies
+    # (cell,): cells with equal labels, other than -1, have proportional sums.
+    labels: Ints
+    loss: Loss  # every minimum is 1
+    # Whether the last sum adds to a leaf's cost: it takes off what the cells would cost alone.
+    has_offsets: bool
+    penalty: float  # per split
+    tolerance: float  # smaller gains are rounding noise
+    least_mass: float
+    resolutions: Resolutions
+
+
+class Sweep(NamedTuple):
+    """The buffers of a node at depth 2. One feature after the last, with one bin, is a leaf."""
+
+    n_bins: Ints  # (feature + 1,): -1 until the feature is binned
+    bins: Indices  # (feature + 1, cell)
+    thresholds: Indices  # (feature, bin): the bin's first code
+    is_mixed: Bytes  # (feature + 1, bin): whether the best threshold could lie inside the bin
+    stumps: Records  # (side, interval), of STUMP
+    cells: Indices  # (position,): one side's cells, from the outside in
+    offsets: Indices  # (entry, position): where the entry's sum starts in the flat histogram
+    values: Floats  # (entry, position)
+    histogram: Floats  # (sum, bin)
+    batch: Ints  # (lane,): the intervals whose stumps are in the lanes
+
+
+class Workspace(NamedTuple):
+    """One thread's buffers. A *level* is a distance from the root."""
+
+    nodes: Records  # (level,), of NODE
+    intervals: Records  # (level, interval), of INTERVAL
+    # (level, interval, side, feature + 1): bounds on the child by its first split, then as a leaf.
+    bounds: Floats
+    children: Records  # (level, stacked interval, side), of CHILD
+    lists: Indices  # (level, feature, position): the node's cells, sorted by the feature's code
+    is_listed: Flags  # (level, feature)
+    is_member: Bytes  # (level, cell), for the parent's cells
+    trees: Ints  # (level, side, heap node, 2): the best subtree's features and thresholds
+    costs: Floats  # (level, side): its cost
+    lanes: Lanes
+    sizes: Floats  # (lane,): the least share of any leaf minimum that the lane holds
+    sweep: Sweep
+    effort: Ints  # (1,): about the number of additions so far
+    is_full: Flags  # (1,): set when a level has no room for more intervals
+
+
+def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
+    """Allocate for `capacity` intervals on each level. Unused pages cost nothing."""
+    (n_features, n_cells), n_entries = problem.codes.shape, len(problem.slots)
+    n_levels, n_sums = max(depth - 1, 1), problem.loss.coefficients.shape[1]
+    # Odd multiples of a cache line keep the rows of a matrix on different cache sets.
+    width = 16 * (n_cells // 16 + 1) + 8
+    n_lanes = 2 * width + LANES
+    lists = np.zeros((n_levels, n_features, n_cells + 1), np.uint32)
+    lists[0, :, :n_cells] = problem.order
+    return Workspace(
+        nodes=np.zeros(n_levels, NODE),
+        intervals=np.zeros((n_levels, STACK + capacity), INTERVAL),
+        bounds=np.zeros((n_levels, STACK + capacity, 2, n_features + 1)),
+        children=np.zeros((n_levels, STACK, 2), CHILD),
+        lists=lists,
+        is_listed=np.ones((n_levels, n_features), bool),
+        is_member=np.zeros((n_levels, n_cells), np.uint8),
+        trees=np.zeros((n_levels, 2, 2 ** (depth + 1), 2), np.int64),
+        costs=np.zeros((n_levels, 2)),
+        lanes=new_lanes(n_sums, n_lanes),
+        sizes=np.zeros(n_lanes),
+        sweep=Sweep(
+            n_bins=np.ones(n_features + 1, np.int64),
+            bins=np.zeros((n_features + 1, n_cells), np.uint32),
+            thresholds=np.zeros((n_features, width), np.uint32),
+            is_mixed=np.zeros((n_features + 1, width), np.uint8),
+            stumps=np.zeros((2, width), STUMP),
+            cells=np.zeros(n_cells, np.uint32),
+            offsets=np.zeros((n_entries, n_cells), np.uint32),
+            values=np.zeros((n_entries, n_cells)),
+            histogram=np.zeros((n_sums, width)),
+            batch=np.zeros(LANES, np.int64),
+        ),
+        effort=np.zeros(1, np.int64),
+        is_full=np.zeros(1, bool),
+    )
