@@ -1,0 +1,120 @@
+"""What can be proved of a fitted tree: by a quick argument, or by branch and bound."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from duckopt.errors import DuckoptError
+from duckopt.fit.finalize.constraints import leaf_minimums
+from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
+from duckopt.fit.finalize.pruning import TOLERANCE, first_best, objective
+from duckopt.fit.optimal.encoding import Encoding
+from duckopt.fit.prove.orders import all_orders, as_candidate, count_orders
+from duckopt.fit.prove.problem import build_problem, rounding_error
+from duckopt.fit.prove.rounds import BranchAndBound
+from duckopt.fit.runner import Runner
+from duckopt.fit.settings import Settings
+from duckopt.model.tree import Tree
+from duckopt.tasks.task import is_negligible
+from duckopt_udfs.search.split_selection import MAX_LEVELS_ENUMERATED
+
+# A tree is optimal if no other's objective is lower by more than this, rounding included.
+PRECISION = 1e-8
+# Enough for 10 levels, or for 7 special codes. Missing values count as one of either.
+_MOST_ORDERS = 128
+
+
+def check_provable(encoding: Encoding, settings: Settings) -> None:
+    """Raise if `prove` is set, and branch and bound would prove nothing about this fit."""
+    if settings.prove and (reason := next(_obstacles(encoding, settings), None)):
+        raise DuckoptError(f"prove cannot be used {reason}")
+
+
+def _obstacles(encoding: Encoding, settings: Settings) -> Iterator[str]:
+    task = encoding.task
+    if encoding.table.is_sampled:
+        yield "on a sample. Raise max_cells above the number of distinct rows."
+    if encoding.planes.inputs:
+        yield "with hyperplanes: their weights cannot be enumerated."
+    if task.linear or settings.refitter is not None:
+        yield "with a formula in each leaf: its bounds hold only for constant leaves."
+    if not task.is_concave:
+        yield f"with the criterion {task.criterion!r}: its bounds do not hold for that loss."
+    if encoding.is_monotone:
+        yield "with monotonic_cst, which makes each subtree depend on the others."
+    if task.is_capped:
+        yield "with max_treatment_share, which makes each leaf depend on the others."
+    if settings.earlier_model is not None:
+        yield "with warm_start, which prefers the earlier tree to a slightly better one."
+    for feature, mapper in enumerate(encoding.mappers):
+        if count_orders(encoding.cells, feature) > _MOST_ORDERS:
+            kind, most = ("levels", 10) if mapper.feature.scale == "categoric" else ("special codes", 7)
+            yield (
+                f"with column {mapper.feature.name!r}, which has too many {kind} to try every "
+                f"subset. The most is {most}, and missing values count as one. Group them, or "
+                "leave the column out of split_features."
+            )
+
+
+def prove(
+    statistics: NodeStatistics, encoding: Encoding, settings: Settings, tree: Tree, runner: Runner
+) -> tuple[Tree, float]:
+    """The best tree by the time limit, and a lower bound. That is its objective if it is optimal."""
+    assert settings.max_depth is not None
+    assert settings.cp is not None
+    table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)
+    baseline, orders = task.baseline(table.total), all_orders(encoding.cells)
+    n_splits = min(2**settings.max_depth, settings.max_leaves or len(table), len(table)) - 1
+    if not n_splits or not orders or is_negligible(baseline, table.total):
+        return tree, value
+    # Each split may pass over a gain of a few tolerances.
+    tolerance = TOLERANCE / math.ceil(n_splits / 16)
+    error = rounding_error(encoding) / baseline + 4 * n_splits * tolerance
+    loss, floor = encoding.problems(settings)[0].loss, _floor(encoding)
+    problem = build_problem(encoding, loss, orders, tree, settings.cp * baseline, tolerance * baseline)
+    roots = [
+        index
+        for index, order in enumerate(orders)
+        if settings.root_feature in (None, encoding.mappers[order.feature].index)
+    ]
+    runner.stage("Proving")
+    search = BranchAndBound(problem, settings.max_depth, n_splits, roots, (value - floor) * baseline, runner)
+    while not search.is_finished and not runner.is_out_of_time():
+        search.run_round()
+        low, high = floor + search.lower_bound / baseline, floor + search.cost / baseline
+        runner.note(f"gap {(high - low) / max(high, PRECISION):.2%}")
+    runner.note("")
+    if search.tree is not None:
+        [summed] = statistics.sum([encoding.tree(as_candidate(search.tree, orders, encoding.cells))])
+        trees = (tree, finish(statistics, summed, settings))
+        tree = trees[first_best([objective(one, settings.cp) for one in trees])]
+    value, bound = objective(tree, settings.cp), max(floor + search.lower_bound / baseline - error, 0.0)
+    return tree, value if value - bound <= PRECISION else bound
+
+
+def _floor(encoding: Encoding) -> float:
+    """The scaled loss if each cell had a leaf of its own."""
+    total, task = encoding.table.total, encoding.task
+    least = encoding.cells.lower_bounds.sum() + task.omitted_loss(total[None])[0]
+    return float(least / task.baseline(total))
+
+
+def is_plainly_optimal(encoding: Encoding, settings: Settings, tree: Tree) -> bool:
+    """Whether the local search's tree meets a lower bound, or was the best of an exhaustive scan."""
+    assert settings.cp is not None
+    table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)
+    if not settings.max_depth:
+        return True
+    if table.is_sampled:
+        return False
+    if task.baseline(table.total) <= 0 or not encoding.mappers:
+        return True
+    if encoding.has_formulas:
+        return value <= _floor(encoding) + TOLERANCE and task.is_concave
+    # Any tree but a single leaf pays cp at least once.
+    if value <= min(tree.nodes[0].loss, _floor(encoding) + settings.cp) + TOLERANCE:
+        return True
+    has_one_order = len(task.searched) <= 2 and not leaf_minimums(task, settings)
+    is_exhaustive = has_one_order or bool(np.all(encoding.cells.n_free <= MAX_LEVELS_ENUMERATED))
+    return settings.max_depth == 1 and is_exhaustive and task.is_concave
