@@ -16,7 +16,12 @@ _MASS_SHARES = (0.5, 0.25, 0.25)
 
 
 def build_problem(
-    encoding: Encoding, loss: Loss, orders: list[Order], tree: Tree, penalty: float, tolerance: float
+    encoding: Encoding,
+    loss: Loss,
+    orders: list[Order],
+    tree: Tree,
+    penalty: float,
+    tolerance: float,
 ) -> Problem:
     """The problem of beating a tree. Its costs leave out each cell's cost in a leaf of its own."""
     cells = encoding.cells
@@ -40,7 +45,9 @@ def build_problem(
         masses=masses,
         slacks=slacks,
         labels=slots[0].astype(np.int64) if has_labels else np.full(len(masses), -1),
-        loss=loss._replace(coefficients=np.ascontiguousarray(coefficients), minimums=np.ones(len(coefficients))),
+        loss=loss._replace(
+            coefficients=np.ascontiguousarray(coefficients), minimums=np.ones(len(coefficients))
+        ),
         has_offsets=has_offsets,
         penalty=penalty,
         tolerance=tolerance,
@@ -78,4 +85,6 @@ def rounding_error(encoding: Encoding) -> float:
     slots, values = encoding.table.slots[:, light], encoding.table.values[:, light]
     alone = scatter(np.arange(len(light)), len(light), slots, values, encoding.table.n_sums)
     searched = alone[:, task.searched]
-    return float(error + np.abs(task.costs(searched * 2.0**100) / 2.0**100 - task.costs(searched)).sum())
+    return float(
+        error + np.abs(task.costs(searched * 2.0**100) / 2.0**100 - task.costs(searched)).sum()
+    )

@@ -49,7 +49,9 @@ def _obstacles(encoding: Encoding, settings: Settings) -> Iterator[str]:
         yield "with warm_start, which prefers the earlier tree to a slightly better one."
     for feature, mapper in enumerate(encoding.mappers):
         if count_orders(encoding.cells, feature) > _MOST_ORDERS:
-            kind, most = ("levels", 10) if mapper.feature.scale == "categoric" else ("special codes", 7)
+            kind, most = (
+                ("levels", 10) if mapper.feature.scale == "categoric" else ("special codes", 7)
+            )
             yield (
                 f"with column {mapper.feature.name!r}, which has too many {kind} to try every "
                 f"subset. The most is {most}, and missing values count as one. Group them, or "
@@ -57,10 +59,26 @@ def _obstacles(encoding: Encoding, settings: Settings) -> Iterator[str]:
             )
 
 
-def prove(
+def certify(
+    statistics: NodeStatistics, encoding: Encoding, settings: Settings, tree: Tree, runner: Runner
+) -> tuple[Tree, float | None]:
+    """The search's tree or a better one, and a lower bound: the tree's objective if it is optimal.
+
+    Without `prove`, the tree stays, and there is a bound only if it is plainly optimal.
+    """
+    assert settings.cp is not None
+    if settings.prove:
+        check_provable(encoding, settings)
+        return _prove(statistics, encoding, settings, tree, runner)
+    is_searched = settings.localsearch and not runner.was_cut_short and not settings.earlier_model
+    is_optimal = is_searched and _is_plainly_optimal(encoding, settings, tree)
+    return tree, objective(tree, settings.cp) if is_optimal else None
+
+
+def _prove(
     statistics: NodeStatistics, encoding: Encoding, settings: Settings, tree: Tree, runner: Runner
 ) -> tuple[Tree, float]:
-    """The best tree by the time limit, and a lower bound. That is its objective if it is optimal."""
+    """Branch and bound, from the tree to beat, until no interval is open or time runs out."""
     assert settings.max_depth is not None
     assert settings.cp is not None
     table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)
@@ -72,24 +90,33 @@ def prove(
     tolerance = TOLERANCE / math.ceil(n_splits / 16)
     error = rounding_error(encoding) / baseline + 4 * n_splits * tolerance
     loss, floor = encoding.problems(settings)[0].loss, _floor(encoding)
-    problem = build_problem(encoding, loss, orders, tree, settings.cp * baseline, tolerance * baseline)
+    problem = build_problem(
+        encoding, loss, orders, tree, settings.cp * baseline, tolerance * baseline
+    )
     roots = [
         index
         for index, order in enumerate(orders)
         if settings.root_feature in (None, encoding.mappers[order.feature].index)
     ]
     runner.stage("Proving")
-    search = BranchAndBound(problem, settings.max_depth, n_splits, roots, (value - floor) * baseline, runner)
+    search = BranchAndBound(
+        problem, settings.max_depth, n_splits, roots, (value - floor) * baseline, runner
+    )
     while not search.is_finished and not runner.is_out_of_time():
         search.run_round()
         low, high = floor + search.lower_bound / baseline, floor + search.cost / baseline
         runner.note(f"gap {(high - low) / max(high, PRECISION):.2%}")
     runner.note("")
     if search.tree is not None:
-        [summed] = statistics.sum([encoding.tree(as_candidate(search.tree, orders, encoding.cells))])
+        [summed] = statistics.sum(
+            [encoding.tree(as_candidate(search.tree, orders, encoding.cells))]
+        )
         trees = (tree, finish(statistics, summed, settings))
         tree = trees[first_best([objective(one, settings.cp) for one in trees])]
-    value, bound = objective(tree, settings.cp), max(floor + search.lower_bound / baseline - error, 0.0)
+    value, bound = (
+        objective(tree, settings.cp),
+        max(floor + search.lower_bound / baseline - error, 0.0),
+    )
     return tree, value if value - bound <= PRECISION else bound
 
 
@@ -100,7 +127,7 @@ def _floor(encoding: Encoding) -> float:
     return float(least / task.baseline(total))
 
 
-def is_plainly_optimal(encoding: Encoding, settings: Settings, tree: Tree) -> bool:
+def _is_plainly_optimal(encoding: Encoding, settings: Settings, tree: Tree) -> bool:
     """Whether the local search's tree meets a lower bound, or was the best of an exhaustive scan."""
     assert settings.cp is not None
     table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)

@@ -18,8 +18,8 @@ _JOBS_PER_ROUND = 64
 # A job's effort: some hundredths of a second, or this share of all effort so far. A job that stops
 # loses its children's lists, so jobs grow longer as the proof does.
 _LEAST_EFFORT, _EFFORT_SHARE = 50_000_000, 1 / 256
-# Room for this many intervals on each level, per feature. A job that fills it starts again.
-_CAPACITY = 256
+# The room for intervals on each level. A job that fills it starts again with more.
+_CAPACITY_BYTES = 2**25
 
 
 class _Interval(NamedTuple):
@@ -35,7 +35,7 @@ class _Outcome(NamedTuple):
 
     intervals: list[_Interval]
     cost: float
-    tree: Ints
+    tree: Ints | None
     effort: int
 
 
@@ -43,7 +43,13 @@ class BranchAndBound:
     """Looks for a tree that costs less than `cost`, with its first split on one of `features`."""
 
     def __init__(
-        self, problem: Problem, depth: int, n_splits: int, features: Sequence[int], cost: float, runner: Runner
+        self,
+        problem: Problem,
+        depth: int,
+        n_splits: int,
+        features: Sequence[int],
+        cost: float,
+        runner: Runner,
     ) -> None:
         self._problem, self._runner = problem, runner
         self._depth = min(depth, n_splits)
@@ -55,7 +61,8 @@ class BranchAndBound:
         self._spare: list[Workspace] = []
         self._open: list[_Interval] = []
         # A feature has an interval for each way to share out the splits.
-        work = self._new_workspace(max(_CAPACITY * len(problem.codes), self._n_splits))
+        self._capacity = self._n_splits + _CAPACITY_BYTES // (16 * len(problem.codes) + 64)
+        work = self._new_workspace(self._capacity)
         for feature in features:
             self._start(work, [])
             list_intervals(problem, work, feature)
@@ -94,13 +101,14 @@ class BranchAndBound:
         try:
             work = self._spare.pop()
         except IndexError:
-            work = self._new_workspace(_CAPACITY * len(self._problem.codes))
+            work = self._new_workspace(self._capacity)
         search(self._problem, self._start(work, [interval]), budget, halt)
         while work.is_full[0]:
-            work = self._new_workspace(4 * work.intervals.shape[1])
+            work = self._new_workspace(4 * (work.intervals.shape[1] - STACK))
             search(self._problem, self._start(work, [interval]), budget, halt)
         left = [interval] if halt[0] else _read(work, work.nodes[0]["output"])
-        outcome = _Outcome(left, float(work.costs[0, 0]), work.trees[0, 0].copy(), int(work.effort[0]))
+        tree = work.trees[0, 0].copy() if work.costs[0, 0] < self.cost else None
+        outcome = _Outcome(left, float(work.costs[0, 0]), tree, int(work.effort[0]))
         self._spare.append(work)
         return outcome
 

@@ -34,7 +34,9 @@ from duckopt_udfs.prove.nodes import (
 
 
 @kernel
-def _add_intervals(problem: Problem, work: Workspace, level: int, feature: int, bound: float) -> None:
+def _add_intervals(
+    problem: Problem, work: Workspace, level: int, feature: int, bound: float
+) -> None:
     """Append all of a feature's thresholds, once for each way to share out the node's splits."""
     node = work.nodes[level]
     most = min((1 << max(node["depth"] - 1, 0)) - 1, node["n_splits"] - 1)
@@ -73,11 +75,15 @@ def _stack(problem: Problem, work: Workspace, level: int, index: int) -> None:
 
 
 @kernel
-def _set_resolution(problem: Problem, work: Workspace, level: int, last: float, goal: float) -> None:
+def _set_resolution(
+    problem: Problem, work: Workspace, level: int, last: float, goal: float
+) -> None:
     """Approach the goal in steps, since a coarse pass spares the next most of its work."""
     node = work.nodes[level]
     resolutions = problem.resolutions
-    coarsest = node["mass"] / (resolutions.coarsest if node["depth"] <= 2 else resolutions.coarsest_deep)
+    coarsest = node["mass"] / (
+        resolutions.coarsest if node["depth"] <= 2 else resolutions.coarsest_deep
+    )
     coarsest = max(coarsest, problem.least_mass)
     step = min(last / resolutions.step, coarsest)
     node["resolution"] = min(goal, coarsest) if step < max(1.5 * goal, problem.least_mass) else step
@@ -96,11 +102,16 @@ def _leaf_cost(problem: Problem, work: Workspace, cells: Indices, slack: float) 
 
 
 @kernel
-def _enter_child(problem: Problem, work: Workspace, level: int, side: int, start: int, stop: int, goal: float) -> None:
+def _enter_child(
+    problem: Problem, work: Workspace, level: int, side: int, start: int, stop: int, goal: float
+) -> None:
     """Set up a pass over one child of the top interval, whose gap is from `start` to `stop`."""
     node, child = work.nodes[level], work.nodes[level + 1]
     top = node["n_stacked"] - 1
-    cells, known = sorted_cells(work, level, work.intervals[level, top]["feature"]), work.children[level, top, side]
+    cells, known = (
+        sorted_cells(work, level, work.intervals[level, top]["feature"]),
+        work.children[level, top, side],
+    )
     first, last = (stop, len(cells)) if side == UPPER else (0, start)
     for position in range(len(cells)):
         work.is_member[level + 1, cells[position]] = first <= position < last
@@ -111,7 +122,10 @@ def _enter_child(problem: Problem, work: Workspace, level: int, side: int, start
     child["slack"] = node["slack"] + total(problem.slacks, cells[start:stop])
     _set_resolution(problem, work, level + 1, known["resolution"], goal)
 
-    leaf, bounds = _leaf_cost(problem, work, cells[first:last], child["slack"]), work.bounds[level, top, side]
+    leaf, bounds = (
+        _leaf_cost(problem, work, cells[first:last], child["slack"]),
+        work.bounds[level, top, side],
+    )
     bounds[len(bounds) - 1] = work.costs[level + 1, side] = leaf
     work.trees[level + 1, side, ROOT, 0] = LEAF
     other = child_bound(work, level, top, 1 - side)
@@ -127,7 +141,11 @@ def _leave_child(problem: Problem, work: Workspace, level: int) -> None:
     """Give the top interval the result of a pass over its child."""
     top, child = work.nodes[level]["n_stacked"] - 1, work.nodes[level + 1]
     known, bounds = work.children[level, top, child["side"]], work.bounds[level, top, child["side"]]
-    known["start"], known["stop"], known["resolution"] = child["output"], child["end"], child["resolution"]
+    known["start"], known["stop"], known["resolution"] = (
+        child["output"],
+        child["end"],
+        child["resolution"],
+    )
     for feature in range(len(problem.codes)):
         bounds[feature] = np.inf
     for index in range(child["output"], child["end"]):
@@ -180,8 +198,14 @@ def _advance(problem: Problem, work: Workspace, level: int, budget: int) -> bool
     top = node["n_stacked"] - 1
     interval, known = work.intervals[level, top], work.children[level, top]
     if interval["bound"] < node["target"]:
-        codes, cells = problem.codes[interval["feature"]], sorted_cells(work, level, interval["feature"])
-        start, stop = count_below(codes, cells, interval["low"]), count_below(codes, cells, interval["high"])
+        codes, cells = (
+            problem.codes[interval["feature"]],
+            sorted_cells(work, level, interval["feature"]),
+        )
+        start, stop = (
+            count_below(codes, cells, interval["low"]),
+            count_below(codes, cells, interval["high"]),
+        )
         mass = total(problem.masses, cells[start:stop])
         goal = problem.resolutions.child * max(mass, node["resolution"])
         side = UPPER if known[UPPER]["resolution"] > known[LOWER]["resolution"] else LOWER

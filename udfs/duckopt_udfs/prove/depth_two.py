@@ -71,7 +71,10 @@ def _subdivide(problem: Problem, work: Workspace, level: int, index: int) -> Non
     node, interval = work.nodes[level], work.intervals[level, index]
     low = interval["low"]
     if interval["bound"] < node["target"]:
-        codes, cells = problem.codes[interval["feature"]], sorted_cells(work, level, interval["feature"])
+        codes, cells = (
+            problem.codes[interval["feature"]],
+            sorted_cells(work, level, interval["feature"]),
+        )
         gap = cells[count_below(codes, cells, low) : count_below(codes, cells, interval["high"])]
         limit, whole = problem.resolutions.gap * node["resolution"], total(problem.masses, gap)
         share, mass = whole / np.ceil(whole / limit), 0.0
@@ -89,9 +92,13 @@ def _subdivide(problem: Problem, work: Workspace, level: int, index: int) -> Non
 
 
 @kernel
-def _add_cells(histogram: Floats, bins: Indices, cells: Indices, offsets: Indices, values: Floats) -> None:
+def _add_cells(
+    histogram: Floats, bins: Indices, cells: Indices, offsets: Indices, values: Floats
+) -> None:
     for position in range(len(cells)):
-        histogram[0, np.uint64(offsets[position]) + np.uint64(bins[cells[position]])] += values[position]
+        histogram[0, np.uint64(offsets[position]) + np.uint64(bins[cells[position]])] += values[
+            position
+        ]
 
 
 @inline
@@ -109,7 +116,9 @@ def _accumulate(work: Workspace, n_bins: int, lane: int) -> None:
 
 
 @inline
-def _best_bin(problem: Problem, work: Workspace, feature: int, lane: int, slack: float) -> tuple[int, float]:
+def _best_bin(
+    problem: Problem, work: Workspace, feature: int, lane: int, slack: float
+) -> tuple[int, float]:
     """The bin in which a stump's two leaves have the least bound, and that bound."""
     n_bins, is_mixed = work.sweep.n_bins[feature], work.sweep.is_mixed[feature]
     start, stop, upper = 0, n_bins, lane + n_bins + 1
@@ -128,7 +137,9 @@ def _best_bin(problem: Problem, work: Workspace, feature: int, lane: int, slack:
 
 
 @kernel
-def _bound_batch(problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int, count: int) -> None:
+def _bound_batch(
+    problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int, count: int
+) -> None:
     """Cost the stumps in the lanes, and raise their intervals' bounds."""
     sweep = work.sweep
     width = 2 * sweep.n_bins[feature] + 2
@@ -151,7 +162,9 @@ def _bound_batch(problem: Problem, work: Workspace, level: int, first: int, side
 
 
 @kernel
-def _sweep(problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int) -> None:
+def _sweep(
+    problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int
+) -> None:
     """Bound the stumps on one feature, on one side of the intervals from `first` on."""
     sweep, n_parts = work.sweep, work.nodes[level]["end"] - first
     n_added, count, n_bins = 0, 0, -1
@@ -199,7 +212,9 @@ def _start_side(problem: Problem, work: Workspace, level: int, first: int, side:
             stump["cutoff"] = node["target"] - problem.penalty - other
             size = max(size, stump["size"])
     for position in range(size):
-        sweep.cells[position] = cells[np.uint64(len(cells) - 1 - position if side == UPPER else position)]
+        sweep.cells[position] = cells[
+            np.uint64(len(cells) - 1 - position if side == UPPER else position)
+        ]
     for entry in range(len(problem.slots)):
         for position in range(size):
             cell = sweep.cells[position]
@@ -212,7 +227,11 @@ def _start_side(problem: Problem, work: Workspace, level: int, first: int, side:
 def _keep_best(problem: Problem, work: Workspace, level: int, first: int, index: int) -> None:
     """Make an exactly solved interval the node's tree, if it is the best so far."""
     node, interval, stumps = work.nodes[level], work.intervals[level, index], work.sweep.stumps
-    cost = problem.penalty + stumps[LOWER, index - first]["cost"] + stumps[UPPER, index - first]["cost"]
+    cost = (
+        problem.penalty
+        + stumps[LOWER, index - first]["cost"]
+        + stumps[UPPER, index - first]["cost"]
+    )
     if cost < work.costs[level, node["side"]] - problem.tolerance:
         work.costs[level, node["side"]], tree = cost, work.trees[level, node["side"]]
         tree[ROOT, 0], tree[ROOT, 1] = interval["feature"], interval["low"]
