@@ -16,6 +16,7 @@ from duckopt_udfs.common.layout import LEAF, ROOT, Indices, Ints
 from duckopt_udfs.prove.depth_two import tighten_depth_two
 from duckopt_udfs.prove.layout import LOWER, STACK, UPPER, Problem, Workspace
 from duckopt_udfs.prove.nodes import (
+    add_up,
     allocate,
     child_bound,
     child_splits,
@@ -81,22 +82,23 @@ def _set_resolution(
     """Approach the goal in steps, since a coarse pass spares the next most of its work."""
     node = work.nodes[level]
     resolutions = problem.resolutions
-    coarsest = node["mass"] / (
-        resolutions.coarsest if node["depth"] <= 2 else resolutions.coarsest_deep
-    )
+    # Histograms with fewer bins than this would take longer to fill than to read.
+    n_bins = np.sqrt(resolutions.coarsest * node["size"] * problem.slots.shape[1] / len(work.lanes.sums))
+    coarsest = node["mass"] / (max(n_bins, 4.0) if node["depth"] <= 2 else resolutions.coarsest_deep)
     coarsest = max(coarsest, problem.least_mass)
     step = min(last / resolutions.step, coarsest)
     node["resolution"] = min(goal, coarsest) if step < max(1.5 * goal, problem.least_mass) else step
 
 
 @kernel
-def _leaf_cost(problem: Problem, work: Workspace, cells: Indices, slack: float) -> float:
-    sums = work.lanes.sums
-    for index in range(len(sums)):
-        sums[index, 0] = 0.0
-    for cell in cells:
-        for index in range(len(problem.slots)):
-            sums[problem.slots[index, cell], 0] += problem.values[index, cell]
+def _leaf_cost(problem: Problem, work: Workspace, level: int, cells: Indices) -> float:
+    """Write the sums of a node's cells, and cost them as a leaf."""
+    totals, slack = work.totals[level], work.nodes[level]["slack"]
+    for index in range(len(totals)):
+        totals[index] = 0
+    add_up(problem, cells, totals)
+    for index in range(len(totals)):
+        work.sums[index, 0] = totals[index]
     cost_leaves(problem, work, 1)
     return np.inf if is_too_small(problem, work, 0, slack) else work.lanes.costs[0]
 
@@ -122,10 +124,8 @@ def _enter_child(
     child["slack"] = node["slack"] + total(problem.slacks, cells[start:stop])
     _set_resolution(problem, work, level + 1, known["resolution"], goal)
 
-    leaf, bounds = (
-        _leaf_cost(problem, work, cells[first:last], child["slack"]),
-        work.bounds[level, top, side],
-    )
+    leaf = _leaf_cost(problem, work, level + 1, cells[first:last])
+    bounds = work.bounds[level, top, side]
     bounds[len(bounds) - 1] = work.costs[level + 1, side] = leaf
     work.trees[level + 1, side, ROOT, 0] = LEAF
     other = child_bound(work, level, top, 1 - side)
@@ -264,6 +264,7 @@ def search(problem: Problem, work: Workspace, budget: int, halt: Ints) -> None:
     Nothing but the root's tree is valid if `halt` or `is_full` is set afterwards.
     """
     fixed, buffers, root = by_reference(problem), by_reference(work), work.nodes[0]
+    _leaf_cost(fixed, buffers, 0, problem.order[0])
     root["resolution"] = np.inf if root["depth"] <= 2 else 0.0
     while True:
         _set_resolution(fixed, buffers, 0, root["resolution"], 0.0)

@@ -9,9 +9,10 @@ Only stumps that could still bring their interval below the node's target are bo
 import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel, vectorised
-from duckopt_udfs.common.layout import LEAF, ROOT, Floats, Indices, Ints
+from duckopt_udfs.common.layout import LEAF, ROOT, Ints
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 from duckopt_udfs.prove.nodes import (
+    add_up,
     allocate,
     are_alike,
     child_bound,
@@ -38,8 +39,8 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
     Costs are concave, so within a run of one label no threshold beats both of its ends.
     """
     sweep, codes, cells = work.sweep, problem.codes[feature], sorted_cells(work, level, feature)
-    bins, is_mixed = sweep.bins[feature], sweep.is_mixed[feature]
-    limit = problem.resolutions.bin * work.nodes[level]["resolution"]
+    bins, is_mixed, marginal = sweep.bins[feature], sweep.is_mixed[feature], sweep.marginals[feature]
+    limit, n_sums = problem.resolutions.bin * work.nodes[level]["resolution"], len(work.sums)
     count, mass, label, start = 0, np.inf, -1, 0
     while start < len(cells):
         cell = cells[np.uint64(start)]
@@ -53,232 +54,264 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
         mass += own_mass
         is_run = (own_label == label) & (label >= 0)
         if (mass > limit) & (not is_run):
-            sweep.thresholds[feature, count], is_mixed[count] = code, 0
+            sweep.thresholds[feature, count], is_mixed[count], sweep.starts[count] = code, 0, start
             count, mass, label = count + 1, own_mass, own_label
         else:
             is_mixed[np.uint64(count - 1)] = not is_run
             label = label if is_run else -1
-        for position in range(start, stop):
-            bins[cells[np.uint64(position)]] = count - 1
         start = stop
-    sweep.n_bins[feature] = count
-    work.effort[0] += 4 * len(cells)
+    sweep.n_bins[feature], sweep.starts[count] = count, len(cells)
+    for index in range(count * n_sums):
+        marginal[index] = 0
+    for index in range(count):
+        own = cells[sweep.starts[index] : sweep.starts[index + 1]]
+        add_up(problem, own, marginal[index * n_sums :])
+        for cell in own:
+            bins[cell] = index * n_sums
+    work.effort[0] += (4 + problem.slots.shape[1]) * len(cells)
+
+
+@kernel
+def _append_part(work: Workspace, level: int, index: int, low: int, high: int, start: int, stop: int) -> None:
+    """Append some of an interval's thresholds, whose gap is from `start` to `stop`."""
+    part = allocate(work, level)
+    if work.is_full[0]:
+        return
+    copy_interval(work, level, index, part)
+    work.intervals[level, part]["low"], work.intervals[level, part]["high"] = low, high
+    stumps = work.sweep.stumps[2 * (part - work.nodes[level]["swept"]) :]
+    stumps[LOWER]["position"], stumps[UPPER]["position"] = start, stop
 
 
 @kernel
 def _subdivide(problem: Problem, work: Workspace, level: int, index: int) -> None:
     """Append an interval, in about equal parts if it is open and wider than the resolution."""
     node, interval = work.nodes[level], work.intervals[level, index]
-    low = interval["low"]
+    feature, low, high, start, stop = interval["feature"], interval["low"], interval["high"], 0, 0
     if interval["bound"] < node["target"]:
-        codes, cells = (
-            problem.codes[interval["feature"]],
-            sorted_cells(work, level, interval["feature"]),
-        )
-        gap = cells[count_below(codes, cells, low) : count_below(codes, cells, interval["high"])]
-        limit, whole = problem.resolutions.gap * node["resolution"], total(problem.masses, gap)
-        share, mass = whole / np.ceil(whole / limit), 0.0
-        for cell in gap[: len(gap) if whole > limit else 0]:
-            code = np.int64(codes[cell])
-            mass += problem.masses[cell] if code >= low else 0.0
+        codes, cells = problem.codes[feature], sorted_cells(work, level, feature)
+        start, stop = count_below(codes, cells, low), count_below(codes, cells, high)
+        whole = total(problem.masses, cells[start:stop])
+        limit = problem.resolutions.gap * node["resolution"]
+        share, mass, position = whole / np.ceil(whole / limit), 0.0, start
+        while whole > limit and position < stop:
+            mass += problem.masses[cells[np.uint64(position)]]
+            position += 1
             if mass > share:
-                part = allocate(work, level)
-                copy_interval(work, level, index, part)
-                work.intervals[level, part]["low"], work.intervals[level, part]["high"] = low, code
-                low, mass = code + 1, 0.0
-    part = allocate(work, level)
-    copy_interval(work, level, index, part)
-    work.intervals[level, part]["low"] = low
+                code = np.int64(codes[cells[position - 1]])
+                end = start + count_below(codes, cells[start:position], code)
+                _append_part(work, level, index, low, code, start, end)
+                while position < stop and codes[cells[np.uint64(position)]] == code:
+                    position += 1
+                low, start, mass = code + 1, position, 0.0
+    _append_part(work, level, index, low, high, start, stop)
 
 
 @kernel
-def _add_cells(
-    histogram: Floats, bins: Indices, cells: Indices, offsets: Indices, values: Floats
-) -> None:
+def _queue_stumps(problem: Problem, work: Workspace, level: int) -> tuple[int, int]:
+    """List the stumps beside open intervals, from whichever end makes the sweep shorter.
+
+    Returns their number, and the side that the sweep starts on.
+    """
+    node, sweep, count = work.nodes[level], work.sweep, 0
+    cells = sorted_cells(work, level, work.intervals[level, node["swept"]]["feature"])
+    for index in range(node["swept"], node["end"]):
+        if work.intervals[level, index]["bound"] < node["target"]:
+            lower = 2 * (index - node["swept"])
+            gap = cells[sweep.stumps[lower]["position"] : sweep.stumps[lower + 1]["position"]]
+            slack = node["slack"] + (total(problem.slacks, gap) if len(problem.loss.minimums) else 0)
+            for side in range(2):
+                stump, other = sweep.stumps[lower + side], child_bound(work, level, index, 1 - side)
+                stump["slack"], stump["cutoff"] = slack, node["target"] - problem.penalty - other
+                sweep.queue[count] = lower + side
+                count += 1
+    queue, stumps = sweep.queue, sweep.stumps
+    is_reversed = stumps[queue[0]]["position"] + stumps[queue[count - 1]]["position"] > len(cells)
+    for place in range(count if is_reversed else 0):
+        stumps[queue[place]]["position"] = len(cells) - stumps[queue[place]]["position"]
+    for place in range(count // 2 if is_reversed else 0):
+        queue[place], queue[count - 1 - place] = queue[count - 1 - place], queue[place]
+    size = stumps[queue[count - 1]]["position"]
+    for position in range(size):
+        sweep.cells[position] = cells[np.uint64(len(cells) - 1 - position if is_reversed else position)]
+    for entry in range(problem.slots.shape[1]):
+        for position in range(size):
+            sweep.slots[position, entry] = problem.slots[sweep.cells[position], entry]
+            sweep.values[position, entry] = problem.values[sweep.cells[position], entry]
+    return count, UPPER if is_reversed else LOWER
+
+
+@kernel
+def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int, near: int) -> None:
+    """Sum the cells of each stump and cost them as a leaf, which any split has to beat."""
+    sweep, swept, n_swept = work.sweep, work.sweep.histogram[: len(work.sums)], 0
+    for index in range(len(swept)):
+        swept[index] = 0
+    for lane in range(n_queued):
+        place = sweep.queue[lane]
+        add_up(problem, sweep.cells[n_swept : sweep.stumps[place]["position"]], swept)
+        n_swept = sweep.stumps[place]["position"]
+        for index in range(len(swept)):
+            own = swept[index] if place & 1 == near else work.totals[level, index] - swept[index]
+            work.sums[index, lane] = sweep.totals[place, index] = own
+    cost_leaves(problem, work, n_queued)
+    for lane in range(n_queued):
+        place = sweep.queue[lane]
+        stump = sweep.stumps[place]
+        cost = np.inf if is_too_small(problem, work, lane, stump["slack"]) else work.lanes.costs[lane]
+        stump["cost"], stump["feature"] = cost, LEAF
+        stump["cutoff"] = min(stump["cutoff"], cost - problem.tolerance)
+        work.bounds[level, work.nodes[level]["swept"] + (place >> 1), place & 1, len(problem.codes)] = cost
+
+
+@inline
+def _add_cells(work: Workspace, feature: int, start: int, stop: int) -> None:
+    """Add the next cells of the sweep to the histogram."""
+    sweep, bins = work.sweep, work.sweep.bins[feature]
+    cells, slots, values = sweep.cells[start:stop], sweep.slots[start:], sweep.values[start:]
+    if values.shape[1] == 1:
+        for position in range(len(cells)):
+            sweep.histogram[np.uint32(bins[cells[position]] + slots[position, 0])] += values[position, 0]
+        return
     for position in range(len(cells)):
-        histogram[0, np.uint64(offsets[position]) + np.uint64(bins[cells[position]])] += values[
-            position
-        ]
+        first = bins[cells[position]]
+        for entry in range(values.shape[1]):
+            sweep.histogram[np.uint32(first + slots[position, entry])] += values[position, entry]
 
 
 @inline
-def _accumulate(work: Workspace, n_bins: int, lane: int) -> None:
-    """Write the sums below each edge of the histogram's bins, and after them the sums above."""
-    last, middle = np.uint64(n_bins - 1), np.uint64(n_bins + 1)
-    for index in range(len(work.lanes.sums)):
-        histogram, sums = work.sweep.histogram[index], work.lanes.sums[index][lane:]
-        below = above = sums[0] = sums[middle + np.uint64(n_bins)] = 0.0
-        for step in range(n_bins):
-            rising, falling = np.uint64(step), last - np.uint64(step)
-            below += histogram[rising]
-            above += histogram[falling]
-            sums[rising + np.uint64(1)], sums[middle + falling] = below, above
+def _accumulate(work: Workspace, feature: int, place: int, is_near: bool, lane: int) -> None:
+    """Write a stump's sums below each edge of the bins, and after them its sums above."""
+    sweep, n_bins, n_sums = work.sweep, work.sweep.n_bins[feature], len(work.sums)
+    for index in range(n_sums):
+        swept, marginal = sweep.histogram[index:], sweep.marginals[feature][index:]
+        below, above = work.sums[index][lane:], work.sums[index][lane + n_bins + 1 :]
+        whole, running = sweep.totals[place, index], 0
+        below[0], above[0] = 0, whole
+        if is_near:
+            for edge in range(n_bins):
+                running += swept[np.uint64(edge * n_sums)]
+                below[np.uint64(edge + 1)], above[np.uint64(edge + 1)] = running, whole - running
+        else:
+            for edge in range(n_bins):
+                running += marginal[np.uint64(edge * n_sums)] - swept[np.uint64(edge * n_sums)]
+                below[np.uint64(edge + 1)], above[np.uint64(edge + 1)] = running, whole - running
 
 
 @inline
-def _best_bin(
-    problem: Problem, work: Workspace, feature: int, lane: int, slack: float
-) -> tuple[int, float]:
-    """The bin in which a stump's two leaves have the least bound, and that bound."""
-    n_bins, is_mixed = work.sweep.n_bins[feature], work.sweep.is_mixed[feature]
-    start, stop, upper = 0, n_bins, lane + n_bins + 1
-    while start < stop and is_too_small(problem, work, lane + start + is_mixed[start], slack):
+def _bound_stump(problem: Problem, work: Workspace, feature: int, place: int, lane: int, is_exact: bool) -> float:
+    """The least bound on a stump's two leaves over all bins, with its penalty."""
+    sweep, stump = work.sweep, work.sweep.stumps[place]
+    is_mixed, start, stop = sweep.is_mixed[feature], 0, sweep.n_bins[feature]
+    upper = lane + stop + 1
+    while start < stop and is_too_small(problem, work, lane + start + is_mixed[start], stump["slack"]):
         start += 1
-    while start < stop and is_too_small(problem, work, upper + stop - 1, slack):
+    while start < stop and is_too_small(problem, work, upper + stop - 1, stump["slack"]):
         stop -= 1
-    below, above = work.lanes.costs[lane:], work.lanes.costs[upper:]
-    best, least = 0, np.inf
+    below, above, least = work.lanes.costs[lane:], work.lanes.costs[upper:], np.inf
     for index in range(start, stop):
         edge = np.uint64(index)
         cost = below[edge] + above[edge + np.uint64(is_mixed[edge])]
-        if cost < least:
-            best, least = index, cost
-    return best, least
+        least = cost if cost < least else least
+    if is_exact and least + problem.penalty < stump["cost"] - problem.tolerance:
+        while below[start] + above[start] > least:
+            start += 1
+        stump["cost"], stump["feature"] = least + problem.penalty, feature
+        stump["threshold"] = sweep.thresholds[feature, start]
+    return least + problem.penalty
 
 
 @kernel
-def _bound_batch(
-    problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int, count: int
-) -> None:
+def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, count: int) -> None:
     """Cost the stumps in the lanes, and raise their intervals' bounds."""
-    sweep = work.sweep
-    width = 2 * sweep.n_bins[feature] + 2
+    node, width = work.nodes[level], 2 * work.sweep.n_bins[feature] + 2
     cost_leaves(problem, work, count * width)
-    for place in range(count):
-        part, lane = sweep.batch[place], place * width
-        stump, bounds = sweep.stumps[side, part], work.bounds[level, first + part, side]
-        if feature == len(problem.codes):
-            is_invalid = is_too_small(problem, work, lane + 1, stump["slack"])
-            cost = np.inf if is_invalid else work.lanes.costs[lane + 1]
-            stump["cost"], stump["feature"] = cost, LEAF
-            stump["cutoff"] = min(stump["cutoff"], cost - problem.tolerance)
-        else:
-            best, cost = _best_bin(problem, work, feature, lane, stump["slack"])
-            cost += problem.penalty
-            if cost < stump["cost"] - problem.tolerance:
-                stump["cost"], stump["feature"] = cost, feature
-                stump["threshold"] = sweep.thresholds[feature, best]
-        bounds[feature] = max(bounds[feature], cost)
+    for index in range(count):
+        place = work.sweep.batch[index]
+        bound = _bound_stump(problem, work, feature, place, index * width, node["resolution"] == 0)
+        bounds = work.bounds[level, node["swept"] + (place >> 1), place & 1]
+        bounds[feature] = max(bounds[feature], bound)
 
 
 @kernel
-def _sweep(
-    problem: Problem, work: Workspace, level: int, first: int, side: int, feature: int
-) -> None:
-    """Bound the stumps on one feature, on one side of the intervals from `first` on."""
-    sweep, n_parts = work.sweep, work.nodes[level]["end"] - first
-    n_added, count, n_bins = 0, 0, -1
-    for step in range(n_parts):
-        part = n_parts - 1 - step if side == UPPER else step
-        stump = sweep.stumps[side, part]
-        if not work.bounds[level, first + part, side, feature] < stump["cutoff"]:
+def _sweep(problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int) -> None:
+    """Bound the queued stumps on one feature, where that could still bring them below the cutoff."""
+    sweep, bounds = work.sweep, work.bounds[level][work.nodes[level]["swept"] :]
+    n_swept, count, width = 0, 0, 0
+    for place in sweep.queue[:n_queued]:
+        stump = sweep.stumps[place]
+        if bounds[np.uint64(place >> 1), place & 1, np.uint64(feature)] >= stump["cutoff"]:
             continue
-        if n_bins < 0:
+        if not width:
             if sweep.n_bins[feature] < 0:
                 _bin_cells(problem, work, level, feature)
-            n_bins = sweep.n_bins[feature]
-            for index in range(len(sweep.histogram)):
-                for place in range(n_bins):
-                    sweep.histogram[index, place] = 0.0
-        cells = sweep.cells[n_added : stump["size"]]
-        for entry in range(len(sweep.values)):
-            offsets, values = sweep.offsets[entry][n_added:], sweep.values[entry][n_added:]
-            _add_cells(sweep.histogram, sweep.bins[feature], cells, offsets, values)
-        _accumulate(work, n_bins, count * (2 * n_bins + 2))
-        sweep.batch[count] = part
-        n_added, count = stump["size"], count + 1
-        if count * (2 * n_bins + 2) >= _BATCH:
-            _bound_batch(problem, work, level, first, side, feature, count)
+            width = 2 * sweep.n_bins[feature] + 2
+            for index in range(sweep.n_bins[feature] * len(work.sums)):
+                sweep.histogram[index] = 0
+        _add_cells(work, feature, n_swept, stump["position"])
+        _accumulate(work, feature, place, place & 1 == near, count * width)
+        sweep.batch[count] = place
+        n_swept, count = stump["position"], count + 1
+        if count * width >= _BATCH:
+            _bound_batch(problem, work, level, feature, count)
             count = 0
     if count:
-        _bound_batch(problem, work, level, first, side, feature, count)
-    work.effort[0] += n_added * len(sweep.values) + n_parts
+        _bound_batch(problem, work, level, feature, count)
+    work.effort[0] += n_swept * problem.slots.shape[1] + n_queued
 
 
 @kernel
-def _start_side(problem: Problem, work: Workspace, level: int, first: int, side: int) -> bool:
-    """Lay out one side of the intervals from `first` on. Returns whether any is open."""
-    node, sweep, feature = work.nodes[level], work.sweep, work.intervals[level, first]["feature"]
-    codes, cells, size = problem.codes[feature], sorted_cells(work, level, feature), -1
-    for index in range(first, node["end"]):
-        interval, stump = work.intervals[level, index], sweep.stumps[side, index - first]
-        stump["cutoff"], stump["cost"] = -np.inf, np.inf
-        if interval["bound"] < node["target"]:
-            start = count_below(codes, cells, interval["low"])
-            stop = count_below(codes, cells, interval["high"])
-            stump["size"] = len(cells) - stop if side == UPPER else start
-            stump["slack"] = node["slack"] + total(problem.slacks, cells[start:stop])
-            other = child_bound(work, level, index, 1 - side)
-            stump["cutoff"] = node["target"] - problem.penalty - other
-            size = max(size, stump["size"])
-    for position in range(size):
-        sweep.cells[position] = cells[
-            np.uint64(len(cells) - 1 - position if side == UPPER else position)
-        ]
-    for entry in range(len(problem.slots)):
-        for position in range(size):
-            cell = sweep.cells[position]
-            sweep.offsets[entry, position] = problem.slots[entry, cell] * sweep.histogram.shape[1]
-            sweep.values[entry, position] = problem.values[entry, cell]
-    return size >= 0
-
-
-@kernel
-def _keep_best(problem: Problem, work: Workspace, level: int, first: int, index: int) -> None:
+def _keep_best(problem: Problem, work: Workspace, level: int, index: int) -> None:
     """Make an exactly solved interval the node's tree, if it is the best so far."""
-    node, interval, stumps = work.nodes[level], work.intervals[level, index], work.sweep.stumps
-    cost = (
-        problem.penalty
-        + stumps[LOWER, index - first]["cost"]
-        + stumps[UPPER, index - first]["cost"]
-    )
+    node, interval = work.nodes[level], work.intervals[level, index]
+    stumps = work.sweep.stumps[2 * (index - node["swept"]) :]
+    cost = problem.penalty + stumps[LOWER]["cost"] + stumps[UPPER]["cost"]
     if cost < work.costs[level, node["side"]] - problem.tolerance:
         work.costs[level, node["side"]], tree = cost, work.trees[level, node["side"]]
         tree[ROOT, 0], tree[ROOT, 1] = interval["feature"], interval["low"]
         for side in range(2):
-            stump, child = stumps[side, index - first], 2 * ROOT + side
-            tree[child, 0], tree[child, 1] = stump["feature"], stump["threshold"]
+            child = 2 * ROOT + side
+            tree[child, 0], tree[child, 1] = stumps[side]["feature"], stumps[side]["threshold"]
             if node["depth"] == 2:
                 tree[2 * child, 0] = tree[2 * child + 1, 0] = LEAF
 
 
 @kernel
-def _tighten_feature(problem: Problem, work: Workspace, level: int, first: int, halt: Ints) -> None:
-    """Bound the intervals from `first` on, which are alike, and leave them in the output."""
-    node, n_features = work.nodes[level], len(problem.codes)
-    stop = node["end"]
-    for side in range(2):
-        if not _start_side(problem, work, level, first, side):
-            break
-        # The leaf comes first: no stump needs a bound above its cost.
-        for step in range(n_features + 1):
-            if halt[0]:
-                return
-            _sweep(problem, work, level, first, side, step - 1 if step else n_features)
-        for index in range(first, stop):
+def _tighten_parts(problem: Problem, work: Workspace, level: int, halt: Ints) -> None:
+    """Bound the parts that were just appended, and leave them in the output."""
+    node = work.nodes[level]
+    n_queued, near = _queue_stumps(problem, work, level)
+    _bound_leaves(problem, work, level, n_queued, near)
+    for feature in range(len(problem.codes)):
+        if halt[0]:
+            return
+        _sweep(problem, work, level, feature, n_queued, near)
+    stop, node["end"] = node["end"], node["swept"]
+    for index in range(node["swept"], stop):
+        if work.intervals[level, index]["bound"] < node["target"]:
             update_bound(problem, work, level, index)
-    node["end"] = first
-    for index in range(first, stop):
         if work.intervals[level, index]["bound"] < node["target"]:
             if node["resolution"] == 0:
-                _keep_best(problem, work, level, first, index)
+                _keep_best(problem, work, level, index)
             settle(problem, work, level, index)
         emit(work, level, index)
 
 
 @kernel
 def tighten_depth_two(problem: Problem, work: Workspace, level: int, halt: Ints) -> None:
-    """Make one pass over the node's intervals."""
+    """Make one pass over the node's intervals, taking those that are alike together."""
     node = work.nodes[level]
     for feature in range(len(problem.codes)):
         work.sweep.n_bins[feature] = -1
     index = next_interval(work, level)
     while index >= 0:
-        first, leader, is_open = node["end"], index, False
+        node["swept"], leader, is_open = node["end"], index, False
         while index >= 0 and are_alike(work, level, leader, index):
             is_open |= work.intervals[level, index]["bound"] < node["target"]
             _subdivide(problem, work, level, index)
             node["n_read"] += 1
             index = next_interval(work, level)
-        if is_open and not work.is_full[0]:
-            _tighten_feature(problem, work, level, first, halt)
+        if work.is_full[0]:
+            return
+        if is_open:
+            _tighten_parts(problem, work, level, halt)

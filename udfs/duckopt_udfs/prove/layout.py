@@ -65,6 +65,7 @@ NODE = np.dtype(
         ("output", np.int64),  # and writes intervals[output:end]
         ("end", np.int64),
         ("n_stacked", np.int64),
+        ("swept", np.int64),  # at depth 2, the sweep is for intervals[swept:end]
     ]
 )
 
@@ -74,7 +75,7 @@ CHILD = np.dtype([("start", np.int64), ("stop", np.int64), ("resolution", np.flo
 # One child of an interval at depth 2, during a sweep.
 STUMP = np.dtype(
     [
-        ("size", np.int64),  # cells that are sure to reach it
+        ("position", np.int64),  # of its end of the gap, among the node's sorted cells
         ("slack", np.float64),
         ("cutoff", np.float64),
         ("cost", np.float64),  # of the best stump so far
@@ -94,11 +95,11 @@ class Resolutions(NamedTuple):
     # At depth 2, the mass of a gap and of a histogram's bin, as shares of the resolution.
     gap: float = 1.0
     bin: float = 1.0
-    coarsest: float = 32.0
+    coarsest: float = 0.3
     coarsest_deep: float = 4.0
-    margin: float = 3.0
+    margin: float = 10.0
     step: float = 4.0
-    stale: float = 2.5
+    stale: float = 1.5
 
 
 class Problem(NamedTuple):
@@ -107,8 +108,8 @@ class Problem(NamedTuple):
     codes: Indices  # (feature, cell), with no code unused
     order: Indices  # (feature, position): the cells, sorted by that feature's code
     n_codes: Ints  # (feature,)
-    slots: Indices  # (entry, cell): which sum the entry adds to
-    values: Floats  # (entry, cell)
+    slots: Indices  # (cell, entry): which sum the entry adds to
+    values: Ints  # (cell, entry), in fixed point, so that sums and differences are exact
     masses: Floats  # (cell,), all positive
     slacks: Floats  # (cell,): the greatest share of any leaf minimum that the cell supplies
     # (cell,): cells with equal labels, other than -1, have proportional sums.
@@ -123,18 +124,22 @@ class Problem(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The buffers of a node at depth 2. One feature after the last, with one bin, is a leaf."""
+    """The buffers of a node at depth 2. A histogram is flat: the sums of each bin in turn."""
 
-    n_bins: Ints  # (feature + 1,): -1 until the feature is binned
-    bins: Indices  # (feature + 1, cell)
+    n_bins: Ints  # (feature,): -1 until the feature is binned
+    bins: Indices  # (feature, cell): where the cell's bin starts in a histogram
     thresholds: Indices  # (feature, bin): the bin's first code
-    is_mixed: Bytes  # (feature + 1, bin): whether the best threshold could lie inside the bin
-    stumps: Records  # (side, interval), of STUMP
-    cells: Indices  # (position,): one side's cells, from the outside in
-    offsets: Indices  # (entry, position): where the entry's sum starts in the flat histogram
-    values: Floats  # (entry, position)
-    histogram: Floats  # (sum, bin)
-    batch: Ints  # (lane,): the intervals whose stumps are in the lanes
+    starts: Ints  # (bin + 1,): the position of its first cell, while a feature is being binned
+    is_mixed: Bytes  # (feature, bin): whether the best threshold could lie inside the bin
+    marginals: Ints  # (feature, bin * sum): the histogram of all the node's cells
+    histogram: Ints  # (bin * sum,): that of the cells swept so far
+    stumps: Records  # (2 * interval + side,), of STUMP
+    totals: Ints  # (stump, sum)
+    queue: Ints  # the open stumps, in the order of the sweep
+    batch: Ints  # those that are in the lanes
+    cells: Indices  # (position,), in the order of the sweep
+    slots: Indices  # (position, entry)
+    values: Ints  # (position, entry)
 
 
 class Workspace(NamedTuple):
@@ -150,6 +155,8 @@ class Workspace(NamedTuple):
     is_member: Bytes  # (level, cell), for the parent's cells
     trees: Ints  # (level, side, heap node, 2): the best subtree's features and thresholds
     costs: Floats  # (level, side): its cost
+    totals: Ints  # (level, sum): of the node's cells
+    sums: Ints  # (sum, lane): leaves to be costed
     lanes: Lanes
     sizes: Floats  # (lane,): the least share of any leaf minimum that the lane holds
     sweep: Sweep
@@ -159,11 +166,10 @@ class Workspace(NamedTuple):
 
 def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
     """Allocate for `capacity` intervals on each level. Unused pages cost nothing."""
-    (n_features, n_cells), n_entries = problem.codes.shape, len(problem.slots)
+    (n_features, n_cells), n_entries = problem.codes.shape, problem.slots.shape[1]
     n_levels, n_sums = max(depth - 1, 1), problem.loss.coefficients.shape[1]
-    # Odd multiples of a cache line keep the rows of a matrix on different cache sets.
-    width = 16 * (n_cells // 16 + 1) + 8
-    n_lanes = 2 * width + LANES
+    n_codes = int(problem.n_codes.max())
+    n_lanes = 16 * (n_codes // 8) + LANES
     lists = np.zeros((n_levels, n_features, n_cells + 1), np.uint32)
     lists[0, :, :n_cells] = problem.order
     return Workspace(
@@ -176,19 +182,25 @@ def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
         is_member=np.zeros((n_levels, n_cells), np.uint8),
         trees=np.zeros((n_levels, 2, 2 ** (depth + 1), 2), np.int64),
         costs=np.zeros((n_levels, 2)),
+        totals=np.zeros((n_levels, n_sums), np.int64),
+        sums=np.zeros((n_sums, n_lanes + 8), np.int64),
         lanes=new_lanes(n_sums, n_lanes),
         sizes=np.zeros(n_lanes),
         sweep=Sweep(
-            n_bins=np.ones(n_features + 1, np.int64),
-            bins=np.zeros((n_features + 1, n_cells), np.uint32),
-            thresholds=np.zeros((n_features, width), np.uint32),
-            is_mixed=np.zeros((n_features + 1, width), np.uint8),
-            stumps=np.zeros((2, width), STUMP),
-            cells=np.zeros(n_cells, np.uint32),
-            offsets=np.zeros((n_entries, n_cells), np.uint32),
-            values=np.zeros((n_entries, n_cells)),
-            histogram=np.zeros((n_sums, width)),
+            n_bins=np.zeros(n_features, np.int64),
+            bins=np.zeros((n_features, n_cells), np.uint32),
+            thresholds=np.zeros((n_features, n_codes), np.uint32),
+            starts=np.zeros(n_codes + 1, np.int64),
+            is_mixed=np.zeros((n_features, n_codes), np.uint8),
+            marginals=np.zeros((n_features, n_codes * n_sums), np.int64),
+            histogram=np.zeros(n_codes * n_sums, np.int64),
+            stumps=np.zeros(2 * n_codes, STUMP),
+            totals=np.zeros((2 * n_codes, n_sums), np.int64),
+            queue=np.zeros(2 * n_codes, np.int64),
             batch=np.zeros(LANES, np.int64),
+            cells=np.zeros(n_cells, np.uint32),
+            slots=np.zeros((n_cells, n_entries), np.uint32),
+            values=np.zeros((n_cells, n_entries), np.int64),
         ),
         effort=np.zeros(1, np.int64),
         is_full=np.zeros(1, bool),

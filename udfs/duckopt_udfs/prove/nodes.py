@@ -3,7 +3,7 @@
 import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel, vectorised, view
-from duckopt_udfs.common.layout import Floats, Indices
+from duckopt_udfs.common.layout import Floats, Indices, Ints
 from duckopt_udfs.common.losses import combine, fill_costs
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 
@@ -50,10 +50,22 @@ def total(amounts: Floats, cells: Indices) -> float:
     return result
 
 
+@kernel
+def add_up(problem: Problem, cells: Indices, sums: Ints) -> None:
+    """Add the entries of some cells to a vector of sums."""
+    for entry in range(problem.slots.shape[1]):
+        for cell in cells:
+            sums[problem.slots[cell, entry]] += problem.values[cell, entry]
+
+
 @vectorised
 def cost_leaves(problem: Problem, work: Workspace, count: int) -> None:
-    """Write the costs of the first lanes, and their sizes if leaves have a minimum."""
+    """Cost the first leaves in `work.sums`, and write their sizes if leaves have a minimum."""
     lanes, sizes = work.lanes, work.sizes
+    for index in range(len(lanes.sums)):
+        exact, rounded = work.sums[index], lanes.sums[index]
+        for lane in range(count):
+            rounded[lane] = exact[lane]
     fill_costs(problem.loss, lanes, count)
     costs, offsets, tally = lanes.costs, lanes.sums[len(lanes.sums) - 1], lanes.spare[0]
     if problem.has_offsets:
