@@ -11,7 +11,7 @@ from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
 from duckopt.fit.finalize.pruning import TOLERANCE, first_best, objective
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.prove.orders import all_orders, as_candidate, count_orders
-from duckopt.fit.prove.problem import build_problem, rounding_error
+from duckopt.fit.prove.problem import build_problem
 from duckopt.fit.prove.rounds import BranchAndBound
 from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
@@ -81,42 +81,34 @@ def _prove(
     """Branch and bound, from the tree to beat, until no interval is open or time runs out."""
     assert settings.max_depth is not None
     assert settings.cp is not None
-    table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)
-    baseline, orders = task.baseline(table.total), all_orders(encoding.cells)
+    cp, table, orders = settings.cp, encoding.table, all_orders(encoding.cells)
     n_splits = min(2**settings.max_depth, settings.max_leaves or len(table), len(table)) - 1
-    if not n_splits or not orders or is_negligible(baseline, table.total):
-        return tree, value
+    if (
+        not n_splits
+        or not orders
+        or is_negligible(encoding.task.baseline(table.total), table.total)
+    ):
+        return tree, objective(tree, cp)
     # Each split may pass over a gain of a few tolerances.
     tolerance = TOLERANCE / math.ceil(n_splits / 16)
-    error = rounding_error(encoding) / baseline + 4 * n_splits * tolerance
     loss, floor = encoding.problems(settings)[0].loss, _floor(encoding)
-    problem = build_problem(
-        encoding, loss, orders, tree, settings.cp * baseline, tolerance * baseline
-    )
-    roots = [
-        index
-        for index, order in enumerate(orders)
-        if settings.root_feature in (None, encoding.mappers[order.feature].index)
-    ]
+    problem, unit, error = build_problem(encoding, loss, orders, tree, cp, tolerance)
+    features = [encoding.mappers[order.feature].index for order in orders]
+    roots = [index for index, one in enumerate(features) if settings.root_feature in (None, one)]
     runner.stage("Proving")
-    search = BranchAndBound(
-        problem, settings.max_depth, n_splits, roots, (value - floor) * baseline, runner
-    )
+    cost = (objective(tree, cp) - floor) * unit
+    search = BranchAndBound(problem, settings.max_depth, n_splits, roots, cost, runner)
     while not search.is_finished and not runner.is_out_of_time():
         search.run_round()
-        low, high = floor + search.lower_bound / baseline, floor + search.cost / baseline
-        runner.note(f"gap {(high - low) / max(high, PRECISION):.2%}")
+        gap = (search.cost - search.lower_bound) / max(search.cost + floor * unit, 1.0)
+        runner.note(f"gap {gap:.2%}")
     runner.note("")
     if search.tree is not None:
-        [summed] = statistics.sum(
-            [encoding.tree(as_candidate(search.tree, orders, encoding.cells))]
-        )
-        trees = (tree, finish(statistics, summed, settings))
-        tree = trees[first_best([objective(one, settings.cp) for one in trees])]
-    value, bound = (
-        objective(tree, settings.cp),
-        max(floor + search.lower_bound / baseline - error, 0.0),
-    )
+        better = encoding.tree(as_candidate(search.tree, orders, encoding.cells))
+        trees = (tree, finish(statistics, statistics.sum([better])[0], settings))
+        tree = trees[first_best([objective(one, cp) for one in trees])]
+    value = objective(tree, cp)
+    bound = max(floor + search.lower_bound / unit - error - 4 * n_splits * tolerance, 0.0)
     return tree, value if value - bound <= PRECISION else bound
 
 

@@ -33,6 +33,13 @@ from duckopt_udfs.prove.nodes import (
     update_bound,
 )
 
+# A child's resolution, as a share of its parent's gap. One within `_CLOSE` times that will do.
+_CHILD_SHARE, _CLOSE = 0.4, 1.5
+# Each pass over a node is at most this many times finer than the last.
+_STEP = 4.0
+# A histogram is no quicker to fill for having fewer sums than about this share of its entries.
+_LEAST_SUMS = 0.3
+
 
 @kernel
 def _add_intervals(
@@ -81,13 +88,14 @@ def _set_resolution(
 ) -> None:
     """Approach the goal in steps, since a coarse pass spares the next most of its work."""
     node = work.nodes[level]
-    resolutions = problem.resolutions
-    # Histograms with fewer bins than this would take longer to fill than to read.
-    n_bins = np.sqrt(resolutions.coarsest * node["size"] * problem.slots.shape[1] / len(work.lanes.sums))
-    coarsest = node["mass"] / (max(n_bins, 4.0) if node["depth"] <= 2 else resolutions.coarsest_deep)
-    coarsest = max(coarsest, problem.least_mass)
-    step = min(last / resolutions.step, coarsest)
-    node["resolution"] = min(goal, coarsest) if step < max(1.5 * goal, problem.least_mass) else step
+    n_parts = _STEP
+    if node["depth"] <= 2:
+        n_entries = node["size"] * problem.slots.shape[1]
+        n_parts = max(n_parts, np.sqrt(_LEAST_SUMS * n_entries / len(work.sums)))
+    coarsest = max(node["mass"] / n_parts, problem.least_mass)
+    step = min(last / _STEP, coarsest)
+    is_last = step < max(_CLOSE * goal, problem.least_mass)
+    node["resolution"] = min(goal, coarsest) if is_last else step
 
 
 @kernel
@@ -207,10 +215,10 @@ def _advance(problem: Problem, work: Workspace, level: int, budget: int) -> bool
             count_below(codes, cells, interval["high"]),
         )
         mass = total(problem.masses, cells[start:stop])
-        goal = problem.resolutions.child * max(mass, node["resolution"])
+        goal = _CHILD_SHARE * max(mass, node["resolution"])
         side = UPPER if known[UPPER]["resolution"] > known[LOWER]["resolution"] else LOWER
         is_wide = mass > problem.resolutions.widest * node["mass"]
-        if known[side]["resolution"] > problem.resolutions.stale * goal and not is_wide:
+        if known[side]["resolution"] > _CLOSE * goal and not is_wide:
             _enter_child(problem, work, level, side, start, stop, goal)
             return True
         if mass > node["resolution"] or is_wide:

@@ -39,7 +39,11 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
     Costs are concave, so within a run of one label no threshold beats both of its ends.
     """
     sweep, codes, cells = work.sweep, problem.codes[feature], sorted_cells(work, level, feature)
-    bins, is_mixed, marginal = sweep.bins[feature], sweep.is_mixed[feature], sweep.marginals[feature]
+    bins, is_mixed, marginal = (
+        sweep.bins[feature],
+        sweep.is_mixed[feature],
+        sweep.marginals[feature],
+    )
     limit, n_sums = problem.resolutions.bin * work.nodes[level]["resolution"], len(work.sums)
     count, mass, label, start = 0, np.inf, -1, 0
     while start < len(cells):
@@ -72,7 +76,9 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
 
 
 @kernel
-def _append_part(work: Workspace, level: int, index: int, low: int, high: int, start: int, stop: int) -> None:
+def _append_part(
+    work: Workspace, level: int, index: int, low: int, high: int, start: int, stop: int
+) -> None:
     """Append some of an interval's thresholds, whose gap is from `start` to `stop`."""
     part = allocate(work, level)
     if work.is_full[0]:
@@ -119,7 +125,9 @@ def _queue_stumps(problem: Problem, work: Workspace, level: int) -> tuple[int, i
         if work.intervals[level, index]["bound"] < node["target"]:
             lower = 2 * (index - node["swept"])
             gap = cells[sweep.stumps[lower]["position"] : sweep.stumps[lower + 1]["position"]]
-            slack = node["slack"] + (total(problem.slacks, gap) if len(problem.loss.minimums) else 0)
+            slack = node["slack"] + (
+                total(problem.slacks, gap) if len(problem.loss.minimums) else 0
+            )
             for side in range(2):
                 stump, other = sweep.stumps[lower + side], child_bound(work, level, index, 1 - side)
                 stump["slack"], stump["cutoff"] = slack, node["target"] - problem.penalty - other
@@ -133,7 +141,9 @@ def _queue_stumps(problem: Problem, work: Workspace, level: int) -> tuple[int, i
         queue[place], queue[count - 1 - place] = queue[count - 1 - place], queue[place]
     size = stumps[queue[count - 1]]["position"]
     for position in range(size):
-        sweep.cells[position] = cells[np.uint64(len(cells) - 1 - position if is_reversed else position)]
+        sweep.cells[position] = cells[
+            np.uint64(len(cells) - 1 - position if is_reversed else position)
+        ]
     for entry in range(problem.slots.shape[1]):
         for position in range(size):
             sweep.slots[position, entry] = problem.slots[sweep.cells[position], entry]
@@ -158,10 +168,14 @@ def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int, 
     for lane in range(n_queued):
         place = sweep.queue[lane]
         stump = sweep.stumps[place]
-        cost = np.inf if is_too_small(problem, work, lane, stump["slack"]) else work.lanes.costs[lane]
+        cost = (
+            np.inf if is_too_small(problem, work, lane, stump["slack"]) else work.lanes.costs[lane]
+        )
         stump["cost"], stump["feature"] = cost, LEAF
         stump["cutoff"] = min(stump["cutoff"], cost - problem.tolerance)
-        work.bounds[level, work.nodes[level]["swept"] + (place >> 1), place & 1, len(problem.codes)] = cost
+        work.bounds[
+            level, work.nodes[level]["swept"] + (place >> 1), place & 1, len(problem.codes)
+        ] = cost
 
 
 @inline
@@ -171,7 +185,9 @@ def _add_cells(work: Workspace, feature: int, start: int, stop: int) -> None:
     cells, slots, values = sweep.cells[start:stop], sweep.slots[start:], sweep.values[start:]
     if values.shape[1] == 1:
         for position in range(len(cells)):
-            sweep.histogram[np.uint32(bins[cells[position]] + slots[position, 0])] += values[position, 0]
+            sweep.histogram[np.uint32(bins[cells[position]] + slots[position, 0])] += values[
+                position, 0
+            ]
         return
     for position in range(len(cells)):
         first = bins[cells[position]]
@@ -199,12 +215,16 @@ def _accumulate(work: Workspace, feature: int, place: int, is_near: bool, lane: 
 
 
 @inline
-def _bound_stump(problem: Problem, work: Workspace, feature: int, place: int, lane: int, is_exact: bool) -> float:
+def _bound_stump(
+    problem: Problem, work: Workspace, feature: int, place: int, lane: int, is_exact: bool
+) -> float:
     """The least bound on a stump's two leaves over all bins, with its penalty."""
     sweep, stump = work.sweep, work.sweep.stumps[place]
     is_mixed, start, stop = sweep.is_mixed[feature], 0, sweep.n_bins[feature]
     upper = lane + stop + 1
-    while start < stop and is_too_small(problem, work, lane + start + is_mixed[start], stump["slack"]):
+    while start < stop and is_too_small(
+        problem, work, lane + start + is_mixed[start], stump["slack"]
+    ):
         start += 1
     while start < stop and is_too_small(problem, work, upper + stop - 1, stump["slack"]):
         stop -= 1
@@ -234,7 +254,9 @@ def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, co
 
 
 @kernel
-def _sweep(problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int) -> None:
+def _sweep(
+    problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int
+) -> None:
     """Bound the queued stumps on one feature, where that could still bring them below the cutoff."""
     sweep, bounds = work.sweep, work.bounds[level][work.nodes[level]["swept"] :]
     n_swept, count, width = 0, 0, 0

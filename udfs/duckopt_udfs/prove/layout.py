@@ -90,16 +90,9 @@ class Resolutions(NamedTuple):
 
     # The widest gap that is bounded before it is bisected, as a share of its node's mass.
     widest: float = 1.0
-    # The resolution of a child, as a share of its parent's gap.
-    child: float = 0.5
-    # At depth 2, the mass of a gap and of a histogram's bin, as shares of the resolution.
-    gap: float = 1.0
-    bin: float = 1.0
-    coarsest: float = 0.3
-    coarsest_deep: float = 4.0
-    margin: float = 10.0
-    step: float = 4.0
-    stale: float = 1.5
+    # At depth 2, the most mass in a gap and in a histogram's bin, as shares of the resolution.
+    gap: float = 1.5
+    bin: float = 0.7
 
 
 class Problem(NamedTuple):

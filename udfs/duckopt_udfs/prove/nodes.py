@@ -7,6 +7,9 @@ from duckopt_udfs.common.layout import Floats, Indices, Ints
 from duckopt_udfs.common.losses import combine, fill_costs
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 
+# How far above a node's lowest bound its intervals are tightened, in resolutions.
+_MARGIN = 10.0
+
 
 @kernel
 def _list_cells(work: Workspace, level: int, feature: int) -> None:
@@ -185,8 +188,7 @@ def settle(problem: Problem, work: Workspace, level: int, index: int) -> None:
     """
     node, interval = work.nodes[level], work.intervals[level, index]
     if node["resolution"] > 0:
-        margin = problem.resolutions.margin * node["resolution"]
-        node["target"] = min(node["target"], interval["bound"] + margin)
+        node["target"] = min(node["target"], interval["bound"] + _MARGIN * node["resolution"])
     else:
         node["target"] = min(node["target"], work.costs[level, node["side"]] - problem.tolerance)
         # The interval is solved, and rounding must not leave it open.
