@@ -75,7 +75,7 @@ def _symmetric_chains(items: list[int]) -> list[tuple[list[int], list[int]]]:
 
 
 def as_candidate(tree: Ints, orders: list[Order], cells: Cells) -> CandidateTree:
-    """A tree of (order, threshold) pairs in heap order, without any split that has an empty side."""
+    """A tree of (order, threshold) pairs in heap order, less any split with an empty side."""
     size = 2 * len(tree)
     nodes, sides = np.zeros(size, NODE), np.zeros((size, cells.n_free.max()), np.uint8)
     ids, pending = [], [(ROOT, ROOT, np.arange(cells.codes.shape[1]))]

@@ -120,7 +120,7 @@ def _floor(encoding: Encoding) -> float:
 
 
 def _is_plainly_optimal(encoding: Encoding, settings: Settings, tree: Tree) -> bool:
-    """Whether the local search's tree meets a lower bound, or was the best of an exhaustive scan."""
+    """Whether the search's tree meets a lower bound, or was the best of an exhaustive scan."""
     assert settings.cp is not None
     table, task, value = encoding.table, encoding.task, objective(tree, settings.cp)
     if not settings.max_depth:

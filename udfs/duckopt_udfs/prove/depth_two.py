@@ -8,7 +8,7 @@ Only stumps that could still bring their interval below the node's target are bo
 
 import numpy as np
 
-from duckopt_udfs._numba.jit import inline, kernel, vectorised
+from duckopt_udfs._numba.jit import inline, kernel
 from duckopt_udfs.common.layout import LEAF, ROOT, Ints
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 from duckopt_udfs.prove.nodes import (
@@ -257,7 +257,7 @@ def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, co
 def _sweep(
     problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int
 ) -> None:
-    """Bound the queued stumps on one feature, where that could still bring them below the cutoff."""
+    """Bound the queued stumps on one feature, unless that bound has reached their cutoff."""
     sweep, bounds = work.sweep, work.bounds[level][work.nodes[level]["swept"] :]
     n_swept, count, width = 0, 0, 0
     for place in sweep.queue[:n_queued]:
