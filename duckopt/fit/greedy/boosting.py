@@ -1,14 +1,15 @@
 """Gradient boosting with Newton steps: each round fits a tree per score to the gradients."""
 
-from functools import partial
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.dataset import CodedRows, read_rows
-from duckopt.fit.greedy.gradient_trees import fitter_for, n_shards, spread
-from duckopt.fit.greedy.grower import NodeValues, TreeWriter, sum_nodes
+from duckopt.fit.greedy.gradient_trees import RowSample, fitter_for, n_shards
+from duckopt.fit.greedy.grower import NodeValues, TreeWriter, node_spans, sum_nodes
 from duckopt.fit.greedy.impurities import limited_loss
 from duckopt.fit.greedy.objectives import OBJECTIVES, Objective
 from duckopt.fit.greedy.settings import GreedySettings
@@ -16,11 +17,13 @@ from duckopt.fit.runner import Runner
 from duckopt.fit.tuning.folds import holdout_rows
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
+from duckopt.pushdown.holdouts import group_tests
+from duckopt.pushdown.row_store import blocks
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.statistics import weighted_median
 from duckopt.tasks.task import Term
 from duckopt_udfs.common import losses
-from duckopt_udfs.common.layout import Floats, Indices, Ints
+from duckopt_udfs.common.layout import Bytes, Floats, Indices
 from duckopt_udfs.greedy.layout import COUNT, VALUE, WEIGHT, GrowingTree
 from duckopt_udfs.greedy.shards import add_steps
 
@@ -48,27 +51,38 @@ def fit_boosting(
     training: TrainingData, settings: GreedySettings, plan: Boosting, runner: Runner
 ) -> Model:
     """Boost until the rounds, the patience or the time run out."""
-    task = settings.task(training)
-    rows = read_rows(training, task, settings, runner)
+    task, share, is_held = settings.task(training), plan.validation_fraction, None
+    if plan.patience is not None and training.rows.group is not None:
+        is_held = group_tests(training, None, share, settings.seed)[0].cast("int32")
+    rows = read_rows(training, task, settings, runner, is_held)
     objective, n_fitted = OBJECTIVES[settings.criterion](task), len(rows)
     if plan.patience is not None:
-        by_class = task.heads[0].is_classification
-        rows, n_fitted = _hold_out(rows, plan.validation_fraction, by_class, settings.seed)
+        n_fitted = _hold_out(rows, share, task.heads[0].is_classification, settings.seed)
     with Runner(runner.n_threads, show_progress=False) as inner:
         unit = training.rows.weight_unit
-        facts, parts = _Booster(rows, n_fitted, objective, settings, plan, unit, inner).fit(runner)
+        facts, parts = _Booster(
+            rows, n_fitted, objective, settings, plan, unit, (runner, inner)
+        ).fit()
     return settings.model(training, rows.features, runner, facts, is_ensemble=True, **parts)
 
 
-def _hold_out(rows: CodedRows, share: float, by_class: bool, seed: int) -> tuple[CodedRows, int]:
-    """The rows with a random share of each class moved to the end, and how many come before."""
-    is_held = holdout_rows((rows.targets * by_class).astype(np.int64), share, seed)
-    if not is_held.any():
+def _hold_out(rows: CodedRows, share: float, by_class: bool, seed: int) -> int:
+    """Move the tagged rows, or else a share of each class, to the end. Returns how many precede."""
+
+    def choose(block: slice) -> Bytes:
+        if rows.tags is not None:
+            return rows.tags[block].astype(np.uint8)
+        classes = (rows.targets[block] * by_class).astype(np.int64)
+        return holdout_rows(classes, share, seed + block.start).astype(np.uint8)
+
+    is_held = rows.store.compute(choose)
+    if not (n_held := int(rows.store.total(lambda block: np.count_nonzero(is_held[block])))):
         raise DuckoptError(
             f"validation_fraction {share:g} holds out none of {len(rows):,} rows, "
             "and early_stopping_rounds needs some."
         )
-    return rows.take(np.argsort(is_held, kind="stable")), int((~is_held).sum())
+    rows.store.sort(is_held, rows.arrays())
+    return len(rows) - n_held
 
 
 class _Booster:
@@ -82,34 +96,38 @@ class _Booster:
         settings: GreedySettings,
         plan: Boosting,
         weight_unit: float,
-        job_runner: Runner,
+        runners: tuple[Runner, Runner],
     ) -> None:
-        """`job_runner` shares out the work within a round."""
+        """The first runner is the fit's. The second shares out the work within a round."""
         self._rows, self._n_fitted, self._objective = rows, n_fitted, objective
-        self._plan, self._weight_unit, self._job_runner = plan, weight_unit, job_runner
-        self._targets, self._weights = objective.prepare(rows.targets), rows.weights_or_ones()
-        self._start = objective.start(self._targets[:n_fitted], self._weights[:n_fitted])
-        self._scores = np.repeat(self._start[:, None], len(rows), axis=1)
-        self._hessians, self._gradients = np.empty((2, *self._scores.shape), np.float32)
-        self._leaves = np.zeros(self._scores.shape, np.uint32)
+        self._plan, self._weight_unit, (self._runner, self._inner) = plan, weight_unit, runners
+        store = self._store = rows.store
+        self._targets = store.compute(lambda block: objective.prepare(rows.targets[block]))
+        fitted = ((self._targets[one], rows.weights_of(one)) for one in store.scan(0, n_fitted))
+        self._start = objective.start(fitted)
+        width = len(self._start)
+        self._scores, self._leaves = store.zeros(np.float64, width), store.zeros(np.uint32, width)
+        for block in store.scan():
+            self._scores[:, block] = self._start[:, None]
+        self._hessians, self._gradients = store.zeros(np.float32, 2, width)
         self._l2 = plan.l2 / weight_unit / objective.hessian_unit
         term = Term(losses.SQUARED, 0, 2, parameter=self._l2)
         loss = limited_loss(term, 1, settings.min_samples_leaf, _LEAST_HESSIAN)
         growth = settings.growth(len(rows.mappers))._replace(
             min_gain=_LEAST_GAIN, weighs_rows=False
         )
-        self._fitter = fitter_for(rows, loss, growth, job_runner)
+        kind = fitter_for(rows, growth, self._inner)
+        self._fitter = kind(rows, loss, growth, self._inner, self._runner.overdue)
         self._writer = TreeWriter(rows.mappers, cuts_at_codes=True)
         self._random, self._greatest = np.random.default_rng(settings.seed), np.zeros((0, 2))
-        self._everyone = np.arange(len(rows), dtype=np.uint32)
+        self._is_drawn = store.zeros(bool) if plan.subsample < 1 else None
         self._trees: list[Tree] = []
-        step = max(_BLOCK // len(self._start), 1024)
-        bounds = [*range(0, n_fitted, step), *range(n_fitted, len(rows), step), len(rows)]
-        self._blocks = list(map(slice, bounds, bounds[1:]))
+        step = max(_BLOCK // width, 1024)
+        self._blocks = blocks(0, n_fitted, step) + blocks(n_fitted, len(rows), step)
 
-    def fit(self, runner: Runner) -> tuple[dict[str, Any], dict[str, Any]]:
+    def fit(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The facts of the model's summary, and its parts."""
-        plan, n_kept = self._plan, 0
+        plan, runner, n_kept = self._plan, self._runner, 0
         history: list[Floats] = []
         runner.stage("Boosting", plan.n_rounds)
         baseline = float(self._sweep([]).sum())
@@ -133,38 +151,39 @@ class _Booster:
 
     def _round(self, baseline: float) -> Floats:
         """Add a tree for each score. Returns the new losses."""
-        (members, others), steps = self._draw(), []
+        sample, steps = self._draw(), []
         for score, leaves in enumerate(self._leaves):
             grid = self._fitter.steps(self._greatest[score])
             derivatives = self._hessians[score], self._gradients[score], grid
-            tree = self._fitter.fit(derivatives, members, int(self._random.integers(2**63)), leaves)
-            self._fitter.route(tree, others, leaves)
-            steps.append(self._plan.rate * self._steps(tree, score, members))
-            self._trees.append(self._write(tree, score, steps[-1], members, baseline))
+            tree = self._fitter.fit(derivatives, sample, int(self._random.integers(2**63)), leaves)
+            steps.append(self._plan.rate * self._steps(tree, score, sample))
+            self._trees.append(self._write(tree, score, steps[-1], sample, baseline))
         return self._sweep(steps)
 
-    def _draw(self) -> tuple[Indices, Indices]:
-        """The rows of one round, and all the others."""
-        if self._plan.subsample == 1:
-            return self._everyone[: self._n_fitted], self._everyone[self._n_fitted :]
-        is_drawn = np.zeros(len(self._rows), bool)
-        chances = self._random.random(self._n_fitted, np.float32)
-        is_drawn[: self._n_fitted] = chances < self._plan.subsample
-        is_drawn[chances.argmin()] = True
-        return self._everyone.compress(is_drawn), self._everyone.compress(~is_drawn)
+    def _draw(self) -> RowSample:
+        """The rows of one round, which are never none."""
+        if self._is_drawn is not None:
+            lowest = []
+            for block in self._store.scan(0, self._n_fitted):
+                draws = self._random.random(block.stop - block.start, np.float32)
+                self._is_drawn[block] = draws < self._plan.subsample
+                lowest.append((draws.min(), block.start + draws.argmin()))
+            self._is_drawn[min(lowest)[1]] = True
+        return RowSample(self._n_fitted, self._is_drawn)
 
     def _sweep(self, steps: list[Floats]) -> Floats:
         """Add the last trees to the scores, and compute the derivatives there.
 
         Returns the loss of the fitted and of the held rows.
         """
-        count = n_shards(self._scores.size, self._job_runner)
-        groups = np.array_split(np.arange(len(self._blocks)), min(count, len(self._blocks)))
+        count = n_shards(self._scores.size, self._inner)
+        size = math.ceil(len(self._blocks) / max(count, len(self._rows) // self._store.block_rows))
 
-        def work(group: Ints) -> list[tuple[float, Floats]]:
-            return list(map(partial(self._sweep_block, steps), (self._blocks[i] for i in group)))
+        def work(_: int, group: slice) -> list[tuple[float, Floats]]:
+            return [self._sweep_block(steps, block) for block in self._blocks[group]]
 
-        results = [one for part in spread(self._job_runner, work, groups) for one in part]
+        parts = self._store.map(self._inner, work, blocks(0, len(self._blocks), size), count)
+        results = [one for part in parts for one in part]
         is_held = [block.start >= self._n_fitted for block in self._blocks]
         sums = np.bincount(is_held, [loss for loss, _ in results], 2).astype(np.float64)
         self._greatest = np.max([greatest for _, greatest in results], axis=0)
@@ -182,46 +201,59 @@ class _Booster:
                 scores, self._targets[block], hessians, gradients
             )
             if self._rows.weights is not None:
-                weights = self._weights[block].astype(np.float32)
+                weights = self._rows.weights[block].astype(np.float32)
                 hessians *= weights
                 gradients *= weights
                 row_losses *= weights
         steepest = np.maximum(gradients.max(axis=1), -gradients.min(axis=1))
         return float(row_losses.sum()), np.array([hessians.max(axis=1), steepest], np.float64).T
 
-    def _steps(self, tree: GrowingTree, score: int, members: Indices) -> Floats:
+    def _steps(self, tree: GrowingTree, score: int, sample: RowSample) -> Floats:
         """What each node would add to the score at a learning rate of 1."""
         if not self._objective.takes_medians:
             return self._objective.limit(tree.sums[:, VALUE] / (tree.sums[:, WEIGHT] + self._l2))
-        leaves, size = self._leaves[score, members], len(tree.nodes)
-        order = members[np.argsort(leaves.astype(np.min_scalar_type(size)), kind="stable")]
-        residuals, weights = self._targets[order] - self._scores[score, order], self._weights[order]
-        ends, medians = np.cumsum(np.bincount(leaves, minlength=size)), np.zeros(size)
+        columns = [
+            (self._targets[rows] - self._scores[score, rows], weights, leaves)
+            for rows, weights, leaves in self._members(score, sample)
+        ]
+        residuals, weights, leaves = map(np.concatenate, zip(*columns, strict=True))
+        (order, spans), size = node_spans(tree.nodes, leaves), len(tree.nodes)
+        medians = np.zeros(size)
         for leaf in np.flatnonzero(tree.nodes["lower"] == 0):
-            span = slice(ends[leaf] - int(tree.sums[leaf, COUNT]), ends[leaf])
-            medians[leaf] = weighted_median(residuals[span], weights[span])
+            own = order[spans[leaf]]
+            medians[leaf] = weighted_median(residuals[own], weights[own])
         masses = tree.sums[:, WEIGHT]
         sums = sum_nodes(tree.nodes, np.arange(size, dtype=np.uint32), medians * masses)
         return np.asarray(sums / (masses + self._l2))
 
     def _write(
-        self, tree: GrowingTree, score: int, steps: Floats, members: Indices, baseline: float
+        self, tree: GrowingTree, score: int, steps: Floats, sample: RowSample, baseline: float
     ) -> Tree:
         """A node's loss is the change that Newton's method expects from its step."""
         weights = tree.sums[:, COUNT]
         if self._rows.weights is not None:
-            weights = sum_nodes(tree.nodes, self._leaves[score, members], self._weights[members])
+            parts = self._members(score, sample)
+            weights = np.sum([sum_nodes(tree.nodes, leaves, own) for _, own, leaves in parts], 0)
         gains = tree.sums[:, VALUE] ** 2 / (tree.sums[:, WEIGHT] + self._l2) / (baseline or 1.0)
         scores = steps[:, None] * self._objective.unit
         return self._writer.tree(
             tree, NodeValues(scores, weights * self._weight_unit, -gains), score
         )
 
+    def _members(self, score: int, sample: RowSample) -> Iterator[tuple[Indices, Floats, Indices]]:
+        """The rows of the last tree with their weights and leaves, a block at a time."""
+        for block in self._store.scan():
+            rows = sample.members(block)
+            weights = self._rows.weights_of(block)[rows - block.start]
+            yield rows, weights, self._leaves[score, rows]
+
     def _curves(self, history: Floats) -> dict[str, tuple[float, ...]]:
-        parts = {"train_loss": self._weights[: self._n_fitted]}
-        if self._n_fitted < len(self._rows):
-            parts["validation_loss"] = self._weights[self._n_fitted :]
-        return {
-            name: tuple((sums * self._objective.loss_unit / weights.sum()).tolist())
-            for (name, weights), sums in zip(parts.items(), history.T, strict=False)
+        parts = {
+            "train_loss": (0, self._n_fitted),
+            "validation_loss": (self._n_fitted, len(self._rows)),
         }
+        curves = {}
+        for (name, span), sums in zip(parts.items(), history.T, strict=True):
+            if weight := sum(self._rows.weights_of(one).sum() for one in self._store.scan(*span)):
+                curves[name] = tuple((sums * self._objective.loss_unit / weight).tolist())
+        return curves

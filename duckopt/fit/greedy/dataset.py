@@ -1,7 +1,7 @@
-"""Every training row in memory, as a code per feature with its target and weight."""
+"""Every training row as a code per feature with its target and weight, in memory or on disk."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import cast
 
@@ -11,29 +11,36 @@ import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.bins import Bins
+from duckopt.fit.greedy.grower import find_leaves
 from duckopt.fit.greedy.settings import GreedySettings
 from duckopt.fit.runner import Runner
 from duckopt.fit.settings import FeatureRule, warn_of_levels
 from duckopt.model.schema import Feature
 from duckopt.predict.arrays.rows import Array
+from duckopt.predict.formulas import Vector
 from duckopt.pushdown.aggregation import aggregate, cell_budget
+from duckopt.pushdown.binned_rows import code_type, read_codes
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.consistency import check_count
+from duckopt.pushdown.row_store import RowStore
 from duckopt.pushdown.sums import level_keys
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import floats, number
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.binning import mix_in
-from duckopt_udfs.common.layout import Floats
-from duckopt_udfs.greedy.layout import CodeTable
+from duckopt_udfs.common.layout import Floats, Indices, Ints
+from duckopt_udfs.greedy.layout import CodeTable, GrowingTree
+
+Binner = Callable[[CellTable, int, FeatureRule], Bins]
 
 MAX_ROWS = 2**32 - 2
 # The bins of a tree that is to be exact, on a table too large for that.
 FINE_BINS = 16_383
 _SAMPLE_PER_BIN, _LEAST_SAMPLE = 16, 30_000
-# On fewer values than this, handing work to threads takes longer than doing it.
-WORTH_THREADS = 200_000
+# About what a fit in memory takes: two copies of the codes, and buffers.
+_BYTES_PER_VALUE, _BYTES_PER_ROW = 4, 80
+_MEMORY_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ class CodedRows:
     targets: Floats
     # None if all are 1.
     weights: Floats | None
+    # Allocates all arrays that have an item per row.
+    store: RowStore
+    # A number that the learner asked to have for each row.
+    tags: Ints | None = None
     # How many of the table's rows each stands for. Empty if all are 1.
     counts: Floats = field(default_factory=lambda: np.zeros(0))
 
@@ -54,15 +65,19 @@ class CodedRows:
         return len(self.targets)
 
     @property
-    def n_rows(self) -> int:
-        """How many of the table's rows they stand for."""
-        return round(self.counts.sum()) or len(self)
+    def bytes_per_row(self) -> int:
+        """About the memory that growing on one row takes."""
+        return _BYTES_PER_VALUE * len(self.mappers) + _BYTES_PER_ROW
 
     @cached_property
     def table(self) -> CodeTable:
         """The codes as the kernels read them."""
+        return self.table_of(self.codes)
+
+    def table_of(self, codes: Array) -> CodeTable:
+        """The same for the codes of some of the rows."""
         narrow, wide, exact = (
-            self.codes if self.codes.dtype == kind else np.zeros((0, 0), kind)
+            codes if codes.dtype == kind else np.zeros((0, 0), kind)
             for kind in (np.uint8, np.uint16, np.uint32)
         )
         sides = [mapper.rule.forced_upper for mapper in self.mappers]
@@ -75,113 +90,126 @@ class CodedRows:
             n_codes=n_codes,
             forced=np.array([-1 if side is None else side for side in sides], np.int64),
             offsets=np.r_[0, np.cumsum(n_codes)],
-            positions=np.concatenate(
-                [np.zeros(0), *(mapper.positions() for mapper in self.mappers)]
-            ),
+            positions=np.concatenate([np.zeros(0), *(one.positions() for one in self.mappers)]),
         )
 
-    def weights_or_ones(self) -> Floats:
-        """A weight per row."""
-        return np.ones(len(self)) if self.weights is None else self.weights
+    def weights_of(self, block: slice) -> Floats:
+        """A weight for each row of a block."""
+        return np.ones(block.stop - block.start) if self.weights is None else self.weights[block]
 
-    def take(self, order: Array) -> "CodedRows":
-        """The rows in another order."""
-        weights = None if self.weights is None else self.weights[order]
-        codes = self.codes.take(order, axis=1)
-        return replace(self, codes=codes, targets=self.targets[order], weights=weights)
+    def arrays(self) -> list[Array]:
+        """All that have an item per row."""
+        return [
+            one for one in (self.codes, self.targets, self.weights, self.tags) if one is not None
+        ]
+
+    def find_leaves(self, tree: GrowingTree, runner: Runner) -> Indices:
+        """Every row's leaf."""
+        leaves = self.store.zeros(np.uint32)
+
+        def work(_: int, block: slice) -> None:
+            own = np.arange(block.start, block.stop, dtype=np.uint32)
+            leaves[block] = find_leaves(self.table, tree, own)
+
+        self.store.map(runner, work, list(self.store.scan()), runner.n_threads)
+        return leaves
+
+
+def fits_in_memory(training: TrainingData) -> bool:
+    """Whether a fit may hold every row."""
+    size = _BYTES_PER_VALUE * len(training.features) + _BYTES_PER_ROW
+    return training.rows.n_rows * size <= _MEMORY_BYTES
 
 
 def read_rows(
-    training: TrainingData, task: Task, settings: GreedySettings, runner: Runner
+    training: TrainingData,
+    task: Task,
+    settings: GreedySettings,
+    runner: Runner,
+    tag: Vector | None = None,
+    cells: CellTable | None = None,
 ) -> CodedRows:
     """Choose bins from the cells, then stream every row through them.
 
     Without `max_bins`, each value has its own code if the table is within the cell budget.
     """
-    if training.rows.n_rows > MAX_ROWS:
-        raise DuckoptError(
-            f"This learner holds every row in memory, and takes {MAX_ROWS:,} at most."
-        )
+    n_rows, max_bins = training.rows.n_rows, settings.max_bins
+    if n_rows > MAX_ROWS:
+        raise DuckoptError(f"This fit reads every row, and takes {MAX_ROWS:,} at most.")
     runner.stage("Reading")
-    budget, max_bins = cell_budget(training, task), settings.max_bins
+    cells = cells or sample_cells(training, task, max_bins)
+    limit = max_bins or (FINE_BINS if cells.is_sampled else len(cells))
+    features, mappers = _mappers(cells, settings, partial(Bins, max_bins=limit))
+    store = RowStore(n_rows, bool(mappers) and not fits_in_memory(training))
+    rows = CodedRows(
+        features,
+        mappers,
+        codes=store.zeros(code_type(mappers), len(mappers)),
+        targets=store.zeros(np.float64),
+        weights=None if training.rows.weight is None else store.zeros(np.float64),
+        store=store,
+        tags=None if tag is None else store.zeros(np.int64),
+    )
+    _fill(rows, training, task, tag, runner)
+
+    def hashes(block: slice) -> Array:
+        mixed = np.zeros(block.stop - block.start, np.uint64)
+        for column in (*rows.codes, *(one.view(np.uint64) for one in rows.arrays()[1:])):
+            mix_in(column[block], mixed)
+        return mixed
+
+    store.sort(store.compute(hashes), rows.arrays())
+    return rows
+
+
+def sample_cells(training: TrainingData, task: Task, max_bins: int | None) -> CellTable:
+    """Enough cells to choose the bins from."""
+    budget = cell_budget(training, task)
     wanted = budget if max_bins is None else max(_LEAST_SAMPLE, _SAMPLE_PER_BIN * max_bins)
-    cells = aggregate(training, task, min(wanted, budget))
-    limit = max_bins or (FINE_BINS if cells.is_sampled else None)
-    features, mappers = _mappers(cells, settings, limit)
-    rows = CodedRows(features, mappers, *_stream(training, task, mappers, runner))
-    hashes = np.zeros(len(rows), np.uint64)
-    for column in (*rows.codes, rows.targets.view(np.uint64)):
-        mix_in(column, hashes)
-    if rows.weights is not None:
-        mix_in(rows.weights.view(np.uint64), hashes)
-    return rows.take(np.argsort(hashes))
+    return aggregate(training, task, min(wanted, budget))
 
 
-def code_cells(cells: CellTable, task: Task, settings: GreedySettings) -> CodedRows:
+def code_cells(cells: CellTable, task: Task, settings: GreedySettings, binner: Binner) -> CodedRows:
     """The cells in the place of the rows. A numeric target is each one's mean."""
-    features, mappers = _mappers(cells, settings, settings.max_bins)
-    codes = _new_codes(mappers, len(cells))
+    features, mappers = _mappers(cells, settings, binner)
+    codes: Array = np.empty((len(mappers), len(cells)), code_type(mappers))
     for own, mapper in zip(codes, mappers, strict=True):
         ranks = cells.ranks[mapper.index].astype(np.int64)
         values = pa.array(cells.distinct[mapper.index])
         own[:] = mapper.encode(values.take(pa.array(ranks - 1, mask=ranks == 0)))
-    targets = (
-        cells.slots[0] * 1.0
-        if task.heads[0].labels
-        else cast(Regression, task).means(cells.values.T)
-    )
-    return CodedRows(features, mappers, codes, targets, cells.weights.copy(), cells.counts.copy())
+    if task.heads[0].labels:
+        targets = cells.slots[0].astype(np.float64)
+    else:
+        targets = cast(Regression, task).means(cells.values.T)
+    weights, store = cells.weights.copy(), RowStore(len(cells))
+    return CodedRows(features, mappers, codes, targets, weights, store, None, cells.counts.copy())
 
 
 def _mappers(
-    cells: CellTable, settings: GreedySettings, max_bins: int | None
+    cells: CellTable, settings: GreedySettings, binner: Binner
 ) -> tuple[tuple[Feature, ...], list[Bins]]:
-    """The features, and the bins of those that can be split. Without a limit, a bin per value."""
-    limit, rules = max_bins or len(cells), settings.rules
-    mappers = [
-        Bins(cells, index, rule, limit) for index, rule in enumerate(rules) if rule.can_split
-    ]
+    """The features, and the bins of those that can be split."""
+    rules = settings.rules
+    mappers = [binner(cells, index, rule) for index, rule in enumerate(rules) if rule.can_split]
     features = tuple(map(FeatureRule.applied_to, rules, cells.features))
     warn_of_levels(features, rules)
     return features, [mapper for mapper in mappers if mapper.n_codes > 1]
 
 
-def _new_codes(mappers: Sequence[Bins], n_rows: int) -> Array:
-    kind = np.min_scalar_type(max((mapper.n_codes for mapper in mappers), default=1) - 1)
-    return np.empty((len(mappers), n_rows), kind)
-
-
-def _stream(
-    training: TrainingData, task: Task, mappers: Sequence[Bins], runner: Runner
-) -> tuple[Array, Floats, Floats | None]:
-    """The codes, targets and weights of all rows, in the order in which they arrive."""
-    rows, labels = training.rows, task.statistics[0].levels
-    columns = {
-        f"x{place}": training.columns.column(mapper.index) for place, mapper in enumerate(mappers)
-    }
-    columns["y"] = number(rows.targets["y"][0]) if labels is None else level_keys(task)["key0"]
-    if rows.weight is not None:
-        columns["weight"] = rows.weight
-    codes, targets = _new_codes(mappers, rows.n_rows), np.empty(rows.n_rows)
-    weights = None if rows.weight is None else np.empty(rows.n_rows)
-
-    def encode(batch: pa.RecordBatch, span: slice, place: int) -> None:
-        codes[place, span] = mappers[place].encode(batch.column(place))
-
-    stop = 0
-    for batch in training.source.batches(rows.table.select(**columns), rows.n_rows):
-        span = slice(stop, stop := stop + len(batch))
-        if stop > rows.n_rows:
-            continue
-        each = runner.map if len(batch) * len(mappers) >= WORTH_THREADS else map
-        list(each(partial(encode, batch, span), range(len(mappers))))
-        target = batch["y"]
-        if labels is not None:
-            target = pc.index_in(target, labels.cast(target.type))
-        # Adding zero row_sides -0.0 into 0.0.
-        targets[span] = floats(pa.chunked_array([target])) + 0.0
-        if weights is not None:
-            weights[span] = batch["weight"].to_numpy()
-    # A class that is new since the labels were listed also shows that the rows have changed.
-    check_count(stop - np.isnan(targets[:stop]).sum(), rows.n_rows)
-    return codes, targets, weights
+def _fill(
+    rows: CodedRows, training: TrainingData, task: Task, tag: Vector | None, runner: Runner
+) -> None:
+    """Read all rows, in the order in which they arrive."""
+    [target], labels = training.rows.targets["y"], task.statistics[0].levels
+    wanted = {"y": number(target) if labels is None else level_keys(task)["key0"]}
+    wanted |= {"weight": training.rows.weight, "tag": tag}
+    columns = {name: one for name, one in wanted.items() if one is not None}
+    for span, batch in read_codes(training, rows.mappers, columns, rows.codes, rows.store, runner):
+        for name, array in zip(columns, rows.arrays()[1:], strict=True):
+            column = batch[name]
+            if name == "y" and labels is not None:
+                column = pc.index_in(column, labels.cast(column.type))
+            # A class that is new since the labels were listed is a null here.
+            check_count(training.rows.n_rows - column.null_count, training.rows.n_rows)
+            # Adding zero turns -0.0 into 0.0.
+            array[span] = floats(pa.chunked_array([column])) + 0.0

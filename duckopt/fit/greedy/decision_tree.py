@@ -1,102 +1,129 @@
-"""Fitting a single CART tree.
+"""Fitting a single CART tree, always on all rows.
 
-If the rows are to stay in their engine, the tree grows on the cells. As for an optimal tree, its
-upper thresholds and its leaves are then computed on all rows.
+A table that is large, or in Postgres or Spark, is not read if that can be avoided. With few
+distinct rows, the tree grows on their cells. A tree of limited size grows on histograms that the
+engine sums.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from duckopt.fit.finalize.constraints import leaf_minimums
 from duckopt.fit.finalize.node_statistics import NodeStatistics
-from duckopt.fit.finalize.pruning import TOLERANCE, collapse, objective, prune
-from duckopt.fit.finalize.refinement import refine
+from duckopt.fit.finalize.pruning import objective, prune
+from duckopt.fit.greedy.bins import Bins, fixed_bins
 from duckopt.fit.greedy.cart import CartGrower, write
-from duckopt.fit.greedy.dataset import code_cells, read_rows
+from duckopt.fit.greedy.dataset import CodedRows, code_cells, fits_in_memory, read_rows
 from duckopt.fit.greedy.grower import TreeWriter
+from duckopt.fit.greedy.levelwise import LevelGrower, cut_back
 from duckopt.fit.greedy.settings import GreedySettings
 from duckopt.fit.runner import Runner
-from duckopt.fit.settings import Settings
+from duckopt.fit.settings import FeatureRule
 from duckopt.model.model import Model
+from duckopt.model.splits import Threshold
 from duckopt.model.tree import Tree
 from duckopt.pushdown.aggregation import aggregate, cell_budget
 from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.histograms import Grouping, Histograms, open_histograms
 from duckopt.pushdown.training_data import TrainingData
-from duckopt.tasks.hinge import Hinge
 from duckopt.tasks.regression import Tweedie
-from duckopt.tasks.task import WEIGHT, Minimum, Task
+from duckopt.tasks.rows import round_off
+from duckopt.tasks.task import WEIGHT, Task
 
-# About what growing on every row takes: two copies of its codes, and buffers.
-_BYTES_PER_VALUE, _BYTES_PER_ROW = 4, 80
-_MOST_BYTES = 4 * 2**30
-# As a share of the target's spread, a sum below this is rounding.
-_LEAST_COUNTED = 1e-6
+_ENGINE_BINS = 255
+# A larger tree makes a query that takes the engine long to plan.
+_MAX_ENGINE_LEAVES = 2048
 
 
 def fit_cart(
     training: TrainingData, settings: GreedySettings, runner: Runner
 ) -> tuple[Model, float]:
     """The model, and the impurity of all rows."""
-    task, cells = settings.task(training), None
-    if _stays_in_engine(training, task):
-        [target] = training.rows.targets["y"]
+    task, cells, n_rows = settings.task(training), None, training.rows.n_rows
+    is_remote = training.source.relate is None
+    is_large = n_rows > cell_budget(training, task) if is_remote else not fits_in_memory(training)
+    # Medians do not follow from sums.
+    if is_large and settings.criterion != "absolute_error":
         if settings.criterion == "poisson":
-            task = Tweedie(training.rows, target, 1.0)
-        elif settings.criterion == "absolute_error":
-            task = Hinge(training.rows, target, 0.0)
-        rows = code_cells(cells := aggregate(training, task), task, settings)
+            task = Tweedie(training.rows, training.rows.targets["y"][0], 1.0)
+        cells = aggregate(training, task)
+    if cells and (not cells.is_sampled or (is_remote and _suits_engine(settings, task, n_rows))):
+        grow = _grow_in_engine if cells.is_sampled else _grow_on_cells
+        grower, tree = grow(training, task, cells, settings, runner)
+        node_statistics = NodeStatistics(training, task, cells)
+        [summed] = node_statistics.sum([tree])
+        tree, totals = node_statistics.annotate(summed), summed.sums[0]
+        impurity = float(task.baseline(totals) * grower.impurity.unit / totals[WEIGHT])
+        if settings.ccp_alpha and impurity > 0:
+            tree = prune(tree, settings.ccp_alpha / impurity)
     else:
-        rows = read_rows(training, task, settings, runner)
+        rows = read_rows(training, task, settings, runner, cells=cells)
+        grower, tree, impurity = _grow(rows, task, settings, runner, training.rows.weight_unit)
+    cp = settings.ccp_alpha / impurity if impurity else 0.0
+    facts, features = {"objective": objective(tree, cp), "cp": cp}, grower.rows.features
+    return settings.model(
+        training, features, runner, facts, heads=task.heads, trees=(tree,)
+    ), impurity
+
+
+def _suits_engine(settings: GreedySettings, task: Task, n_rows: int) -> bool:
+    """Whether the histograms of the largest tree allowed are smaller than the rows."""
+    growth = settings.growth(1)
+    n_leaves = min(growth.max_leaves, 1 << growth.max_depth, n_rows // settings.min_samples_leaf)
+    is_small = n_leaves <= min(_MAX_ENGINE_LEAVES, n_rows / (settings.max_bins or _ENGINE_BINS))
+    can_split = len(task.searched) > 1 and any(rule.can_split for rule in settings.rules)
+    return is_small and can_split and not settings.max_surrogates
+
+
+def _grow(
+    rows: CodedRows, task: Task, settings: GreedySettings, runner: Runner, weight_unit: float = 1.0
+) -> tuple[CartGrower, Tree, float]:
+    """The grower, its tree, and the impurity of the rows."""
     runner.stage("Growing")
     grower = CartGrower(rows, task, settings, runner)
     grown = grower.grow_alone(settings.seed % 2**64)
-    writer = TreeWriter(rows.mappers, cuts_at_codes=False)
-    tree = write(writer, grown, training.rows.weight_unit, is_alone=True)
-    impurity = float(grown.values.losses[0] / grown.values.weights[0])
-    if cells is not None:
-        tree, impurity = _finish_on_all_rows(training, task, cells, grower, tree)
-    cp = settings.ccp_alpha / impurity if impurity else 0.0
-    facts = {
-        "objective": objective(tree, cp),
-        "cp": cp,
-        "sampled": bool(cells and cells.is_sampled),
-    }
-    model = settings.model(training, rows.features, runner, facts, heads=task.heads, trees=(tree,))
-    return model, impurity
+    tree = write(TreeWriter(rows.mappers, cuts_at_codes=False), grown, weight_unit, is_alone=True)
+    return grower, tree, float(grown.values.losses[0] / grown.values.weights[0])
 
 
-def _stays_in_engine(training: TrainingData, task: Task) -> bool:
-    """Whether there are too many rows to fetch from another engine, or to hold from DuckDB."""
-    n_rows = training.rows.n_rows
-    if training.source.relate is None:
-        return n_rows > cell_budget(training, task)
-    return n_rows * (_BYTES_PER_VALUE * len(training.features) + _BYTES_PER_ROW) > _MOST_BYTES
+def _grow_on_cells(
+    training: TrainingData, task: Task, cells: CellTable, settings: GreedySettings, runner: Runner
+) -> tuple[CartGrower, Tree]:
+    rows = code_cells(
+        cells, task, settings, partial(Bins, max_bins=settings.max_bins or len(cells))
+    )
+    return _grow(rows, task, settings, runner)[:2]
 
 
-def _finish_on_all_rows(
-    training: TrainingData, task: Task, cells: CellTable, grower: CartGrower, tree: Tree
-) -> tuple[Tree, float]:
-    """A tree of the cells as one of all rows, that keeps its limits there, and their impurity."""
-    training, wanted = replace(training, features=grower.rows.features), grower.settings
-    if min_weight := wanted.min_weight_fraction_leaf:
-        min_weight *= training.rows.aggregate(weight=training.rows.total())["weight"]
-    least = Settings(wanted.rules, minbucket=wanted.min_samples_leaf, min_weight=min_weight)
-    limits, node_statistics = leaf_minimums(task, least), NodeStatistics(training, task, cells)
-    if wanted.criterion == "poisson":
-        # As in growing, no leaf may hold only zeros.
-        limits.append(Minimum(np.eye(task.offsets[-1])[task.searched[1]], _LEAST_COUNTED))
-    are_free = wanted.splitter == "best" and not wanted.max_bins
-    if cells.is_sampled and are_free and not grower.runner.is_out_of_time():
-        grower.runner.stage("Refining")
-        tree = refine(training, task, cells, tree, wanted.rules, limits)
-    summed = node_statistics.repair(node_statistics.sum([tree])[0], limits)
-    tree, fewest = node_statistics.annotate(summed), wanted.min_samples_split
-    tree = collapse(tree, {index for index, one in enumerate(tree.nodes) if one.n_rows < fewest})
-    tree = task.exact_leaves(tree, training.rows, training.columns) or tree
-    impurity = task.baseline(summed.sums[0]) * grower.impurity.unit / summed.sums[0, WEIGHT]
-    if wanted.min_impurity_decrease and impurity > 0:
-        least_gain = wanted.min_impurity_decrease / impurity - TOLERANCE
-        tree = collapse(tree, {i for i, _ in tree.splits() if tree.gain(i) < least_gain})
-    is_pruned = wanted.ccp_alpha > 0 and impurity > 0
-    return prune(tree, wanted.ccp_alpha / impurity) if is_pruned else tree, float(impurity)
+def _grow_in_engine(
+    training: TrainingData, task: Task, cells: CellTable, settings: GreedySettings, runner: Runner
+) -> tuple[CartGrower, Tree]:
+    """The thresholds of the sample's tree are among the edges, since quantiles are coarser."""
+    splits = []
+    if settings.max_bins is None:
+        pilot = replace(settings, max_leaf_nodes=min(settings.max_leaf_nodes or 128, 128))
+        tree = _grow_on_cells(training, task, cells, pilot, runner)[1]
+        splits = [split for _, split in tree.splits() if isinstance(split, Threshold)]
+
+    def binner(cells: CellTable, index: int, rule: FeatureRule) -> Bins:
+        own = [split.value for split in splits if split.feature == index]
+        return fixed_bins(cells, index, rule, settings.max_bins or _ENGINE_BINS, own)
+
+    grower = CartGrower(rows := code_cells(cells, task, settings, binner), task, settings, runner)
+    source = open_histograms(training, task, cells, rows.mappers, runner)
+
+    def sum_leaves(grouping: Grouping) -> Histograms:
+        [sums] = source.sum([grouping])
+        return {key: np.delete(one, WEIGHT, axis=1) for key, one in sums.items()}
+
+    total = training.rows.n_rows
+    if training.rows.weight is not None:
+        total = round_off(training.rows.aggregate(weight=training.rows.total())["weight"])
+    inputs = grower.inputs(grower.impurity.entries(cells.weights.copy()), float(total))
+    writer = TreeWriter(rows.mappers, cuts_at_codes=True)
+    runner.stage("Growing")
+    grown = LevelGrower(inputs, writer, sum_leaves).grow(
+        settings.seed % 2**64, runner.is_out_of_time
+    )
+    return grower, writer.skeleton(cut_back(grown, inputs.growth.max_leaves))[0]

@@ -1,23 +1,27 @@
-"""Fitting one tree to gradients. Two ways give the same tree, and the sizes choose between them."""
+"""Fitting one tree to gradients. Three ways give the same tree, and the sizes choose among them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from duckopt.fit.greedy.dataset import CodedRows
 from duckopt.fit.greedy.grower import extend, find_leaves, spanned_leaves, start_tree, trimmed
+from duckopt.fit.greedy.levelwise import DiskGrower
 from duckopt.fit.greedy.objectives import Singles
 from duckopt.fit.runner import Runner
-from duckopt_udfs.common.layout import Floats, Indices, Loss
+from duckopt.pushdown.row_store import blocks
+from duckopt_udfs.common.layout import Flags, Floats, Indices, Ints, Loss
 from duckopt_udfs.greedy.layout import (
     BLOCK,
     NODES,
+    QUEUED,
     Entries,
     GrowerInputs,
+    GrowerWorkspace,
     GrowingTree,
     GrowthLimits,
     new_grower_workspace,
@@ -26,6 +30,7 @@ from duckopt_udfs.greedy.layout import (
 )
 from duckopt_udfs.greedy.shards import (
     GRID_BITS,
+    SUMMED,
     Gradients,
     HistogramPool,
     Shard,
@@ -35,9 +40,6 @@ from duckopt_udfs.greedy.shards import (
     work_shard,
 )
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 ROWS_PER_SHARD = 16_384
 _MAX_SHARDS = 32
 _MAX_HISTOGRAM_BYTES = 2**29
@@ -45,20 +47,41 @@ _MAX_HISTOGRAM_BYTES = 2**29
 _ROWS_PER_LEAF = 200
 
 
-def spread(runner: Runner, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Apply a function to each item, on the runner's threads if there are several."""
-    return runner.map(work, items) if len(items) > 1 else list(map(work, items))
+class RowSample(NamedTuple):
+    """The rows that a tree grows on: the first `n_fitted`, or those of them that were drawn."""
+
+    n_fitted: int
+    is_drawn: Flags | None
+
+    def members(self, block: slice) -> Indices:
+        """Those in a block."""
+        rows = np.arange(block.start, min(block.stop, self.n_fitted), dtype=np.uint32)
+        return rows if self.is_drawn is None else rows.compress(self.is_drawn[block][: len(rows)])
+
+    def others(self, block: slice) -> Indices:
+        """The rest of a block."""
+        if self.is_drawn is None:
+            return np.arange(max(block.start, self.n_fitted), block.stop, dtype=np.uint32)
+        return np.arange(block.start, block.stop, dtype=np.uint32).compress(~self.is_drawn[block])
+
+
+# Hessians, gradients, and the spacing of the grid that each is rounded to.
+Derivatives = tuple[Singles, Singles, Floats]
 
 
 class GradientFitter(ABC):
-    """Grows trees on one table."""
+    """Grows trees on one table. Once `halt` is set, a tree stops growing."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
-        self._rows, self._runner, nothing = rows, runner, np.zeros(0)
+    def __init__(
+        self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner, halt: Ints
+    ) -> None:
+        self._rows, self._runner, self._halt, nothing = rows, runner, halt, np.zeros(0)
         entries = Entries(np.zeros(0, np.uint16), nothing, nothing, nothing)
-        self._inputs = GrowerInputs(
-            rows.table, entries, loss, growth, np.arange(len(rows.mappers)), 1, 0
-        )
+        features = np.arange(len(rows.mappers))
+        self._inputs = GrowerInputs(rows.table, entries, loss, growth, features, 1, 0)
+        self._n_threads = n_shards(len(rows), runner)
+        size = min(math.ceil(len(rows) / self._n_threads), rows.store.block_rows)
+        self._blocks = blocks(0, len(rows), size)
 
     def steps(self, greatest: Floats) -> Floats:
         """The finest grid on which all sums are exact, given the largest hessian and gradient."""
@@ -67,95 +90,124 @@ class GradientFitter(ABC):
 
     @abstractmethod
     def fit(
-        self,
-        gradients: tuple[Singles, Singles, Floats],
-        members: Indices,
-        seed: int,
-        leaves: Indices,
+        self, fitted: Derivatives, sample: RowSample, seed: int, leaves: Indices
     ) -> GrowingTree:
-        """Grow a tree on the rows in `members`, and write their leaves."""
+        """Grow a tree on the sample, and write the leaves of all rows."""
 
-    def route(self, tree: GrowingTree, others: Indices, leaves: Indices) -> None:
-        """Write the leaves of rows that the tree did not grow on."""
+    def _route(self, tree: GrowingTree, rows: Indices, leaves: Indices) -> None:
+        if len(rows):
+            leaves[rows] = find_leaves(self._rows.table, tree, rows)
 
-        def work(part: Indices) -> None:
-            leaves[part] = find_leaves(self._rows.table, tree, part)
-
-        if len(others):
-            spread(self._runner, work, np.array_split(others, n_shards(len(others), self._runner)))
+    def _each_block(self, work: Callable[[int, slice], None]) -> None:
+        self._rows.store.map(self._runner, work, self._blocks, self._n_threads)
 
 
 class NodeFitter(GradientFitter):
     """Searches each node from its own rows, on one thread. It suits small tables and deep trees."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
-        super().__init__(rows, loss, growth, runner)
-        weights, values = np.empty((2, len(rows)))
+    @cached_property
+    def _buffers(self) -> tuple[GrowerInputs, GrowerWorkspace]:
+        weights, values = np.empty((2, len(self._rows)))
         entries = self._inputs.entries._replace(weights=weights, values=values)
-        self._inputs = self._inputs._replace(entries=entries)
-        self._workspace = new_grower_workspace(self._inputs, len(rows))
+        inputs = self._inputs._replace(entries=entries)
+        return inputs, new_grower_workspace(inputs, len(self._rows))
 
     def fit(
-        self,
-        gradients: tuple[Singles, Singles, Floats],
-        members: Indices,
-        seed: int,
-        leaves: Indices,
+        self, fitted: Derivatives, sample: RowSample, seed: int, leaves: Indices
     ) -> GrowingTree:
-        inputs, workspace = self._inputs, self._workspace
-        round_gradients(*gradients, inputs.entries.weights, inputs.entries.values)
+        (inputs, workspace), members = self._buffers, sample.members(slice(0, len(leaves)))
+        round_gradients(*fitted, inputs.entries.weights, inputs.entries.values)
         tree = start_tree(inputs, workspace, members, seed)
-        tree = trimmed(extend(inputs, workspace, tree, self._runner.abort))
+        tree = trimmed(extend(inputs, workspace, tree, self._halt))
         leaves[workspace.rows[: len(members)]] = spanned_leaves(tree.nodes)
+        if len(members) < len(leaves):
+            self._each_block(lambda _, block: self._route(tree, sample.others(block), leaves))
+        return tree
+
+
+class LevelFitter(GradientFitter):
+    """For trees on disk that have too many leaves to keep the histogram of each."""
+
+    def fit(
+        self, fitted: Derivatives, sample: RowSample, seed: int, leaves: Indices
+    ) -> GrowingTree:
+        hessians, gradients, steps = fitted
+
+        def entries(rows: slice | Ints) -> Entries:
+            weights, values = np.empty((2, len(own := hessians[rows])))
+            round_gradients(own, gradients[rows], steps, weights, values)
+            if sample.is_drawn is None:
+                ids = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+                weights *= ids < sample.n_fitted
+            else:
+                weights *= sample.is_drawn[rows]
+            return self._inputs.entries._replace(weights=weights, values=values)
+
+        tree = DiskGrower(self._rows, self._inputs, entries, self._runner).grow(seed, self._halt)
+        everyone = RowSample(len(leaves), None)
+        self._each_block(lambda _, block: self._route(tree, everyone.members(block), leaves))
         return tree
 
 
 class ShardFitter(GradientFitter):
     """Keeps each leaf's histogram and subtracts, on many threads. See the kernels in `shards`."""
 
-    def __init__(self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> None:
-        super().__init__(rows, loss, growth, runner)
-        table, count, n_leaves = rows.table, n_shards(len(rows), runner), _most_leaves(growth)
-        self._codes, n_codes = np.ascontiguousarray(rows.codes.T), int(table.offsets[-1])
-        self._scan = new_scan(table, 3, int(table.n_codes.max()))
-        n_lines, size = max(n_leaves // 2, 1), len(rows) // count + 2
+    def __init__(
+        self, rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner, halt: Ints
+    ) -> None:
+        super().__init__(rows, loss, growth, runner, halt)
+        table, n_leaves, n_codes = rows.table, _most_leaves(growth), int(rows.table.offsets[-1])
+        self._codes = rows.store.zeros(rows.codes.dtype, len(rows.codes)).reshape(len(rows), -1)
+        for block in rows.store.scan():
+            self._codes[block] = rows.codes[:, block].T
+        self._scan, n_lines = new_scan(table, 3, int(table.n_codes.max())), max(n_leaves // 2, 1)
         self._pool = HistogramPool(
             histograms=np.empty((n_leaves, n_codes, 3)),
             places=np.zeros(2 * n_leaves, np.int64),
-            parts=np.empty((count, n_lines, n_codes, 3)),
+            parts=np.zeros((self._n_threads, n_lines, n_codes, 3)),
             plan=np.zeros((n_lines, 2), np.int64),
         )
-        self._shards = [
-            Shard(
-                rows=np.empty(size, np.uint32),
-                spans=np.zeros((2 * n_leaves, 2), np.int64),
-                spare=np.empty(size, np.uint32),
-                row_sides=np.empty(BLOCK, np.uint8),
-                packed=np.zeros((n_codes, 2), np.int64),
-                histograms=part,
+        self._order = rows.store.zeros(np.uint32)
+        self._spans = {one.start: np.zeros((2 * n_leaves, 2), np.int64) for one in self._blocks}
+        size = self._blocks[0].stop + 1
+        self._buffers = [
+            (
+                np.empty(size, np.uint32),
+                np.empty(BLOCK, np.uint8),
+                np.zeros((n_codes, 2), np.int64),
+                part,
             )
             for part in self._pool.parts
         ]
 
+    def _shard(self, thread: int, block: slice) -> Shard:
+        return Shard(self._order[block], self._spans[block.start], *self._buffers[thread])
+
     def fit(
-        self,
-        gradients: tuple[Singles, Singles, Floats],
-        members: Indices,
-        seed: int,
-        leaves: Indices,
+        self, fitted: Derivatives, sample: RowSample, seed: int, leaves: Indices
     ) -> GrowingTree:
-        inputs, pool, shards = self._inputs, self._pool, self._shards
-        n_nodes, fitted = len(pool.places), Gradients(self._codes, *gradients)
-        tree = new_growing_tree(n_nodes, 3, n_nodes * self._scan.sides.shape[1])
+        inputs, pool, gradients = self._inputs, self._pool, Gradients(self._codes, *fitted)
+        tree = new_growing_tree(len(pool.places), 3, len(pool.places) * self._scan.sides.shape[1])
         tree.nodes["seed"][0], tree.sizes[NODES] = seed, 1
-        for shard, part in zip(shards, np.array_split(members, len(shards)), strict=True):
-            shard.rows[: len(part)], shard.spans[0] = part, (0, len(part))
-        pool.plan[0], n_lines = (-1, 0), 1
-        while n_lines:
-            work = partial(work_shard, inputs.table, fitted, tree, pool.plan[:n_lines])
-            spread(self._runner, work, shards)
-            n_lines = advance(inputs, self._scan, tree, pool, n_lines)
-        spread(self._runner, partial(mark_leaves, tree, leaves), shards)
+
+        def work(plan: Ints, is_last: bool, thread: int, block: slice) -> None:
+            shard = self._shard(thread, block)
+            if tree.sizes[NODES] == 1 and len(plan):
+                members = sample.members(block)
+                shard.rows[: len(members)], shard.spans[0] = members, (0, len(members))
+            work_shard(inputs.table, gradients, tree, plan, shard)
+            if is_last:
+                mark_leaves(tree, leaves, shard)
+                self._route(tree, sample.others(block), leaves)
+
+        pool.plan[0], n_lines, is_last = (-1, 0), 1, False
+        while not is_last:
+            plan = pool.plan[:n_lines]
+            is_full = not tree.sizes[QUEUED] and (plan[:, SUMMED] < 0).all()
+            if is_last := bool(is_full or not n_lines or (self._halt[0] and tree.sizes[NODES] > 1)):
+                plan[:, SUMMED] = -1
+            self._each_block(partial(work, plan, is_last))
+            n_lines = 0 if is_last else advance(inputs, self._scan, tree, pool, n_lines)
         return trimmed(tree)
 
 
@@ -168,10 +220,11 @@ def _most_leaves(growth: GrowthLimits) -> int:
     return min(growth.max_leaves, 1 << growth.max_depth)
 
 
-def fitter_for(rows: CodedRows, loss: Loss, growth: GrowthLimits, runner: Runner) -> GradientFitter:
-    """The quicker fitter whose memory is within bounds."""
+def fitter_for(rows: CodedRows, growth: GrowthLimits, runner: Runner) -> type[GradientFitter]:
+    """The quickest fitter whose memory is within bounds."""
     n_leaves, n_codes = _most_leaves(growth), int(rows.table.offsets[-1])
     size = 24 * n_codes * n_leaves * (2 + n_shards(len(rows), runner)) // 2
+    if rows.store.is_on_disk:
+        return ShardFitter if size <= _MAX_HISTOGRAM_BYTES else LevelFitter
     is_worth = 0 < size <= _MAX_HISTOGRAM_BYTES and len(rows) >= _ROWS_PER_LEAF * n_leaves
-    uses_all = growth.max_features >= len(rows.mappers)
-    return (ShardFitter if is_worth and uses_all else NodeFitter)(rows, loss, growth, runner)
+    return ShardFitter if is_worth and growth.max_features >= len(rows.mappers) else NodeFitter

@@ -32,11 +32,11 @@ _NO_SIDES = np.zeros(0, np.uint8)
 _NEVER = np.zeros(1, np.int64)
 
 
-def allocate_tree(inputs: GrowerInputs, workspace: GrowerWorkspace) -> GrowingTree:
+def allocate_tree(inputs: GrowerInputs) -> GrowingTree:
     """Room for a tree's first nodes."""
     n_nodes = min(_FIRST_NODES, 2 << min(inputs.growth.max_depth, 30))
-    n_sides = n_nodes + 4 * workspace.scan.sides.shape[1]
-    return new_growing_tree(n_nodes, len(workspace.scan.total), n_sides)
+    n_sides = n_nodes + 4 * inputs.table.n_free.max(initial=0)
+    return new_growing_tree(n_nodes, inputs.loss.coefficients.shape[1], n_sides)
 
 
 def start_tree(
@@ -44,7 +44,7 @@ def start_tree(
 ) -> GrowingTree:
     """A tree that is ready to grow on some rows."""
     workspace.rows[: len(rows)] = rows
-    tree = allocate_tree(inputs, workspace)
+    tree = allocate_tree(inputs)
     tree.nodes["stop"][0], tree.nodes["seed"][0] = len(rows), seed
     return tree
 
@@ -59,14 +59,17 @@ def extend(
 ) -> GrowingTree:
     """Grow a tree, moving it to larger arrays as it needs them. See `grow`."""
     while grow(inputs, workspace, tree, n_splits, row_sides, halt):
-        is_full = tree.sizes[NODES] + 2 > len(tree.nodes)
-        larger = new_growing_tree(
-            len(tree.nodes) * (2 if is_full else 1), tree.sums.shape[1], 2 * len(tree.sides)
-        )
-        for name, old in tree._asdict().items():
-            getattr(larger, name)[: len(old)] = old
-        tree = larger
+        tree = enlarged(tree)
     return tree
+
+
+def enlarged(tree: GrowingTree) -> GrowingTree:
+    """A copy with more room for sides, and for nodes if it has none for another split."""
+    n_nodes = len(tree.nodes) * (2 if tree.sizes[NODES] + 2 > len(tree.nodes) else 1)
+    larger = new_growing_tree(n_nodes, tree.sums.shape[1], 2 * len(tree.sides))
+    for name, old in tree._asdict().items():
+        getattr(larger, name)[: len(old)] = old
+    return larger
 
 
 def trimmed(tree: GrowingTree) -> GrowingTree:
@@ -98,6 +101,18 @@ def sum_nodes(nodes: Records, leaves: Indices, values: Floats) -> Floats:
     sums = np.bincount(leaves, values, len(nodes)).astype(np.float64, copy=False)
     add_up(nodes, sums)
     return sums
+
+
+def node_spans(nodes: Records, leaves: Indices) -> tuple[Ints, list[slice]]:
+    """An order of some rows in which each node's are adjacent, and each node's slice of it."""
+    size = len(nodes)
+    visits, ranks = np.empty(size, np.int64), np.empty(size, np.min_scalar_type(size))
+    preorder(nodes, np.zeros(size, np.uint8), np.empty(size + 1, np.int64), visits)
+    ranks[visits], counts = np.arange(size), np.bincount(leaves, minlength=size)
+    starts = (np.cumsum(counts[visits]) - counts[visits])[ranks]
+    add_up(nodes, totals := counts.astype(np.float64))
+    spans = map(slice, starts.tolist(), (starts + totals.astype(np.int64)).tolist())
+    return np.argsort(ranks[leaves], kind="stable"), list(spans)
 
 
 class NodeValues(NamedTuple):
@@ -159,6 +174,12 @@ class TreeWriter:
         if values.choices is not None:
             fields.append(zip(values.choices[order].tolist()))
         return Tree(tuple(map(Node, *fields)), offset)
+
+    def skeleton(self, tree: GrowingTree) -> tuple[Tree, dict[int, int]]:
+        """The splits alone, and the id of each of the grown tree's nodes."""
+        zeros = np.zeros(len(tree.nodes))
+        written = self.tree(tree, NodeValues(zeros[:, None], zeros, zeros, np.arange(len(zeros))))
+        return written, {node.choices[0]: index for index, node in enumerate(written.nodes)}
 
     def _translate(
         self, marks: bytes, feature: int, low: int, high: int, upper_is_heavier: bool

@@ -1,7 +1,7 @@
 """The criteria of CART: what rows add to the sums, and what a grown node then predicts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import log
 from typing import Any
 
@@ -10,18 +10,24 @@ import numpy as np
 from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.bins import quantile_positions
 from duckopt.fit.greedy.dataset import CodedRows
-from duckopt.fit.greedy.grower import NodeValues, sum_nodes
+from duckopt.fit.greedy.grower import NodeValues, node_spans, sum_nodes
 from duckopt.tasks.classification import Classification
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.statistics import tweedie_saturated, weighted_median
 from duckopt.tasks.task import Term
 from duckopt_udfs.common import losses
-from duckopt_udfs.common.layout import TERM, Floats, Indices, Loss
+from duckopt_udfs.common.layout import TERM, Floats, Indices, Ints, Loss
 from duckopt_udfs.greedy.layout import VALUE, WEIGHT, Entries, GrowingTree
 
-# The absolute error judges splits on this many bins of the target.
+# The absolute error scores splits on this many bins of the target.
 TARGET_BINS = 64
 _NO_SLOTS, _NO_VALUES = np.zeros(0, np.uint16), np.zeros(0)
+_ALL = slice(None)
+# As a share of the target's spread, a sum below this may be rounding.
+_LEAST_COUNTED = 1e-6
+
+# The rows that a tree grew on and their leaves, a block at a time.
+Parts = Iterable[tuple[Indices | Ints, Indices]]
 
 
 def limited_loss(
@@ -50,14 +56,12 @@ class Impurity(ABC):
         self.targets = rows.targets
 
     @abstractmethod
-    def entries(self, weights: Floats) -> Entries:
-        """What each row adds under these weights."""
+    def entries(self, weights: Floats, rows: slice | Ints = _ALL) -> Entries:
+        """What some rows add, given the weights of all."""
 
     @abstractmethod
-    def node_values(
-        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> NodeValues:
-        """Each node's prediction, and its impurity times its weight. `rows` are in leaf order."""
+    def node_values(self, tree: GrowingTree, parts: Parts, weights: Floats) -> NodeValues:
+        """Each node's prediction, and its impurity times its weight."""
 
     def loss(self, min_rows: int, min_weight: float) -> Loss:
         """The loss for the kernels."""
@@ -67,17 +71,16 @@ class Impurity(ABC):
 class _Classes(Impurity):
     def __init__(self, rows: CodedRows, task: Classification) -> None:
         super().__init__(rows)
-        self._task, self._slots = task, rows.targets.astype(np.uint16)
+        self._task = task
+        self._slots = rows.store.compute(lambda block: rows.targets[block].astype(np.uint16))
         [self.term] = task.terms(task.criterion)
         self.n_slots = max(task.n_classes, 2)
         self.unit = 1 / log(2) if task.criterion == "entropy" else 1.0
 
-    def entries(self, weights: Floats) -> Entries:
-        return Entries(self._slots, weights, _NO_VALUES, self.targets)
+    def entries(self, weights: Floats, rows: slice | Ints = _ALL) -> Entries:
+        return Entries(self._slots[rows], weights[rows], _NO_VALUES, self.targets[rows])
 
-    def node_values(
-        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> NodeValues:
+    def node_values(self, tree: GrowingTree, parts: Parts, weights: Floats) -> NodeValues:
         sums = tree.sums[:, : self._task.n_classes]
         totals = sums.sum(axis=1)
         shares = sums / totals[:, None]
@@ -88,22 +91,25 @@ class _Classes(Impurity):
 class _Squared(Impurity):
     def __init__(self, rows: CodedRows, task: Regression) -> None:
         super().__init__(rows)
-        [self.term] = task.terms(task.criterion)
-        self._scaled = (rows.targets - task.scale.centre) / task.scale.unit
-        self._range, self.unit = (task.scale.low, task.scale.high), task.scale.unit**2
+        [self.term], self._scale = task.terms(task.criterion), task.scale
+        self.unit = task.scale.unit**2
 
-    def entries(self, weights: Floats) -> Entries:
-        return Entries(_NO_SLOTS, weights, weights * self._scaled, self.targets)
+    def _scaled(self, rows: slice | Indices | Ints) -> Floats:
+        return (self.targets[rows] - self._scale.centre) / self._scale.unit
 
-    def node_values(
-        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> NodeValues:
-        totals, own = tree.sums[:, WEIGHT], weights[rows]
-        means = sum_nodes(tree.nodes, leaves, own * self.targets[rows]) / totals
-        savings = sum_nodes(tree.nodes, leaves, own * self._savings(self._scaled[rows]))
+    def entries(self, weights: Floats, rows: slice | Ints = _ALL) -> Entries:
+        own = weights[rows]
+        return Entries(_NO_SLOTS, own, own * self._scaled(rows), self.targets[rows])
+
+    def node_values(self, tree: GrowingTree, parts: Parts, weights: Floats) -> NodeValues:
+        totals, (sums, savings) = tree.sums[:, WEIGHT], np.zeros((2, len(tree.nodes)))
+        for rows, leaves in parts:
+            own = weights[rows]
+            sums += sum_nodes(tree.nodes, leaves, own * self.targets[rows])
+            savings += sum_nodes(tree.nodes, leaves, own * self._savings(self._scaled(rows)))
         costs = savings - totals * self._savings(tree.sums[:, VALUE] / totals)
         costs[costs < 1e-13 * np.abs(savings)] = 0.0
-        scores = np.clip(means, *self._range)[:, None]
+        scores = np.clip(sums / totals, self._scale.low, self._scale.high)[:, None]
         return NodeValues(scores, totals, costs * self.unit, np.zeros(len(totals), np.int64))
 
     def _savings(self, means: Floats) -> Floats:
@@ -116,9 +122,10 @@ class _Poisson(_Squared):
         super().__init__(rows, task)
         check_poisson(task)
         self.term, self.unit = Term(losses.TWEEDIE, 0, 2, parameter=1.0), task.scale.unit
-        self._scaled = rows.targets / self.unit
-        values = rows.weights_or_ones() * self._scaled
-        self._least_value = values[values > 0].min() / 2
+        self._scale, self._least_value = task.scale._replace(centre=0.0), _LEAST_COUNTED
+        for block in rows.store.scan():
+            halves = rows.weights_of(block) * self._scaled(block) / 2
+            self._least_value = halves.min(where=halves > 0, initial=self._least_value)
 
     def loss(self, min_rows: int, min_weight: float) -> Loss:
         """A leaf of zeros would predict that nothing else can happen."""
@@ -135,7 +142,7 @@ class _Poisson(_Squared):
 class _Absolute(Impurity):
     def __init__(self, rows: CodedRows, task: Regression) -> None:
         super().__init__(rows)
-        weights = rows.weights_or_ones()
+        weights = rows.weights_of(slice(0, len(rows)))
         ranks = np.unique(rows.targets, return_inverse=True)[1]
         places = quantile_positions(np.bincount(ranks, weights), TARGET_BINS)
         self._slots = np.searchsorted(places, ranks).astype(np.uint16)
@@ -146,14 +153,15 @@ class _Absolute(Impurity):
         self.matrix = np.abs(centres[:, None] - centres)
         self.term = Term(losses.COST_MATRIX, 0, self.n_slots)
 
-    def entries(self, weights: Floats) -> Entries:
-        return Entries(self._slots, weights, _NO_VALUES, self._slots.astype(np.float64))
+    def entries(self, weights: Floats, rows: slice | Ints = _ALL) -> Entries:
+        slots = self._slots[rows]
+        return Entries(slots, weights[rows], _NO_VALUES, slots.astype(np.float64))
 
-    def node_values(
-        self, tree: GrowingTree, rows: Indices, leaves: Indices, weights: Floats
-    ) -> NodeValues:
-        targets, weights = self.targets[rows], weights[rows]
-        spans = list(map(slice, tree.nodes["start"].tolist(), tree.nodes["stop"].tolist()))
+    def node_values(self, tree: GrowingTree, parts: Parts, weights: Floats) -> NodeValues:
+        columns = [(self.targets[rows], weights[rows], leaves) for rows, leaves in parts]
+        targets, weights, leaves = map(np.concatenate, zip(*columns, strict=True))
+        order, spans = node_spans(tree.nodes, leaves)
+        targets, weights = targets[order], weights[order]
         medians = np.array([weighted_median(targets[span], weights[span]) for span in spans])
         pairs = zip(spans, medians, strict=True)
         errors = np.array([(weights[s] * np.abs(targets[s] - middle)).sum() for s, middle in pairs])

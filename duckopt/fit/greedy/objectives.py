@@ -5,7 +5,7 @@ in single precision, which is far finer than the noise in any gradient.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from duckopt.tasks.statistics import weighted_median
 from duckopt_udfs.common.layout import Floats
 
 Singles = NDArray[np.float32]
+# Targets and weights, a block of rows at a time.
+Parts = Iterable[tuple[Array, Floats]]
 
 # Newton's step has no bound where a leaf's probabilities are near 0 or 1.
 _MAX_LOG_ODDS_STEP = 10.0
@@ -44,7 +46,7 @@ class Objective(ABC):
         return targets.astype(np.float32)
 
     @abstractmethod
-    def start(self, targets: Array, weights: Floats) -> Floats:
+    def start(self, parts: Parts) -> Floats:
         """The best constant scores."""
 
     @abstractmethod
@@ -66,8 +68,8 @@ class _Squared(Objective):
     def prepare(self, targets: Floats) -> Floats:
         return (targets - self.centre) / self.unit
 
-    def start(self, targets: Array, weights: Floats) -> Floats:
-        return np.array([np.average(targets, weights=weights)])
+    def start(self, parts: Parts) -> Floats:
+        return np.array([_mean(parts)])
 
     def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
@@ -84,8 +86,8 @@ class _Absolute(_Squared):
         super().__init__(task)
         self.loss_unit = self.unit
 
-    def start(self, targets: Array, weights: Floats) -> Floats:
-        return np.array([weighted_median(targets, weights)])
+    def start(self, parts: Parts) -> Floats:
+        return np.array([weighted_median(*map(np.concatenate, zip(*parts, strict=True)))])
 
     def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
@@ -105,8 +107,8 @@ class _Poisson(Objective):
     def prepare(self, targets: Floats) -> Array:
         return (targets / self.loss_unit).astype(np.float32)
 
-    def start(self, targets: Array, weights: Floats) -> Floats:
-        return np.log([max(np.average(targets, weights=weights), _LEAST_SHARE)])
+    def start(self, parts: Parts) -> Floats:
+        return np.log([max(_mean(parts), _LEAST_SHARE)])
 
     def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
@@ -127,8 +129,9 @@ class _Softmax(Objective):
     def __init__(self, task: Classification) -> None:
         self.head, self._n_classes = replace(task.heads[0], link="softmax"), task.n_classes
 
-    def start(self, targets: Array, weights: Floats) -> Floats:
-        sums = np.bincount(targets.astype(np.int64), weights, self._n_classes)
+    def start(self, parts: Parts) -> Floats:
+        own = (np.bincount(y.astype(np.int64), weights, self._n_classes) for y, weights in parts)
+        sums = np.sum(list(own), axis=0)
         return np.asarray(np.log(np.maximum(sums / sums.sum(), _LEAST_SHARE)))
 
     def derivatives(
@@ -157,8 +160,8 @@ class _Logistic(_Softmax):
     def prepare(self, targets: Floats) -> Array:
         return (2 * targets - 1).astype(np.float32)
 
-    def start(self, targets: Array, weights: Floats) -> Floats:
-        return np.diff(super().start((targets + 1) / 2, weights))
+    def start(self, parts: Parts) -> Floats:
+        return np.diff(super().start(((y + 1) / 2, weights) for y, weights in parts))
 
     def derivatives(
         self, scores: Floats, targets: Array, hessians: Singles, gradients: Singles
@@ -172,6 +175,11 @@ class _Logistic(_Softmax):
         np.multiply(odds, targets, out=gradients[0])
         np.multiply(odds, right, out=hessians[0])
         return np.asarray(np.negative(np.log(right, out=right), out=right))
+
+
+def _mean(parts: Parts) -> float:
+    total, weight = np.sum([((y * weights).sum(), weights.sum()) for y, weights in parts], axis=0)
+    return float(total / weight)
 
 
 # By scikit-learn's names.

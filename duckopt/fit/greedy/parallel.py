@@ -10,7 +10,7 @@ import numpy as np
 
 from duckopt.fit.greedy.grower import ALL_SPLITS, allocate_tree, extend, trimmed
 from duckopt.fit.runner import Runner
-from duckopt_udfs.common.layout import Ints
+from duckopt_udfs.common.layout import Indices, Ints
 from duckopt_udfs.greedy.layout import (
     NODE,
     NODES,
@@ -39,34 +39,27 @@ def grow_in_parallel(
         waiting, n_large = waiting[np.argsort(-n_rows)], int((n_rows > most_rows).sum())
         leaves, waiting = np.split(waiting, [n_large or len(waiting)])
         grow = partial(
-            _grow_subtree, inputs, workspace, tree, 1 if n_large else ALL_SPLITS, runner.abort
+            grow_subtree, inputs, workspace.rows, tree, 1 if n_large else ALL_SPLITS, runner.abort
         )
-        tree, queued = _attach(tree, leaves, runner.map(grow, leaves.tolist()))
+        tree, queued = attach(tree, leaves, runner.map(grow, leaves.tolist()))
         waiting = np.concatenate([waiting, queued])
     return tree
 
 
-def _grow_subtree(
-    inputs: GrowerInputs,
-    workspace: GrowerWorkspace,
-    tree: GrowingTree,
-    n_splits: int,
-    halt: Ints,
-    leaf: int,
+def grow_subtree(
+    inputs: GrowerInputs, rows: Indices, tree: GrowingTree, n_splits: int, halt: Ints, leaf: int
 ) -> GrowingTree:
-    """What grows from a queued leaf. It rearranges only that leaf's span of `workspace.rows`."""
-    record, subtree = tree.nodes[leaf], allocate_tree(inputs, workspace)
+    """What grows from a queued leaf. It rearranges only that leaf's span of `rows`."""
+    record, subtree = tree.nodes[leaf], allocate_tree(inputs)
     sides = tree.sides[record["sides"] :][: inputs.table.n_free[record["feature"]]]
     subtree.nodes[0], subtree.sums[0], subtree.sides[: len(sides)] = record, tree.sums[leaf], sides
     subtree.nodes["sides"][0] = 0
     subtree.sizes[[NODES, QUEUED, SIDES]] = 1, 1, len(sides)
-    own = new_grower_workspace(inputs, record["stop"] - record["start"])._replace(
-        rows=workspace.rows
-    )
+    own = new_grower_workspace(inputs, record["stop"] - record["start"])._replace(rows=rows)
     return trimmed(extend(inputs, own, subtree, halt, n_splits))
 
 
-def _attach(
+def attach(
     tree: GrowingTree, leaves: Ints, subtrees: list[GrowingTree]
 ) -> tuple[GrowingTree, Ints]:
     """The tree with each subtree in the place of its leaf, and the subtrees' queued leaves."""

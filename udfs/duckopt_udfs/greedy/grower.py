@@ -4,7 +4,7 @@ from duckopt_udfs._numba.jit import entry, kernel
 from duckopt_udfs._numba.references import by_reference
 from duckopt_udfs.common.layout import NO_FEATURE, Bytes, Floats, Indices, Ints
 from duckopt_udfs.common.random import below
-from duckopt_udfs.greedy.histogram import fill_runs, gather
+from duckopt_udfs.greedy.histogram import fill_runs, gather, read_class_histogram, read_histogram
 from duckopt_udfs.greedy.layout import (
     NODES,
     QUEUED,
@@ -12,8 +12,10 @@ from duckopt_udfs.greedy.layout import (
     GrowerInputs,
     GrowerWorkspace,
     GrowingTree,
+    Scan,
 )
 from duckopt_udfs.greedy.nodes import (
+    add_children,
     copy_rows,
     enqueue,
     open_node,
@@ -33,27 +35,69 @@ def _is_pure(targets: Floats, rows: Indices) -> bool:
 
 
 @kernel
+def _next_feature(inputs: GrowerInputs, scan: Scan, index: int, best: int) -> int:
+    """The feature to try after `index` others. None once enough are tried and one is the `best`."""
+    order, n_features, wanted = scan.order, len(inputs.features), inputs.growth.max_features
+    for place in range(0 if index else n_features):
+        order[place] = inputs.features[place]
+    if index >= wanted and best != NO_FEATURE:
+        return NO_FEATURE
+    if wanted < n_features:
+        other = index + below(scan.scratch.random, n_features - index)
+        order[index], order[other] = order[other], order[index]
+    return int(order[index])
+
+
+@kernel
 def _search(inputs: GrowerInputs, workspace: GrowerWorkspace, tree: GrowingTree, node: int) -> None:
     """Sum a new leaf, and queue it with its best split."""
-    record, order, scan = tree.nodes[node], workspace.order, workspace.scan
+    record, scan = tree.nodes[node], workspace.scan
     rows = workspace.rows[record["start"] : record["stop"]]
     gather(inputs.entries, rows, workspace.gathered, tree.sums[node])
     if not open_node(inputs, scan, tree, node, tree.sums[node, len(scan.total) - 1]):
         return
     if _is_pure(inputs.entries.targets, rows):
         return
-    n_features, wanted = len(inputs.features), inputs.growth.max_features
-    for index in range(n_features):
-        order[index] = inputs.features[index]
-    for index in range(n_features):
-        if index >= wanted and record["feature"] != NO_FEATURE:
+    for index in range(len(inputs.features)):
+        feature = _next_feature(inputs, scan, index, record["feature"])
+        if feature == NO_FEATURE:
             break
-        if wanted < n_features:
-            other = index + below(scan.scratch.random, n_features - index)
-            order[index], order[other] = order[other], order[index]
-        n_runs = fill_runs(inputs, workspace, order[index], rows)
-        try_feature(inputs, scan, tree, node, order[index], n_runs)
+        try_feature(inputs, scan, tree, node, feature, fill_runs(inputs, workspace, feature, rows))
     enqueue(inputs.table, scan, tree, node)
+
+
+@kernel
+def search_histogram(
+    inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, histogram: Floats
+) -> None:
+    """Queue a leaf with its best split, given its sums and (code of any feature, sum)."""
+    if not open_node(inputs, scan, tree, node, tree.sums[node, len(scan.total) - 1]):
+        return
+    for index in range(len(inputs.features)):
+        feature = _next_feature(inputs, scan, index, tree.nodes[node]["feature"])
+        if feature == NO_FEATURE:
+            break
+        own = histogram[inputs.table.offsets[feature] : inputs.table.offsets[feature + 1]]
+        if inputs.n_slots > 1:
+            n_runs = read_class_histogram(own, inputs.shift, scan)
+        else:
+            n_runs = read_histogram(own, scan)
+        try_feature(inputs, scan, tree, node, feature, n_runs)
+    enqueue(inputs.table, scan, tree, node)
+
+
+@entry
+def search_leaf(
+    inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, histogram: Floats
+) -> None:
+    """See `search_histogram`."""
+    search_histogram(by_reference(inputs), by_reference(scan), by_reference(tree), node, histogram)
+
+
+@entry
+def split_leaf(tree: GrowingTree, node: int) -> None:
+    """Make a leaf's split out of the queue's order."""
+    add_children(by_reference(tree), node)
 
 
 @kernel
@@ -87,7 +131,7 @@ def grow(
     """Make up to `n_splits` more splits. Returns whether the tree stopped for lack of room.
 
     A tree with no node starts from the span and the seed in `nodes[0]`. If there are `row_sides`,
-    they are the sides of the rows of the next split.
+    they are the sides of the rows of the next split. `halt` never stops the first.
     """
     fixed, buffers, growing = by_reference(inputs), by_reference(workspace), by_reference(tree)
     sizes = tree.sizes
@@ -95,7 +139,9 @@ def grow(
         sizes[NODES] = 1
         _search(fixed, buffers, growing, 0)
     for _ in range(n_splits):
-        if halt[0] or not sizes[QUEUED] or (sizes[NODES] + 1) // 2 >= inputs.growth.max_leaves:
+        if halt[0] and sizes[NODES] > 1:
+            break
+        if not sizes[QUEUED] or (sizes[NODES] + 1) // 2 >= inputs.growth.max_leaves:
             break
         if sizes[NODES] + 2 > len(tree.nodes):
             return True

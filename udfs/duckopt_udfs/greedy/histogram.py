@@ -61,6 +61,20 @@ def read_histogram(histogram: Floats, scan: Scan) -> int:
 
 
 @kernel
+def read_class_histogram(histogram: Floats, shift: int, scan: Scan) -> int:
+    """The same for (code, sum), with a weight per slot. A code's first run gets all its count."""
+    keys, runs, count, last = scan.keys, scan.runs, 0, histogram.shape[1] - 1
+    for code in range(len(histogram)):
+        n_rows = histogram[code, last]
+        for slot in range(last if n_rows else 0):
+            if histogram[code, slot] > 0:
+                keys[count], runs[count, WEIGHT] = code << shift | slot, histogram[code, slot]
+                runs[count, VALUE], runs[count, COUNT] = 0.0, n_rows
+                count, n_rows = count + 1, 0.0
+    return count
+
+
+@kernel
 def _sort_by_code(workspace: GrowerWorkspace, count: int, n_codes: int) -> int:
     """Sort `sorting[0]` by its upper child_sums, stably. Returns the row that holds the result."""
     if count <= _FEW_ROWS:

@@ -119,6 +119,7 @@ class Scan(NamedTuple):
     scratch: Scratch
     total: Floats  # (sum,)
     sides: Bytes  # (2, free code): of the candidate split, and of the best so far
+    order: Ints  # (feature,): in which they are tried
 
 
 class GrowerWorkspace(NamedTuple):
@@ -131,7 +132,6 @@ class GrowerWorkspace(NamedTuple):
     histogram: Floats  # (key, 3): all zero between uses
     sorting: NDArray[np.uint64]  # (2, row)
     buckets: Indices
-    order: Ints  # (feature,)
     scan: Scan
 
 
@@ -156,6 +156,7 @@ def new_scan(table: CodeTable, n_sums: int, n_runs: int) -> Scan:
         scratch=new_scratch(0, n_sums, n_free),
         total=np.zeros(n_sums),
         sides=np.zeros((2, n_free), np.uint8),
+        order=np.empty(len(table.n_codes), np.int64),
     )
 
 
@@ -177,6 +178,5 @@ def new_grower_workspace(inputs: GrowerInputs, n_rows: int) -> GrowerWorkspace:
         histogram=np.zeros((min(n_keys, BINS_PER_ROW * n_rows), 3)),
         sorting=np.empty((2, n_runs), np.uint64),
         buckets=np.empty(2**RADIX_BITS, np.uint32),
-        order=np.empty(len(inputs.features), np.int64),
         scan=new_scan(inputs.table, inputs.loss.coefficients.shape[1], n_runs),
     )

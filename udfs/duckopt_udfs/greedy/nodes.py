@@ -73,6 +73,13 @@ def split_next(tree: GrowingTree) -> int:
             break
         queue[place], place = queue[child], child
     queue[place] = moved
+    add_children(tree, node)
+    return int(node)
+
+
+@kernel
+def add_children(tree: GrowingTree, node: int) -> None:
+    """Make a leaf's split."""
     record = tree.nodes[node]
     record["lower"] = tree.sizes[NODES]
     tree.sizes[NODES] += 2
@@ -80,7 +87,7 @@ def split_next(tree: GrowingTree) -> int:
         leaf = tree.nodes[record["lower"] + side]
         leaf["lower"], leaf["depth"] = 0, record["depth"] + 1
         leaf["seed"] = scramble(record["seed"] + np.uint64(side + 1))
-    return int(node)
+        leaf["feature"] = NO_FEATURE
 
 
 @vectorised

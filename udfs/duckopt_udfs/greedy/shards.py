@@ -1,6 +1,7 @@
 """Growing one boosted tree on many threads, in rounds.
 
-Each thread owns a *shard* of the rows. In a round, every shard partitions its rows at the new
+The rows are divided into *shards*, one per thread or, on disk, one per block.
+In a round, every shard partitions its rows at the new
 splits and sums the smaller child's histogram. Then one thread adds those up, finds the larger
 child's by subtraction, and chooses the next splits:
 
@@ -20,7 +21,7 @@ from duckopt_udfs._numba.intrinsics import add_pair, prefetch
 from duckopt_udfs._numba.jit import entry, inline, kernel, vectorised
 from duckopt_udfs._numba.references import by_reference
 from duckopt_udfs.common.layout import Bytes, Floats, Indices, Ints
-from duckopt_udfs.greedy.histogram import read_histogram
+from duckopt_udfs.greedy.grower import search_histogram
 from duckopt_udfs.greedy.layout import (
     COUNT,
     NODES,
@@ -32,8 +33,7 @@ from duckopt_udfs.greedy.layout import (
     GrowingTree,
     Scan,
 )
-from duckopt_udfs.greedy.nodes import enqueue, open_node, partition, split_next
-from duckopt_udfs.greedy.splitting import try_feature
+from duckopt_udfs.greedy.nodes import partition, split_next
 
 # A bin's count shares a word with its hessians, which leaves them this many bits each.
 GRID_BITS = 31
@@ -54,14 +54,14 @@ class Gradients(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """One thread's rows and buffers."""
+    """Some rows, and the buffers of the thread that works on them."""
 
     rows: Indices
     spans: Ints  # (node, 2): where its rows start and stop
     spare: Indices
     row_sides: Bytes
     packed: Ints  # (code of any feature, 2): all zero between uses
-    histograms: Floats  # (line of the plan, code of any feature, 3)
+    histograms: Floats  # (line of the plan, code of any feature, 3): added to
 
 
 class HistogramPool(NamedTuple):
@@ -69,7 +69,7 @@ class HistogramPool(NamedTuple):
 
     histograms: Floats  # (place, code of any feature, 3)
     places: Ints  # (node,)
-    parts: Floats  # (shard, line of the plan, code of any feature, 3)
+    parts: Floats  # (thread, line of the plan, code of any feature, 3)
     plan: Ints  # (line, 2): a node to partition, and its child to sum or -1
 
 
@@ -115,8 +115,6 @@ def _pack(fitted: Gradients, offsets: Ints, rows: Indices, packed: Ints) -> None
 
 @vectorised
 def _sum_rows(fitted: Gradients, offsets: Ints, rows: Indices, packed: Ints, out: Floats) -> None:
-    for code in range(len(out)):
-        out[code, WEIGHT] = out[code, VALUE] = out[code, COUNT] = 0.0
     weight_step, value_step = fitted.steps[WEIGHT], fitted.steps[VALUE]
     for start in range(0, len(rows), _CHUNK):
         _pack(fitted, offsets, rows[start : start + _CHUNK], packed)
@@ -158,27 +156,16 @@ def mark_leaves(tree: GrowingTree, leaves: Indices, shard: Shard) -> None:
 
 @vectorised
 def _merge(pool: HistogramPool, line: int, own: Floats, sibling: Floats) -> None:
-    """Add up the shards' histograms into `own`, and take that from `sibling` if there is one."""
+    """Move the threads' histograms into `own`, and take that from `sibling` if there is one."""
     for shard in range(len(pool.parts)):
         part = pool.parts[shard, line]
         for code in range(len(own)):
             for column in range(3):
                 own[code, column] = part[code, column] + (own[code, column] if shard else 0.0)
+                part[code, column] = 0.0
     for code in range(len(sibling)):
         for column in range(3):
             sibling[code, column] -= own[code, column]
-
-
-@kernel
-def _search(
-    inputs: GrowerInputs, scan: Scan, tree: GrowingTree, node: int, histogram: Floats
-) -> None:
-    if open_node(inputs, scan, tree, node, tree.sums[node, COUNT]):
-        offsets = inputs.table.offsets
-        for feature in inputs.features:
-            n_runs = read_histogram(histogram[offsets[feature] : offsets[feature + 1]], scan)
-            try_feature(inputs, scan, tree, node, feature, n_runs)
-        enqueue(inputs.table, scan, tree, node)
 
 
 @kernel
@@ -196,13 +183,13 @@ def _search_children(
             tree.sums[0, column] = 0.0
             for code in range(inputs.table.offsets[1]):
                 tree.sums[0, column] += own[code, column]
-        _search(inputs, scan, tree, 0, own)
+        search_histogram(inputs, scan, tree, 0, own)
         return
     lower = tree.nodes[parent]["lower"]
     pool.places[2 * lower + 1 - summed] = pool.places[parent]
     _merge(pool, line, own, pool.histograms[pool.places[parent]])
     for child in range(lower, lower + 2):
-        _search(inputs, scan, tree, child, pool.histograms[pool.places[child]])
+        search_histogram(inputs, scan, tree, child, pool.histograms[pool.places[child]])
 
 
 @entry
