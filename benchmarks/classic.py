@@ -10,7 +10,7 @@ from sklearn import ensemble, tree
 from sklearn.metrics import log_loss
 
 import duckopt
-from harness import CLASSIFICATION, header, load, main, planted_parquet, row, timed
+from harness import CLASSIFICATION, header, isolated, load, main, planted_parquet, row, timed
 
 N_TEST = 200_000
 
@@ -33,8 +33,8 @@ def smooth(options, n_rows):
     return (matrix[:n_rows], target[:n_rows]), (matrix[n_rows:], target[n_rows:])
 
 
-def race(options, n_rows, learners, tables=(planted, smooth)):
-    """Fit each learner, given with its number of repeats. The first is the yardstick."""
+def compare(options, n_rows, learners, tables=(planted, smooth)):
+    """Fit each learner, given with its number of repeats. Times are relative to the first."""
     header("table", "learner", "seconds", "times duckopt's", "test accuracy %", "test log loss")
     for table in tables:
         (matrix, target), (test, truth) = table(options, n_rows)
@@ -53,7 +53,7 @@ def cart(options):
         "duckopt": (duckopt.DecisionTreeClassifier(max_depth=8), 2),
         "scikit-learn": (tree.DecisionTreeClassifier(max_depth=8, random_state=0), 1),
     }
-    race(options, 1_000_000, learners)
+    compare(options, 1_000_000, learners)
 
 
 def forest(options):
@@ -63,7 +63,7 @@ def forest(options):
         "duckopt": (duckopt.RandomForestClassifier(**shared), 2),
         "scikit-learn": (ensemble.RandomForestClassifier(**shared), 1),
     }
-    race(options, 100_000, learners)
+    compare(options, 100_000, learners)
 
 
 def boosting(options):
@@ -77,7 +77,21 @@ def boosting(options):
         "LightGBM": (LGBMClassifier(num_leaves=64, verbose=-1, **shared), 2),
         "XGBoost": (XGBClassifier(tree_method="hist", **shared), 2),
     }
-    race(options, 1_000_000, learners)
+    compare(options, 1_000_000, learners)
+
+
+def _boost(path):
+    learner = duckopt.GradientBoostingClassifier(n_estimators=100, max_depth=6)
+    learner.with_params(n_estimators=1).fit(duckdb.read_parquet(str(path)).limit(20_000).df(), "y")
+    return timed(learner.fit, path, "y")[1], learner.objective_
+
+
+def beyond_memory(options):
+    """100 boosted trees of depth 6 from Parquet. Target: 2 GB, and 1.5 times the time per row."""
+    header("rows", "kept", "seconds", "microseconds per row", "peak GB", "objective")
+    for n_rows, kept in [(10_000_000, "in memory"), (50_000_000, "on disk")]:
+        (seconds, objective), peak = isolated(_boost, planted_parquet(options, n_rows))
+        row(f"{n_rows:,}", kept, seconds, 1e6 * seconds / n_rows, peak, objective)
 
 
 def sql(options):
@@ -137,4 +151,4 @@ def public(options):
 
 
 if __name__ == "__main__":
-    main([cart, forest, boosting, sql, public])
+    main([cart, forest, boosting, beyond_memory, sql, public])

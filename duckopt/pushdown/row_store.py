@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 
 BLOCK_ROWS = 2**19
 _RADIX_BITS = 8
+# The first write to a mapped page is slow, so arrays that every pass rewrites may take this much.
+_RESIDENT_BYTES = 2**30
 
 
 class Threads(Protocol):
@@ -49,12 +51,15 @@ class RowStore:
         self.n_rows, self.is_on_disk = n_rows, is_on_disk
         self.block_rows = BLOCK_ROWS if is_on_disk else max(n_rows, 1)
         self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._resident_bytes = 0
 
-    def zeros(self, dtype: Any, *leading: int) -> Array:
-        """An array whose last axis is the rows."""
+    def zeros(self, dtype: Any, *leading: int, is_hot: bool = False) -> Array:
+        """An array whose last axis is the rows. A hot one stays in memory while there is room."""
         shape = (*leading, self.n_rows)
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if not (self.is_on_disk and size):
+        if is_resident := is_hot and self._resident_bytes + size <= _RESIDENT_BYTES:
+            self._resident_bytes += size
+        if is_resident or not (self.is_on_disk and size):
             return np.zeros(shape, dtype)
         try:
             with tempfile.TemporaryFile(prefix="duckopt-") as file:

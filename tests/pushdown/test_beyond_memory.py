@@ -99,4 +99,8 @@ def test_cart_grows_on_all_rows_when_they_exceed_its_memory(con, monkeypatch):
     monkeypatch.setattr("duckopt.fit.greedy.dataset._MEMORY_BYTES", 10**6)
     tree = DecisionTreeClassifier(max_depth=4).fit(con.sql(ROWS.format(400_000)), "y")
     summary = tree.model_.summary
-    assert (summary.sampled, summary.n_rows, tree.objective_) == (False, 400_000, pytest.approx(0, abs=1e-3))
+    assert (summary.sampled, summary.n_rows, tree.objective_) == (
+        False,
+        400_000,
+        pytest.approx(0, abs=1e-3),
+    )

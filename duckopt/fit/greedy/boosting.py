@@ -106,10 +106,9 @@ class _Booster:
         fitted = ((self._targets[one], rows.weights_of(one)) for one in store.scan(0, n_fitted))
         self._start = objective.start(fitted)
         width = len(self._start)
-        self._scores, self._leaves = store.zeros(np.float64, width), store.zeros(np.uint32, width)
+        self._scores = store.zeros(np.float64, width)
         for block in store.scan():
             self._scores[:, block] = self._start[:, None]
-        self._hessians, self._gradients = store.zeros(np.float32, 2, width)
         self._l2 = plan.l2 / weight_unit / objective.hessian_unit
         term = Term(losses.SQUARED, 0, 2, parameter=self._l2)
         loss = limited_loss(term, 1, settings.min_samples_leaf, _LEAST_HESSIAN)
@@ -118,6 +117,8 @@ class _Booster:
         )
         kind = fitter_for(rows, growth, self._inner)
         self._fitter = kind(rows, loss, growth, self._inner, self._runner.overdue)
+        self._hessians, self._gradients = store.zeros(np.float32, 2, width, is_hot=True)
+        self._leaves = store.zeros(np.uint32, width, is_hot=True)
         self._writer = TreeWriter(rows.mappers, cuts_at_codes=True)
         self._random, self._greatest = np.random.default_rng(settings.seed), np.zeros((0, 2))
         self._is_drawn = store.zeros(bool) if plan.subsample < 1 else None

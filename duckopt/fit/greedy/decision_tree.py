@@ -27,7 +27,6 @@ from duckopt.pushdown.aggregation import aggregate, cell_budget
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.histograms import Grouping, Histograms, open_histograms
 from duckopt.pushdown.training_data import TrainingData
-from duckopt.tasks.regression import Tweedie
 from duckopt.tasks.rows import round_off
 from duckopt.tasks.task import WEIGHT, Task
 
@@ -45,8 +44,6 @@ def fit_cart(
     is_large = n_rows > cell_budget(training, task) if is_remote else not fits_in_memory(training)
     # Medians do not follow from sums.
     if is_large and settings.criterion != "absolute_error":
-        if settings.criterion == "poisson":
-            task = Tweedie(training.rows, training.rows.targets["y"][0], 1.0)
         cells = aggregate(training, task)
     if cells and (not cells.is_sampled or (is_remote and _suits_engine(settings, task, n_rows))):
         grow = _grow_in_engine if cells.is_sampled else _grow_on_cells

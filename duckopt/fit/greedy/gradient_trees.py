@@ -167,7 +167,7 @@ class ShardFitter(GradientFitter):
             parts=np.zeros((self._n_threads, n_lines, n_codes, 3)),
             plan=np.zeros((n_lines, 2), np.int64),
         )
-        self._order = rows.store.zeros(np.uint32)
+        self._order = rows.store.zeros(np.uint32, is_hot=True)
         self._spans = {one.start: np.zeros((2 * n_leaves, 2), np.int64) for one in self._blocks}
         size = self._blocks[0].stop + 1
         self._buffers = [

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.bins import quantile_positions
 from duckopt.fit.greedy.dataset import CodedRows
 from duckopt.fit.greedy.grower import NodeValues, node_spans, sum_nodes
@@ -120,9 +119,7 @@ class _Squared(Impurity):
 class _Poisson(_Squared):
     def __init__(self, rows: CodedRows, task: Regression) -> None:
         super().__init__(rows, task)
-        check_poisson(task)
-        self.term, self.unit = Term(losses.TWEEDIE, 0, 2, parameter=1.0), task.scale.unit
-        self._scale, self._least_value = task.scale._replace(centre=0.0), _LEAST_COUNTED
+        self.unit, self._least_value = task.scale.unit, _LEAST_COUNTED
         for block in rows.store.scan():
             halves = rows.weights_of(block) * self._scaled(block) / 2
             self._least_value = halves.min(where=halves > 0, initial=self._least_value)
@@ -147,9 +144,11 @@ class _Absolute(Impurity):
         places = quantile_positions(np.bincount(ranks, weights), TARGET_BINS)
         self._slots = np.searchsorted(places, ranks).astype(np.uint16)
         self.n_slots, self.unit = max(int(self._slots.max()) + 1, 2), task.scale.unit
-        scaled = weights * (rows.targets - task.scale.centre) / self.unit
-        masses = np.bincount(self._slots, weights, self.n_slots)
-        centres = np.bincount(self._slots, scaled, self.n_slots) / np.where(masses, masses, 1)
+        # Medians, since one outlier would carry off the mean of its bin.
+        centres = np.zeros(self.n_slots)
+        for slot in np.unique(self._slots):
+            own = self._slots == slot
+            centres[slot] = weighted_median(rows.targets[own], weights[own]) / self.unit
         self.matrix = np.abs(centres[:, None] - centres)
         self.term = Term(losses.COST_MATRIX, 0, self.n_slots)
 
@@ -169,19 +168,19 @@ class _Absolute(Impurity):
         return NodeValues(medians[:, None], totals, errors, np.zeros(len(totals), np.int64))
 
 
-def check_poisson(task: Regression) -> None:
-    """Refuse a target that a Poisson loss cannot fit."""
-    if task.scale.low < 0 or task.scale.high <= 0:
-        raise DuckoptError(
-            "The Poisson loss needs a target with no negative value and some positive, "
-            f"but it runs from {task.scale.low:g} to {task.scale.high:g}."
-        )
+def _poisson(rows: CodedRows, task: Regression) -> Impurity:
+    """For a narrow target the task's terms are those of the squared error."""
+    if not task.scale.is_narrow:
+        return _Poisson(rows, task)
+    impurity = _Squared(rows, task)
+    impurity.unit /= 2 * task.scale.mean
+    return impurity
 
 
 # By scikit-learn's names.
 IMPURITIES: dict[str, Callable[[CodedRows, Any], Impurity]] = {
     **dict.fromkeys(("gini", "entropy", "log_loss"), _Classes),
     **dict.fromkeys(("squared_error", "friedman_mse"), _Squared),
-    "poisson": _Poisson,
+    "poisson": _poisson,
     "absolute_error": _Absolute,
 }

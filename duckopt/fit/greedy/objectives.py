@@ -12,7 +12,6 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from duckopt.fit.greedy.impurities import check_poisson
 from duckopt.model.heads import Head
 from duckopt.predict.arrays.rows import Array
 from duckopt.tasks.classification import Classification
@@ -99,7 +98,6 @@ class _Absolute(_Squared):
 
 class _Poisson(Objective):
     def __init__(self, task: Regression) -> None:
-        check_poisson(task)
         self.head = replace(task.heads[0], link="exp")
         self.loss_unit = self.hessian_unit = power_of_two(task.scale.mean)
         self.centre = float(np.log(self.loss_unit))
@@ -123,6 +121,19 @@ class _Poisson(Objective):
     def limit(self, steps: Floats) -> Floats:
         """Upwards, the best step is known: the logarithm of observed over expected."""
         return np.where(steps > 0, np.log1p(np.abs(steps)), steps)
+
+
+class _NarrowPoisson(_Squared):
+    """Over a narrow range the logarithm is linear, and the deviance is a squared error."""
+
+    def __init__(self, task: Regression) -> None:
+        self.head, self._scale = replace(task.heads[0], link="exp"), task.scale
+        mean, unit = task.scale.mean, task.scale.unit
+        self.centre, self.unit = float(np.log(mean)), unit / mean
+        self.loss_unit, self.hessian_unit = unit**2 / mean, mean
+
+    def prepare(self, targets: Floats) -> Floats:
+        return (targets - self._scale.mean) / self._scale.unit
 
 
 class _Softmax(Objective):
@@ -187,5 +198,5 @@ OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
     "log_loss": lambda task: _Logistic(task) if task.n_classes == 2 else _Softmax(task),
     "squared_error": _Squared,
     "absolute_error": _Absolute,
-    "poisson": _Poisson,
+    "poisson": lambda task: _NarrowPoisson(task) if task.scale.is_narrow else _Poisson(task),
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from duckopt.errors import DuckoptError
 from duckopt.fit.assembly import assemble_model
 from duckopt.fit.runner import Runner
 from duckopt.fit.settings import FeatureRule
@@ -12,7 +13,7 @@ from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.classification import Classification
-from duckopt.tasks.regression import Regression
+from duckopt.tasks.regression import Regression, Tweedie
 from duckopt.tasks.task import Task
 from duckopt_udfs.greedy.layout import GrowthLimits
 
@@ -46,7 +47,11 @@ class GreedySettings:
         rows, [target] = training.rows, training.rows.targets["y"]
         if self.criterion in _CLASS_CRITERIA:
             return Classification(target, rows.labels(target), _CLASS_CRITERIA[self.criterion])
-        return Regression(rows, target)
+        if self.criterion != "poisson":
+            return Regression(rows, target)
+        if (task := Tweedie(rows, target, 1.0)).scale.high <= 0:
+            raise DuckoptError(f"The Poisson loss needs a positive value in {target.name!r}.")
+        return task
 
     def growth(self, n_features: int) -> GrowthLimits:
         """The limits as the kernels read them."""

@@ -175,7 +175,7 @@ def test_a_deep_tree_with_surrogates_scores_its_rows_as_it_grew():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"criterion": "poisson"}, "no negative value"),
+        ({"criterion": "poisson"}, "no negative targets"),
         ({"max_features": 1.5}, "max_features must be"),
         ({"min_samples_split": 1}, "min_samples_split must be"),
         ({"max_surrogates": 1, "missingdatamode": "always_left"}, "max_surrogates cannot"),

@@ -7,6 +7,7 @@ import pytest
 
 import duckopt
 from duckopt import DuckoptError
+from duckopt.fit.greedy import dataset
 from duckopt.io import sources
 from duckopt.io.sources import Source
 from duckopt.predict import batches
@@ -66,43 +67,69 @@ def test_cart_on_few_cells_is_exact_without_the_rows(engine, request, name, opti
     assert_same(there.predict_table(rows), here.predict_table(rows).to_pydict())
 
 
-@pytest.mark.usefixtures("small_budget")
-@pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
-def test_cart_on_a_sample_has_the_leaves_and_limits_of_all_rows(engine, criterion):
-    rows = mixed(20_000).drop_columns("y")
-    tree = duckopt.DecisionTreeRegressor(
-        criterion=criterion, max_depth=4, min_samples_leaf=900, max_surrogates=1
-    ).fit(engine.table(rows), "amount")
-    leaves, amounts = tree.apply(rows), rows["amount"].to_numpy()
-    middle = np.mean if criterion == "squared_error" else np.median
-    assert tree.model_.summary.sampled
-    assert tree.get_n_leaves() > 8
-    for leaf in tree.rules().to_pylist():
-        own = amounts[leaves == leaf["leaf_id"]]
-        assert leaf["n_rows"] == len(own) >= 900
-        assert leaf["predicted_amount"] == pytest.approx(middle(own))
+def never_read(monkeypatch):
+    monkeypatch.setattr(Source, "batches", lambda *_: pytest.fail("The rows left the engine."))
+
+
+@pytest.mark.parametrize(
+    ("where", "name", "options"),
+    [
+        ("spark", "Classifier", {"max_depth": 2}),
+        ("postgres", "Classifier", {"max_leaf_nodes": 9, "criterion": "entropy"}),
+        ("postgres", "Regressor", {"min_samples_leaf": 900, "ccp_alpha": 0.02}),
+        ("postgres", "Regressor", {"max_depth": 3, "min_weight_fraction_leaf": 0.1}),
+        ("postgres", "Regressor", {"max_depth": 4, "criterion": "poisson", "max_features": 2}),
+    ],
+)
+def test_cart_on_an_engines_histograms_is_cart_on_the_rows(
+    request, monkeypatch, where, name, options
+):
+    rows = generate(
+        20_000,
+        """nullif((u0 * 30)::INTEGER, 3) AS a, 'v' || (u1 * 4)::INTEGER AS b,
+        (u3 * 40)::INTEGER / 8 AS c, (2 * u0 * u1 + u2 + u3)::INTEGER AS y, 0.5 + u4 AS w""",
+    )
+    here = getattr(duckopt, f"DecisionTree{name}")(**options).fit(rows, "y", "w")
+    table = request.getfixturevalue(f"{where}_engine").table(rows)
+    request.getfixturevalue("small_budget")
+    never_read(monkeypatch)
+    there = here.with_params().fit(table, "y", "w")
+    assert there.get_n_leaves() > 3
+    assert not there.model_.summary.sampled
+    assert (there.objective_, there.cp_) == pytest.approx((here.objective_, here.cp_), rel=1e-9)
+    assert_same(there.predict_table(rows), here.predict_table(rows).to_pydict())
 
 
 @pytest.mark.usefixtures("small_budget")
-def test_cart_on_a_sample_keeps_its_other_promises_on_all_rows(postgres_engine):
-    rows = generate(30_000, "u0 AS a, u1 AS b, (u3 < 0.01 + if(u0 > 0.9, 0.3, 0))::INTEGER AS y")
-    table, tree = postgres_engine.table(rows), duckopt.DecisionTreeRegressor
-
-    [grown] = tree(min_impurity_decrease=2e-5).fit(table, "y").model_.trees
-    losses = np.array([node.loss for node in grown.nodes]) * np.var(rows["y"])
-    assert min(losses[i] - losses[list(grown.children(i))].sum() for i, _ in grown.splits()) >= 2e-5
-
+def test_an_engines_thresholds_are_finer_than_its_quantiles(postgres_engine, monkeypatch):
+    rows = generate(30_000, "u0 AS a, u1 AS b, u0 > 0.3 AND u1 < 0.6 AS y")
+    table, tree = postgres_engine.table(rows), duckopt.DecisionTreeClassifier
+    never_read(monkeypatch)
+    assert tree(max_depth=2).fit(table, "y").objective_ < 0.005
     [binned] = tree(max_bins=2, max_depth=4).fit(table, "y").model_.trees
     assert len({(split.feature, split.value) for _, split in binned.splits()}) == 2
-    assert tree(criterion="poisson", max_depth=8).fit(table, "y").predict(rows).min() > 0
 
 
 @pytest.mark.usefixtures("small_budget")
-@pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
-def test_a_large_tree_is_summed_in_parts(postgres_engine, monkeypatch, criterion):
-    rows = generate(5_000, "u0 AS a, u1 AS b, (100 * (u0 + u1 + u2))::INTEGER AS y")
-    table = postgres_engine.table(rows)
-    tree = duckopt.DecisionTreeRegressor(criterion=criterion, max_leaf_nodes=150)
+@pytest.mark.parametrize(
+    "options",
+    [{"criterion": "absolute_error", "max_depth": 3}, {"max_surrogates": 1, "max_depth": 3}, {}],
+)
+def test_a_tree_that_histograms_do_not_suit_reads_the_rows(postgres_engine, options):
+    rows = mixed(3_000).drop_columns("y")
+    tree = duckopt.DecisionTreeRegressor(**options).fit(postgres_engine.table(rows), "amount")
+    leaves, amounts = tree.apply(rows), rows["amount"].to_numpy()
+    middle = np.median if "criterion" in options else np.mean
+    [grown] = tree.model_.trees
+    for leaf in grown.leaves()[:8]:
+        own, node = amounts[leaves == leaf], grown.nodes[leaf]
+        assert (node.n_rows, node.scores[0]) == (len(own), pytest.approx(middle(own)))
+
+
+@pytest.mark.usefixtures("small_budget")
+def test_a_large_tree_is_summed_in_parts(postgres_engine, monkeypatch):
+    rows = generate(5_000, "(u0 * 20)::INTEGER AS a, (u1 * 20)::INTEGER AS b, a * b % 7 / 3 AS y")
+    table, tree = postgres_engine.table(rows), duckopt.DecisionTreeRegressor(max_leaf_nodes=150)
     whole = tree.fit(table, "y").rules().to_pydict()
     monkeypatch.setitem(DIALECTS, "postgres", replace(DIALECTS["postgres"], max_query_nodes=37))
     assert_same(tree.fit(table, "y").rules(), whole)
@@ -111,7 +138,9 @@ def test_a_large_tree_is_summed_in_parts(postgres_engine, monkeypatch, criterion
 def test_medians_fetch_far_fewer_rows_than_a_large_table_has(postgres_engine, monkeypatch):
     rows, sizes, fetch = generate(300_000, "(u0 * 2)::INTEGER AS a, u0 + u1 AS y"), [], Source.fetch
     monkeypatch.setattr(Source, "fetch", lambda *a: sizes.append(len(r := fetch(*a))) or r)
-    tree = duckopt.DecisionTreeRegressor(criterion="absolute_error", max_depth=1)
+    tree = duckopt.OptimalTreeRegressor(
+        criterion="hinge", hinge_epsilon=0, max_depth=1, cp=0, max_cells=2_000
+    )
     is_lower = tree.fit(postgres_engine.table(rows), "y").apply(rows) == 1
     assert max(sizes) < 50_000
     median = np.median(rows["y"].to_numpy()[is_lower])
@@ -119,10 +148,12 @@ def test_medians_fetch_far_fewer_rows_than_a_large_table_has(postgres_engine, mo
 
 
 @pytest.mark.usefixtures("small_budget")
-def test_what_needs_every_row_is_refused_past_the_limit(engine):
-    table = engine.table(generate(100, "u0 AS x, u1 < 0.5 AS arm, u2 AS y"))
-    with pytest.raises(DuckoptError, match="100 rows of"):
-        duckopt.RandomForestRegressor().fit(table, "y")
+def test_only_estimated_rewards_are_refused_past_the_limit(postgres_engine, monkeypatch):
+    rows = generate(100, "u0 AS x, u1 < 0.5 AS arm, u2 AS y")
+    table, boosting = postgres_engine.table(rows), duckopt.GradientBoostingRegressor(n_estimators=2)
+    expected = boosting.fit(rows, "y").model_.trees
+    monkeypatch.setattr(dataset, "_MEMORY_BYTES", 0)
+    assert boosting.fit(table, "y").model_.trees == expected
     with pytest.raises(DuckoptError, match="100 rows of"):
         duckopt.OptimalTreePolicyMaximizer().fit(table, "y", treatments="arm")
 
