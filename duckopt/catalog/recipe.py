@@ -74,6 +74,7 @@ class Setup:
     times: str | None = parameter(
         None, TEXT, "For survival: the column of times. The target says who died."
     )
+    entry: str | None = parameter(None, TEXT, "For survival: the column of late entry times.")
     treatments: str | None = parameter(
         None, TEXT, "For prescription and policy: the column of treatments given."
     )
@@ -140,10 +141,11 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     features = None if setup.features is None else as_names(setup.features)
     keywords |= {"sample_weight": setup.sample_weight, "features": features}
     keywords["groups"] = False if setup.groups == "" else setup.groups
-    if setup.exposure is not None:
-        if cls.task != "regression":
-            raise DuckoptError(f"exposure does not apply to the task {cls.task!r}.")
-        keywords["exposure"] = setup.exposure
+    for name, task in (("exposure", "regression"), ("entry", "survival")):
+        if (column := getattr(setup, name)) is not None:
+            if cls.task != task:
+                raise DuckoptError(f"{name} does not apply to the task {cls.task!r}.")
+            keywords[name] = column
     chosen = cls(**parameters)
     chosen.check_params()
     return Recipe(chosen, targets, keywords, setup.grid or {}, _tuning(setup, parameters))

@@ -21,7 +21,11 @@ def resume_from_checkpoint(folder: PathLike, data: Any, *targets: Any, **argumen
     try:
         kind: Any = learner_classes()[call["learner"]]
         fitting = kind(**call["parameters"], checkpoint_dir=folder)
-        names = [n if fitting.roles[role] else n[0] for role, n in call["targets"].items()]
+        stored = {
+            role: n if fitting.roles.get(role) else n[0] for role, n in call["targets"].items()
+        }
+        names = [stored.pop(role) for role in fitting.roles]
+        arguments = arguments if targets else stored | arguments
         if search := call["search"]:
             fitting = GridSearch(fitting, **search["grid"])
             arguments = search["options"] | arguments

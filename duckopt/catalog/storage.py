@@ -25,7 +25,7 @@ def from_model(model: Model) -> Learner:
             raise DuckoptError(f"it has the unknown learner {model.learner!r}.")
         targets = model.summary.targets
         has_heads = {type(head) for head in model.heads} == {cls.head_type}
-        if targets.keys() != cls.roles.keys() or not all(targets.values()) or not has_heads:
+        if not targets.keys() >= cls.roles.keys() or not all(targets.values()) or not has_heads:
             raise DuckoptError(f"its targets or heads are not those of {model.learner}.")
         fitted = cls(**model.parameters)
         fitted.check_params()

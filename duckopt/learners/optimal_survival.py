@@ -20,8 +20,9 @@ from duckopt.learners.parameters.declaration import (
     structure,
     whole,
 )
-from duckopt.model.heads import Output, SurvivalHead
+from duckopt.model.heads import CURVE_ERRORS, Output, SurvivalHead, confidence_band
 from duckopt.model.model import Column
+from duckopt.model.tree import Node
 
 if TYPE_CHECKING:
     import ibis
@@ -45,12 +46,25 @@ def _times(name: str, given: Any) -> list[int | float]:
     return [int(t) if t == int(t) else float(t) for t in (given if is_list(given) else [given])]
 
 
+def _unpacked(targets: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The targets, with a structured array of events and times as its two fields."""
+    given: Any = targets.get("deaths")
+    fields: Sequence[str] = getattr(getattr(given, "dtype", None), "names", None) or ()
+    if len(fields) != 2 or targets.get("times") is not None:
+        return targets
+    return {**targets, "deaths": given[fields[0]], "times": given[fields[1]]}
+
+
 @dataclass(frozen=True, eq=False)
 class SurvivalCurve:
     """A step function: the probability of surviving beyond each of `times`, and 1 before them."""
 
     times: Any
     probabilities: Any
+    # The pointwise 95% confidence band, and the median. None where there is none.
+    lower: Any = None
+    upper: Any = None
+    median: float | None = None
 
     def __call__(self, t: Any) -> Any:
         """The probability of surviving beyond a time, or each of several."""
@@ -87,6 +101,11 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         COUNT_OR_SHARE,
         "The fewest deaths in a leaf. None: 1 if cp is given, else chosen from their number.",
     )
+    cause: Any = parameter(
+        None,
+        structure("a number or a text", lambda value: isinstance(value, str) or is_number(value)),
+        "The value of `deaths` that is the event. Other values but 0 are competing events.",
+    )
     skip_curve_fitting: bool = parameter(
         False, FLAG, "Predict only hazards, until refit_leaves adds the curves."
     )
@@ -106,10 +125,14 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         *,
         features: Sequence[str] | None = None,
         groups: Any = None,
+        entry: Any = None,
     ) -> Self:
-        """Fit the tree to censored times."""
+        """Fit the tree to censored times. `deaths` may be scikit-survival's structured `y`."""
         return self._fit(
-            data, {"deaths": deaths, "times": times, "groups": groups}, sample_weight, features
+            data,
+            {"deaths": deaths, "times": times, "entry": entry, "groups": groups},
+            sample_weight,
+            features,
         )
 
     def predict(self, data: Any, t: Any = None) -> "Array | ibis.Column":
@@ -135,6 +158,22 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         """The area under each row's curve, up to the longest time in the training rows."""
         self._head.require_curve()
         return self._look_up(data, self._head.outputs()[1:2])[0]
+
+    def predict_median_survival_time(self, data: Any) -> "Array | ibis.Column":
+        """The time by which each row's curve falls to one half. NaN, or NULL, if it never does."""
+        import numpy as np
+
+        self._head.require_curve()
+        leaves, tree = self.apply(data), self.model_.trees[0]
+        medians = [self._head.median(node.scores) for node in tree.nodes]
+        if isinstance(leaves, np.ndarray):
+            return np.array(medians, float)[leaves]
+        from duckopt.sqlgen.literals import double
+
+        known = [
+            (leaf, double(time)) for leaf in tree.leaves() if (time := medians[leaf]) is not None
+        ]
+        return leaves.cases(*known or [(-1, double(0))]).name("median_time")
 
     def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
         """Keep the splits and horizons, and fit the leaves to new rows, with their curves."""
@@ -170,15 +209,26 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         sample_weight: Any = None,
         *,
         criterion: str | None = None,
+        entry: Any = None,
     ) -> float:
         """Harrell's C, or the share of a single curve's loss that the tree saves by a criterion."""
-        return self._score(data, {"deaths": deaths, "times": times}, sample_weight, criterion)
+        return self._score(
+            data, {"deaths": deaths, "times": times, "entry": entry}, sample_weight, criterion
+        )
 
     def evaluate(  # type: ignore[override]
-        self, data: Any, deaths: Any = None, times: Any = None, sample_weight: Any = None
+        self,
+        data: Any,
+        deaths: Any = None,
+        times: Any = None,
+        sample_weight: Any = None,
+        *,
+        entry: Any = None,
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`, with Harrell's C and Brier scores."""
-        return self._evaluate(data, {"deaths": deaths, "times": times}, sample_weight)
+        return self._evaluate(
+            data, {"deaths": deaths, "times": times, "entry": entry}, sample_weight
+        )
 
     def integrated_brier_score(
         self,
@@ -215,12 +265,29 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
             np.array([node.scores[score or 0] for node in nodes])[leaves] for _, score in wanted
         ]
 
+    def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._arguments(_unpacked(targets)) | {"entry": targets.get("entry")}
+
+    def _or_fitted(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        return {"entry": targets.get("entry")} | super()._or_fitted(_unpacked(targets))
+
+    def _curve(self, node: Node, times: Any) -> SurvivalCurve:
+        import numpy as np
+
+        curve, errors = node.scores[3:], (node.details or {}).get(CURVE_ERRORS)
+        band = [
+            confidence_band(one, error or 0)
+            for one, error in zip(curve, errors or (), strict=False)
+        ]
+        lower, upper = np.array(band).T if band else (None, None)
+        return SurvivalCurve(times, np.array(curve), lower, upper, self._head.median(node.scores))
+
     def _curves(self, data: Any) -> Any:
         import numpy as np
 
         leaves, tree, times = self.apply(data), self.model_.trees[0], self.times_
         if isinstance(leaves, np.ndarray):
-            curves = [SurvivalCurve(times, np.array(node.scores[3:])) for node in tree.nodes]
+            curves = [self._curve(node, times) for node in tree.nodes]
             return np.array(curves, object)[leaves]
 
         import ibis
@@ -238,10 +305,11 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         from duckopt.tasks.survival_curves import Curves
         from duckopt.tasks.timeline import Timeline
 
-        timeline = Timeline(rows)
+        timeline = Timeline(rows, self.cause)
         if not timeline.n_deaths:
             name = rows.targets["deaths"][0].name
-            raise DuckoptError(f"Column {name!r} shows no deaths: every row is censored.")
+            why = "every row is censored" if self.cause is None else f"no row has {self.cause!r}"
+            raise DuckoptError(f"Column {name!r} shows no deaths: {why}.")
         least = self._leaf_minimum(self.death_minbucket, timeline.n_deaths)
         criteria = [self.criterion, self.ls_warmstart_criterion or self.criterion]
         criteria += [LOCAL] if self.monotonic_cst else []

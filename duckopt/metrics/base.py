@@ -152,4 +152,4 @@ class Metrics(ABC):
 
 def skill(loss: float, baseline: float) -> float:
     """The share of a constant prediction's loss that a model saves."""
-    return 1 - loss / baseline if baseline > 0 else float(loss <= 0)
+    return float(loss <= 0) if baseline <= 0 else 1 - loss / baseline

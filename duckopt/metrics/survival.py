@@ -7,16 +7,19 @@ import numpy as np
 
 from duckopt.metrics.base import Metrics, Scorers, skill
 from duckopt.metrics.intervals import Interval, LeafIntervals, normal_interval
-from duckopt.model.heads import SurvivalHead
+from duckopt.model.heads import SurvivalHead, confidence_band
 from duckopt.tasks.estimates import estimate
+from duckopt.tasks.life_table import LifeTable
 from duckopt.tasks.survival import BRIER, GRID_TIMES, LIKELIHOOD, LOCAL
-from duckopt.tasks.timeline import Counts, LifeTable, Timeline
+from duckopt.tasks.timeline import Counts, Timeline
 from duckopt_udfs.common.layout import Flags, Floats
 
 _BRIER_TIMES = 100
 # Later than this share of the follow-up, the weights for censoring are mostly noise.
 _BRIER_QUANTILE = 0.9
 _LEAST_PROBABILITY = 1e-15
+# At most this share of an expected time may lie beyond the end of the measured rows' follow-up.
+_MOST_EXTRAPOLATED = 0.05
 
 
 class SurvivalMetrics(Metrics):
@@ -50,19 +53,21 @@ class SurvivalMetrics(Metrics):
             table = self._leaves[leaf]
             # Intervals count rows or groups, so the weights are scaled to add up to their number.
             size = counts.n_rows if self.unscored.group is None else counts.size
-            unit = size / table.exits.sum()
-            table = LifeTable(table.times, table.deaths * unit, table.exits * unit)
-            expected = float(table.exits @ pooled.step(pooled.hazard(), table.times, 0.0))
+            table = table.scaled(size / table.exits.sum())
+            expected = float(
+                (table.exits - table.entries) @ pooled.step(pooled.hazard(), table.times, 0.0)
+            )
             intervals = [_hazard_ratio(float(table.deaths.sum()), expected, level)]
             if self.head.has_curve:
-                intervals.append(_restricted_mean(table, self._timeline.last, level))
+                horizon = self.head.time_limit(self.model.trees[0].nodes[0].scores)
+                intervals.append(_restricted_mean(table, horizon, self._timeline.last, level))
                 intervals += [_survival_at(table, time, level) for time in self.head.horizons]
             leaves[leaf] = LeafIntervals(counts.n_rows, intervals)
         return leaves
 
     @cached_property
     def _timeline(self) -> Timeline:
-        return Timeline(self.unscored)
+        return Timeline(self.unscored, self.model.parameters.get("cause"))
 
     @cached_property
     def _counts(self) -> Counts:
@@ -93,41 +98,55 @@ class SurvivalMetrics(Metrics):
     def concordance(self) -> float:
         """Harrell's C: how often, of two rows, the one known to die first has the higher hazard."""
         counts, hazards = self._counts, self._hazards()
+        deaths, exits, _, entries = counts.weights
 
         def outliving(chosen: Flags) -> Floats:
             """Per time, the chosen weight that outlives a death then."""
-            deaths, exits = (
+            died, left = (
                 np.bincount(counts.places[chosen], one[chosen], len(counts.times))
-                for one in (counts.deaths, counts.exits)
+                for one in (deaths, exits - entries)
             )
-            return np.asarray(np.cumsum(exits[::-1])[::-1] - deaths)
+            return np.asarray(np.cumsum(left[::-1])[::-1] - died)
 
         lower_risk, concordant = np.zeros(len(counts.times)), 0.0
         for hazard in np.unique(hazards):
             own = hazards == hazard
             tied = outliving(own)
-            concordant += counts.deaths[own] @ (lower_risk + tied / 2)[counts.places[own]]
+            concordant += deaths[own] @ (lower_risk + tied / 2)[counts.places[own]]
             lower_risk += tied
-        pairs = counts.deaths @ lower_risk[counts.places]
+        pairs = deaths @ lower_risk[counts.places]
         return float(concordant / pairs) if pairs > 0 else math.nan
 
     def brier(self, times: Floats, is_pooled: bool = False) -> Floats:
-        """The Brier score at each time, with inverse-censoring weights."""
+        """The Brier score at each time, with inverse-censoring weights.
+
+        It is undefined once the follow-up has ended, and with late entry.
+        """
+        if self._timeline.entry is not None:
+            return np.full(len(times), math.nan)
         pooled, errors = self._pooled, np.zeros(len(times))
         weights = pooled.censoring_weights()
         for leaf, table in self._leaves.items():
-            dead = np.cumsum(table.deaths * pooled.step(weights, table.times, 1.0))
+            dead, spared = np.cumsum(
+                np.array([table.deaths, table.competing]) * pooled.step(weights, table.times, 1.0),
+                axis=1,
+            )
             alive = table.step(np.r_[table.at_risk[1:], 0.0], times, table.at_risk[0])
             predicted = self._survival(leaf, times, is_pooled)
             errors += table.step(dead, times, 0.0) * predicted**2
-            errors += alive * pooled.step(weights, times, 1.0) * (1 - predicted) ** 2
-        return np.asarray(errors / pooled.exits.sum())
+            alive = alive * pooled.step(weights, times, 1.0) + table.step(spared, times, 0.0)
+            errors += alive * (1 - predicted) ** 2
+        is_followed = pooled.step(weights, times, 1.0) > 0
+        return np.where(is_followed, errors / pooled.exits.sum(), math.nan)
 
     def integrated_brier(self, times: Floats | None = None, is_pooled: bool = False) -> float:
         """The mean Brier score between the first and the last of some rising times."""
         if times is None:
             upto = np.cumsum(self._pooled.exits)
             last = self._pooled.times[np.searchsorted(upto, _BRIER_QUANTILE * upto[-1])]
+            if last == self._pooled.times[-1] and len(self._pooled.times) > 1:
+                # Nobody is followed past the end, as when a trial closes on one day.
+                last = np.nextafter(last, 0)
             times = np.linspace(self._pooled.times[0], last, _BRIER_TIMES)
         scores, span = self.brier(times, is_pooled), times[-1] - times[0]
         return float(np.trapezoid(scores, times) / span if span else scores[0])
@@ -136,14 +155,19 @@ class SurvivalMetrics(Metrics):
         """Half the deviance of the predicted hazard ratios, or of a ratio of 1."""
         counts = self._counts
         expected = self._pooled.hazard()[counts.places] * (1.0 if is_pooled else self._hazards())
+        deaths, exits, _, entries = counts.weights
         logs = np.log(np.maximum(expected, _LEAST_PROBABILITY))
-        return float(counts.exits @ expected - counts.deaths @ (1 + logs))
+        return float((exits - entries) @ expected - deaths @ (1 + logs))
 
     def _log_loss(self, is_pooled: bool) -> float:
         """The negative log likelihood of the intervals in which rows died, or through which not."""
         grid, loss = self._pooled.death_quantiles(GRID_TIMES), 0.0
+        if self._timeline.entry is not None or self._pooled.competing.any():
+            return math.nan
         for leaf, table in self._leaves.items():
-            dead, gone = (table.step(np.cumsum(one), grid, 0.0) for one in table[1:])
+            dead, gone = (
+                table.step(np.cumsum(one), grid, 0.0) for one in (table.deaths, table.exits)
+            )
             died = np.diff(dead, prepend=0)
             lived = table.exits.sum() - gone + np.diff(gone - dead, prepend=0) / 2
             curve = np.r_[1.0, self._survival(leaf, grid, is_pooled)]
@@ -163,29 +187,22 @@ def _hazard_ratio(deaths: float, expected: float, level: float) -> Interval:
     return Interval(*(one / expected for one in (deaths, low, gammaincinv(deaths + 1, level))))
 
 
-def _greenwood(table: LifeTable) -> Floats:
-    """What each time adds to the variance of the curve's logarithm."""
-    left = table.at_risk - table.deaths
-    return table.deaths / np.where(left > 1e-9, table.at_risk * left, np.inf)
-
-
-def _restricted_mean(table: LifeTable, last: float, level: float) -> Interval:
-    """The area under the Kaplan-Meier curve up to the longest follow-up."""
-    areas = np.diff(np.r_[table.times, last]) * table.survival()
-    mean, later = float(table.times[0] + areas.sum()), np.cumsum(areas[::-1])[::-1]
-    error = math.sqrt(later**2 @ _greenwood(table))
+def _restricted_mean(table: LifeTable, horizon: float, last: float, level: float) -> Interval:
+    """The area under the curve up to the model's horizon, unless follow-up ends too soon."""
+    mean, error = table.restricted_mean(horizon)
+    if table.survival()[-1] * (horizon - last) > _MOST_EXTRAPOLATED * mean:
+        return Interval()
     _, low, high = normal_interval(mean, error, level)
-    return Interval(mean, max(low, 0), min(high, last)) if error else Interval(mean)
+    return Interval(mean, max(low, 0), min(high, horizon)) if error else Interval(mean)
 
 
 def _survival_at(table: LifeTable, time: float, level: float) -> Interval:
-    """Kaplan and Meier's estimate, with Greenwood's interval on the log-log scale."""
+    """The curve at one time, with its interval on the log-log scale."""
     at = np.array([time], float)
     value = float(table.step(table.survival(), at, 1.0)[0])
     if time > table.times[-1] and value > 0:
         return Interval()
     if not 0 < value < 1:
         return Interval(value)
-    variance = table.step(np.cumsum(_greenwood(table)), at, 0.0)[0]
-    power = math.exp(normal_interval(0, math.sqrt(variance) / -math.log(value), level).high)
-    return Interval(value, value**power, value ** (1 / power))
+    error = table.step(table.standard_errors(), at, 0.0)[0]
+    return Interval(value, *confidence_band(value, error, normal_interval(0, 1, level).high))

@@ -4,10 +4,12 @@ Every head has `target`, `labels`, `label_type`, `link`, `costs`, `maximize` and
 caller needs to know its class. Those that are constant for a kind of head are not saved.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
+from itertools import pairwise
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from msgspec import Meta
@@ -15,6 +17,7 @@ from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
 from duckopt.model.schema import Level, Record
+from duckopt.model.tree import Tree
 
 # An Ibis type name. Labels that JSON has no type for are stored as text.
 LabelType = Annotated[
@@ -69,6 +72,10 @@ class _Head(Record, frozen=True, tag_field="kind"):
     def legend(self) -> str:
         """A note on how to read the picture of a tree that has only this head."""
         return ""
+
+    def leaf_columns(self, tree: Tree, leaf: int) -> dict[str, float | None]:
+        """What the rules say of a leaf besides its outputs."""
+        return {}
 
     def curve(self, scores: Sequence[float]) -> Curve | None:
         """The curve that a node's scores hold, if any."""
@@ -201,12 +208,26 @@ class TreatmentHead(_Head, frozen=True, tag="treatment"):
         return _label_faults(self.labels, self.label_type)
 
 
+# The key in a survival node's details for the standard error of its curve at each time.
+CURVE_ERRORS = "curve_errors"
+
+
+def confidence_band(survival: float, error: float, z: float = 1.959964) -> tuple[float, float]:
+    """The interval of a survival probability on the log-log scale, `z` standard errors wide."""
+    if not 0 < survival < 1:
+        return survival, survival
+    power = math.exp(min(z * error / (survival * -math.log(survival)), 500))
+    return survival**power, survival ** (1 / power)
+
+
 class SurvivalHead(_NumericHead, frozen=True, tag="survival"):
     """The hazard ratio, and with a curve: the expected time, 1, and survival after each time."""
 
     times: tuple[float, ...] = ()
     horizons: tuple[int | float, ...] = ()
     has_curve: bool = True
+    # The longest follow-up in training, which the expected time is restricted to.
+    last_time: float | None = None
 
     target: ClassVar[str] = "hazard"
     tree_kind: ClassVar[str] = "Survival tree"
@@ -230,8 +251,37 @@ class SurvivalHead(_NumericHead, frozen=True, tag="survival"):
 
     def curve(self, scores: Sequence[float]) -> Curve | None:
         horizons = [("at", time, self.at(time).score or 0) for time in self.horizons]
-        captions = [("mean time", None, 1), *horizons]
+        captions = [("mean to" if self.last_time else "mean time", self.last_time, 1), *horizons]
         return Curve(self.times, scores[2:], captions) if self.has_curve else None
+
+    def time_limit(self, root_scores: Sequence[float]) -> float:
+        """The horizon of the expected times. A model of version 0.1 has it only in their values."""
+        if self.last_time is not None:
+            return self.last_time
+        times, curve = (0.0, *self.times), root_scores[2:]
+        area = sum((b - a) * share for (a, b), share in zip(pairwise(times), curve, strict=False))
+        return times[-1] + (max(root_scores[1] - area, 0) / curve[-1] if curve[-1] else 0)
+
+    def median(self, scores: Sequence[float]) -> float | None:
+        """The first time at which a curve is at most one half, if it gets there."""
+        return next(
+            (t for t, s in zip(self.times, scores[3:], strict=True) if s <= 0.5 + 1e-12), None
+        )
+
+    def leaf_columns(self, tree: Tree, leaf: int) -> dict[str, float | None]:
+        if not self.has_curve:
+            return {}
+        scores, details = tree.nodes[leaf].scores, tree.nodes[leaf].details or {}
+        columns = {
+            "expected_time_horizon": self.time_limit(tree.nodes[0].scores),
+            "median_time": self.median(scores),
+        }
+        for name, score in map(self.at, self.horizons) if CURVE_ERRORS in details else ():
+            error = (0.0, *details[CURVE_ERRORS])[(score or 2) - 2]
+            columns[f"{name}_low"], columns[f"{name}_high"] = confidence_band(
+                scores[score or 2], error or 0
+            )
+        return columns
 
     def require_curve(self) -> None:
         """Raise if the leaves have no curves."""

@@ -50,6 +50,9 @@ def _tree_rules(model: Model) -> pa.Table:
         columns[column.name] = pa.array(values[column.name], arrow_type(model, column))
         if column.name in observed:
             columns[f"observed_{column.name}"] = pa.array(observed[column.name], pa.float64())
+    more = [model.heads[0].leaf_columns(tree, leaf) for leaf in leaves]
+    for name in dict.fromkeys(name for own in more for name in own):
+        columns[name] = pa.array([own.get(name) for own in more], pa.float64())
     if model.inputs:
         heads = range(len(model.heads))
         by_leaf = [[one for i in heads for one in formulas_of(model, node, i)] for node in nodes]

@@ -43,9 +43,11 @@ class Survival(Task):
         self.validation_criterion = self.criterion
         self.heads = (SurvivalHead(has_curve=False),)
         self.timeline, self._least_deaths = timeline, least_deaths
+        if timeline.entry is not None and set(criteria) != {LOCAL}:
+            raise DuckoptError(f"With entry, the criterion must be {LOCAL!r}.")
         self._baseline = baseline = timeline.baseline()
         self._grid = baseline.table.death_quantiles(GRID_TIMES)
-        exposure, died = baseline.look_up(baseline.table.hazard()), timeline.died
+        exposure, died = baseline.exposure(), timeline.died
         statistics = [
             Statistic(exposure, is_searched=LOCAL in criteria),
             Statistic(died),
@@ -77,12 +79,17 @@ class Survival(Task):
         """Per time, a row's weight as dead or as alive, making up for those who were censored."""
         time, table = self.timeline.time, self._baseline.table
         weights = table.censoring_weights()
-        dead = self.timeline.died * self._baseline.look_up(weights)
+        at_exit, competed = self._baseline.look_up(weights), self.timeline.competed
+        # After a competing event, a row is known never to have the event.
+        dead, spared = (
+            self.timeline.died * at_exit,
+            double(0) if competed is None else competed * at_exit,
+        )
         for moment, alive in zip(self._grid, table.step(weights, self._grid, 1), strict=True):
             is_alive = time > double(moment)
             yield (
                 ibis.ifelse(is_alive, double(0), dead),
-                ibis.ifelse(is_alive, double(alive), double(0)),
+                ibis.ifelse(is_alive, double(alive), spared),
             )
 
     def _spans(self) -> Floats:

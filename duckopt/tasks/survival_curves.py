@@ -1,4 +1,4 @@
-"""Giving each node of a survival tree its Kaplan-Meier curve, from one query."""
+"""Giving each node of a survival tree its curve and the standard errors of that."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from duckopt.model.heads import SurvivalHead
+from duckopt.model.heads import CURVE_ERRORS, SurvivalHead
 from duckopt.model.model import Model
 from duckopt.model.tree import Tree
 from duckopt.predict.sql.cases import leaf_expression
 from duckopt.predict.sql.columns import TableRows
-from duckopt.tasks.timeline import LifeTable, Timeline
+from duckopt.tasks.life_table import LifeTable
+from duckopt.tasks.timeline import Timeline
 from duckopt_udfs.common.layout import Floats
 
 # Of the alternatives, whose curves would otherwise make up most of a model's file.
@@ -42,11 +43,14 @@ def with_curves(model: Model, columns: TableRows, timeline: Timeline, curves: Cu
             # In a refit, a node that no row reaches predicts as its parent does.
             nodes[index] = replace(node, scores=nodes[path[-1][0]].scores)
             continue
-        survival = table.survival()
-        expected = np.diff(np.r_[0.0, table.times, timeline.last]) @ np.r_[1.0, survival]
-        curve = table.step(survival, times, 1.0).tolist()
-        nodes[index] = replace(node, scores=(node.scores[0], float(expected), 1.0, *curve))
-    head = SurvivalHead(tuple(times.tolist()), tuple(horizons))
+        expected = table.restricted_mean(timeline.last)[0]
+        curve = table.step(table.survival(), times, 1.0).tolist()
+        # Errors count rows, whatever the scale of their weights.
+        errors = table.scaled(node.n_rows / table.exits.sum()).standard_errors()
+        details = {CURVE_ERRORS: tuple(table.step(errors, times, 0.0).round(4).tolist())}
+        scores = (node.scores[0], expected, 1.0, *curve)
+        nodes[index] = replace(node, scores=scores, details=(node.details or {}) | details)
+    head = SurvivalHead(tuple(times.tolist()), tuple(horizons), last_time=timeline.last)
     hazard = whole.step(whole.hazard(), times, 0.0)
     others = [
         _proportional(one, times, hazard, timeline.last) for one in model.alternatives[:_KEPT]

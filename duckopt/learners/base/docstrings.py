@@ -19,6 +19,7 @@ _ARGUMENTS = {
     "deaths": (_COLUMN, "True or 1 where the event happened, and else the row is censored."),
     "deep": ("bool", "Whether to include the parameters of nested estimators."),
     "dialect": ("str", "The SQL dialect, such as 'duckdb', 'postgres' or 'spark'."),
+    "entry": (_COLUMN, "The time at which each row came under observation, if it came late."),
     "exposure": (_COLUMN, "What the target was counted over. Predictions are then rates."),
     "features": ("list of str", "The columns to use. None: all the others but identifiers."),
     "groups": (_COLUMN, "Rows with one value stay together in every fold. False: there are none."),

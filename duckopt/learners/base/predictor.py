@@ -274,7 +274,7 @@ class Predictor(Estimator):
         if exposure is not None and summary.exposure_column is None:
             raise DuckoptError("This model was fitted without an exposure, so it predicts no rate.")
         return {"exposure": summary.exposure_column if exposure is None else exposure} | {
-            role: (list(names) if self.roles[role] else names[0])
+            role: (list(names) if self.roles.get(role) else names[0])
             if targets.get(role) is None
             else targets[role]
             for role, names in summary.targets.items()

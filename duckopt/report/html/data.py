@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from duckopt.model.heads import CURVE_ERRORS
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.splits import surrogates_of
@@ -93,7 +94,7 @@ def _statistics(model: Model) -> list[list[tuple[str, str]]]:
             count = f"{round(value * node.n_rows):,} · " if is_counted else ""
             statistics.append(("observed" if name in observed else name, count + text(value)))
         for name, numbers in (node.details or {}).items():
-            if len(numbers) <= _MOST_STATISTICS and name not in ("mean", "observed"):
+            if len(numbers) <= _MOST_STATISTICS and name not in ("mean", "observed", CURVE_ERRORS):
                 statistics.append(
                     (name, ", ".join("none" if n is None else figure(n) for n in numbers))
                 )
