@@ -7,11 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
-from duckopt.fit.finalize import refinement
-from duckopt.fit.settings import FeatureRule
 from duckopt.io.inputs import open_inputs
-from duckopt.model.splits import Threshold
-from duckopt.model.tree import Node, Tree
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.training_data import WEIGHT_ROLE, profile
 from paths import splits_of
@@ -239,25 +235,3 @@ def test_a_sample_fills_its_budget_whichever_columns_tell_rows_apart(con, hashed
     cells = cells_of(create(con, 100_000, **columns, y="i % 3 = 0"), 5_000)
     assert 4_700 < len(cells) <= 5_000
     assert cells.total[-1] == pytest.approx(100_000, rel=0.05)
-
-
-@pytest.mark.parametrize(("noise", "n_passes"), [(0.0, 2), (0.2, 1)])
-def test_thresholds_get_a_second_pass_only_if_it_can_matter(con, monkeypatch, noise, n_passes):
-    passes, count = [], refinement._count
-    monkeypatch.setattr(refinement, "_count", lambda *a: passes.append(a) or count(*a))
-    rows = create(con, 300_000, x=uniform(1), y=f"(x < 0.4321987) <> ({uniform(2)} < {noise})")
-    tree = OptimalTreeClassifier(max_depth=1, max_cells=5_000, **QUICK).fit(rows, "y")
-    assert len(passes) == n_passes
-    assert splits_of(tree)[0].value == pytest.approx(0.4321987, abs=1e-4)
-
-
-@pytest.mark.parametrize("start", [0.48, 0.52])
-def test_a_threshold_is_followed_past_the_end_of_its_window(con, start):
-    rows = create(con, 300_000, x=uniform(1), y=f"(x < 0.5) <> ({uniform(2)} < 0.2)")
-    tree = Tree((Node(Threshold(0, start, False), 2), Node(), Node()))
-    with open_inputs(rows, {"y": "y"}) as inputs:
-        training = profile(inputs, None)
-        task = OptimalTreeClassifier()._task(training.rows)
-        cells = aggregate(training, task, 50_000)
-        moved = refinement.refine(training, task, cells, tree, (FeatureRule(),))
-    assert moved.nodes[0].split.value == pytest.approx(0.5, abs=2e-4)

@@ -19,7 +19,6 @@ from duckopt.predict.arrays.rows import find_leaves
 from duckopt.predict.formulas import Algebra, Vector, total
 from duckopt.predict.sql.cases import leaf_expression
 from duckopt.predict.sql.columns import StagedRows
-from duckopt.predict.sql.compiler import TableScorer
 from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import group, staged
 from duckopt.pushdown.training_data import TrainingData
@@ -28,7 +27,7 @@ from duckopt.tasks.rows import floats
 from duckopt.tasks.statistics import tweedie_loss
 from duckopt.tasks.task import Task, is_negligible
 from duckopt_udfs.common import losses
-from duckopt_udfs.common.layout import TINY, Floats
+from duckopt_udfs.common.layout import TINY, Floats, Ints
 
 
 class FormulaTree(NamedTuple):
@@ -37,6 +36,15 @@ class FormulaTree(NamedTuple):
     tree: Tree
     heads: tuple[Head, ...]
     inputs: tuple[Input, ...]
+
+    def model(self, training: TrainingData) -> Model:
+        """As a model that refuses no row: the training rows have passed those checks."""
+        features = tuple(
+            replace(f, refuses_missing=False, refuses_unknown=False) for f in training.features
+        )
+        parts = features, self.heads, (self.tree,)
+        blank = Model(FORMAT_VERSION, "", {}, Summary("greedy", 0.0, 0, {}), *parts)
+        return replace(blank, inputs=self.inputs)
 
 
 class _Outcome(NamedTuple):
@@ -63,16 +71,11 @@ def formula_losses(
 ) -> Floats:
     """Each node's cost as a leaf, from exact cells or else by a query per level."""
     depths = np.array([len(path) for path in fitted.tree.paths()])
-    # The rows have passed these checks, which would only lengthen each query.
-    features = tuple(
-        replace(f, refuses_missing=False, refuses_unknown=False) for f in training.features
-    )
-    blank = Model(FORMAT_VERSION, "", {}, Summary("greedy", 0.0, 0, {}), features, fitted.heads, ())
     costs = np.zeros(len(depths))
     for depth in range(depths.max() + 1):
         pairs = zip(fitted.tree.nodes, depths >= depth, strict=True)
         cut = Tree(tuple(replace(node, split=None) if is_end else node for node, is_end in pairs))
-        model = replace(blank, trees=(cut,), inputs=fitted.inputs)
+        model = fitted._replace(tree=cut).model(training)
         level = (
             _from_query(training, task, model) if cells is None else _from_cells(cells, task, model)
         )
@@ -102,16 +105,38 @@ def _from_cells(cells: CellTable, task: Task, model: Model) -> Floats:
 
 
 def _from_query(training: TrainingData, task: Task, model: Model) -> Floats:
-    """Scores, then probabilities, then losses, each in its own SELECT to keep the SQL short."""
-    algebra, [tree], starts = training.columns, model.trees, model.starts()
-    scorer = TableScorer(model, training.rows.table, training.source.dialect)
-    raw = [score for head in range(len(model.heads)) for score in scorer.raw_scores(head)]
-    place = {"place": leaf_expression(algebra, tree)}
-    rows = staged(training.rows, task, place | {f"raw{i}": score for i, score in enumerate(raw)})
-    stages = StagedRows(rows.table, (), training.source.dialect, "loss")
+    [tree] = model.trees
+    leaves, costs = sum_losses(training, task, model, leaf_expression(training.columns, tree))
+    return np.bincount(leaves, costs, len(tree.nodes)).astype(np.float64)
+
+
+def sum_losses(
+    training: TrainingData,
+    task: Task,
+    model: Model,
+    key: Vector,
+    leaf_of: Callable[[Vector], Vector] = lambda key: key,
+) -> tuple[Ints, Floats]:
+    """A key's rising values, and their rows' cost under the formulas of the leaf that each names.
+
+    Keys, scores, probabilities and losses each have their own SELECT, to keep the SQL short.
+    """
+    [tree], starts, used = model.trees, model.starts(), {term.feature for term in model.inputs}
+    inputs = {f"x{index}": training.columns.column(index) for index in sorted(used)}
+    rows = staged(training.rows, task, {"place": key} | inputs)
+    features = [replace(one, name=f"x{index}") for index, one in enumerate(model.features)]
+    stages = StagedRows(rows.table, features, training.source.dialect, "loss")
+    leaf, raw = leaf_of(rows.table.place), []
+    for score in range(starts[-1]):
+        first, *others = (
+            (leaf == i, formulas.leaf_score(stages, model, tree.nodes[i], score))
+            for i in tree.leaves()
+        )
+        raw.append(stages.cases(others, first[1]))
+    raw = stages.keep(raw)
     columns: dict[str, Vector] = {}
     for index, head in enumerate(model.heads):
-        own = [rows.table[f"raw{score}"] for score in range(*starts[index : index + 2])]
+        own = raw[starts[index] : starts[index + 1]]
         linked = formulas.link(stages, head, own)
         columns |= {f"score{index}_{score}": one for score, one in enumerate(linked)}
         if head.labels:
@@ -130,13 +155,13 @@ def _from_query(training: TrainingData, task: Task, model: Model) -> Floats:
         outcome = _Outcome(
             [named[f"score{index}_{score}"] for score in range(len(part.slots))],
             named.get(f"choice{index}"),
-            algebra.cases(labels[1:], integer(0)),
+            stages.cases(labels[1:], integer(0)),
             named.get(f"value{own_index}"),
         )
-        costs.append(_cost(algebra, lambda value: value.ln(), task, part, outcome))
+        costs.append(_cost(stages, lambda value: value.ln(), task, part, outcome))
     result = rows.fetch(group(rows, {"place": table.place}, {"cost": rows.total(total(costs))}))
-    totals = np.bincount(result["place"].to_numpy(), floats(result["cost"]), len(tree.nodes))
-    return totals.astype(np.float64)
+    result = result.sort_by("place")
+    return result["place"].to_numpy().astype(np.int64), floats(result["cost"])
 
 
 def _cost(

@@ -84,10 +84,6 @@ class Checkpoint:
                 self._read_batch(path)
             else:
                 path.unlink()
-        # A fit that is killed while it writes leaves the file under its temporary name.
-        for name in (_BATCHES, _MANIFEST):
-            for path in self._folder.glob(f".*.{name}"):
-                path.unlink()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

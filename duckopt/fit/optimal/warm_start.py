@@ -51,9 +51,9 @@ class PreviousTree:
             self._settings, cp=max((self._settings.cp or 0) - self._start.penalty, 0)
         )
 
-    def candidates(self, best: Tree, job_runner: JobRunner) -> list[Tree]:
-        """The earlier tree, its local improvements and the best new tree, each kept near it."""
-        trees = [best]
+    def candidates(self, best: Sequence[Tree], job_runner: JobRunner) -> list[Tree]:
+        """The earlier tree, its local improvements and the best new trees, each kept near it."""
+        trees = list(best)
         if self._encoding.mappers and self._settings.max_depth and self._settings.localsearch:
             problem, warm = self._encoding.problems(self._settings)
             bar = self._start.penalty * self._encoding.task.baseline(self._encoding.table.total)

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
+from duckopt.fit.all_rows.stages import AllRows
 from duckopt.fit.finalize.constraints import leaf_minimums
 from duckopt.fit.finalize.node_statistics import NodeStatistics, SummedTree, best_valid, sum_cells
 from duckopt.fit.finalize.pruning import objective
@@ -21,8 +22,9 @@ from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.multi_start import MultiStartSearch
-from duckopt.fit.optimal.search import SearchResult, search_status
+from duckopt.fit.optimal.search import SAMPLE_SHARE, SearchResult, search_status
 from duckopt.fit.policy.threshold_shifts import ThresholdShifter
+from duckopt.fit.prove.proof import check_provable
 from duckopt.fit.settings import Settings
 from duckopt.model.tree import Tree
 from duckopt.pushdown.training_data import TrainingData
@@ -97,9 +99,10 @@ def fit_capped(
 ) -> SearchResult:
     """The best tree found whose treatments keep to their caps on all the rows."""
     assert settings.cp is not None
+    check_provable(encoding, settings)
     job_runner.runner.stage("Searching")
     light = dataclasses.replace(settings, restarts=-(-settings.restarts // 5))
-    with job_runner.runner.time_share(0.7):
+    with job_runner.runner.time_share(SAMPLE_SHARE if encoding.table.is_sampled else 0.7):
         encoding, candidates = _find_multipliers(encoding, light, job_runner, starts)
         ranking = MultiStartSearch(encoding, settings, job_runner).run(candidates[:3])
         # If a treatment helps all rows alike, no split pays at its multiplier, yet one is needed.
@@ -107,27 +110,40 @@ def fit_capped(
             ranking[:1]
         )
     trees = list(dict.fromkeys(map(encoding.tree, [ranking[0], *candidates[:3], unpruned[0]])))
-    task, cells = cast(Policy, encoding.task), encoding.table
-    limits = leaf_minimums(task, settings)
-    shifter = ThresholdShifter(cells, task, settings.rules, limits)
+    task, cells, runner = cast(Policy, encoding.task), encoding.table, job_runner.runner
+    training = dataclasses.replace(training, features=encoding.features)
+    all_rows = AllRows(training, encoding, settings, job_runner)
+    node_statistics = NodeStatistics(training, task, cells)
+    is_sampled = cells.is_sampled and len(trees[-1].nodes) > 1 and not runner.is_out_of_time()
+    if is_sampled and not all_rows.is_settled(trees[0]):
+        [summed] = node_statistics.sum([all_rows.search(trees[0]).tree])
+        # The multipliers are the sample's, so the tree may miss its caps on either side.
+        trees += [summed.tree, all_rows.refine(node_statistics.annotate(summed))]
+    shifter = ThresholdShifter(cells, task, settings.rules, leaf_minimums(task, settings))
     for tree in trees[:]:
-        if not job_runner.runner.is_out_of_time():
+        if not runner.is_out_of_time():
             summed = sum_cells(cells, tree)
             trees += shifter.shift(tree, task.choose(summed.sums))
             allowed, choices = _allocate(task, summed, settings)
             trees += shifter.shift(allowed.tree, choices)
-    node_statistics = NodeStatistics(
-        dataclasses.replace(training, features=encoding.features), task, cells
-    )
-    finished = [
-        assign(node_statistics, node_statistics.repair(summed, limits), settings.cp, settings)
-        for summed in node_statistics.sum(list(dict.fromkeys(trees)))
-    ]
-    values = [objective(tree, settings.cp) for tree in finished]
-    best = best_valid(node_statistics, finished, values, settings, task.caps)
-    return SearchResult(
-        best, search_status(settings, job_runner), objective(best, settings.cp), settings.cp, ()
-    )
+    best = _best_of(node_statistics, trees, settings)
+    if is_sampled:
+        best = _best_of(node_statistics, [all_rows.refine(best)], settings, best)
+    status, value = search_status(settings, job_runner), objective(best, settings.cp)
+    return SearchResult(best, status, value, settings.cp, settings.max_depth, ())
+
+
+def _best_of(
+    node_statistics: NodeStatistics, trees: Sequence[Tree], settings: Settings, *finished: Tree
+) -> Tree:
+    """The best of some trees once their treatments are assigned, and of any `finished` ones."""
+    task = cast(Policy, node_statistics.task)
+    minimums = leaf_minimums(task, settings)
+    for summed in node_statistics.sum(list(dict.fromkeys(trees))):
+        repaired = node_statistics.repair(summed, minimums)
+        finished += (assign(node_statistics, repaired, settings.cp, settings),)
+    values = [objective(tree, settings.cp or 0.0) for tree in finished]
+    return best_valid(node_statistics, finished, values, settings, task.caps)
 
 
 def assign(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from duckopt.errors import DuckoptError
+from duckopt.fit.all_rows.tuning import Retune
 from duckopt.fit.assembly import assemble_model
 from duckopt.fit.completion import complete_model
 from duckopt.fit.finalize.constraints import leaf_minimums
@@ -16,7 +17,15 @@ from duckopt.fit.optimal.search import SearchResult, fit_tree
 from duckopt.fit.optimal.warm_start import WarmStart
 from duckopt.fit.settings import Settings, warn_of_levels
 from duckopt.fit.tuning.folds import Validation, default_plan
-from duckopt.fit.tuning.tuner import Trial, Tuner, best_trial, gain, tuning_curves
+from duckopt.fit.tuning.tuner import (
+    MAX_TUNED_DEPTH,
+    Trial,
+    Tuner,
+    best_trial,
+    gain,
+    least_cp,
+    tuning_curves,
+)
 from duckopt.model.model import Model
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.cells import CellTable
@@ -77,19 +86,23 @@ def fit_optimal(
     trials: Trials = []
     best: Trial | None = None
     notes: list[str] = []
+    retune: Retune | None = None
     with jobs.runner.time_share(_TUNING_SHARE):
         if plan is not None:
             trials = selector.validate(candidates, plan)
             winner, best = _best_of(trials)
         elif settings.max_depth is None or settings.cp is None:
             trials, best, notes = selector.tune(candidates[0])
+            most_depth = MAX_TUNED_DEPTH if settings.max_depth is None else None
+            retune = Retune(most_depth, least_cp if settings.cp is None else None)
     if best is not None:
         encoding, settings = best.encoding, best.settings
     warn_of_levels(encoding.features, settings.rules)
     if encoding.task.is_capped and candidates[winner].settings.cp is None:
         settings = replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CAPPED_CP))
     with jobs.runner.time_share(1.0 if settings.refitter is None else _TUNING_SHARE):
-        result = _search(training, encoding, settings, jobs, best)
+        result = _search(training, encoding, settings, jobs, best, retune)
+    settings = replace(settings, max_depth=result.max_depth, cp=result.cp)
     if jobs.checkpoint:
         jobs.checkpoint.finish()
     facts = {
@@ -113,12 +126,13 @@ def _search(
     settings: Settings,
     jobs: JobRunner,
     best: Trial | None,
+    retune: Retune | None,
 ) -> SearchResult:
     """The final search, on all rows."""
     starts, earlier = best.candidates if best else [], settings.earlier_model
     if not encoding.task.is_capped:
         warm = None if earlier is None else WarmStart(earlier, settings.change_penalty)
-        return fit_tree(training, encoding, settings, jobs, starts, warm)
+        return fit_tree(training, encoding, settings, jobs, starts, warm, retune)
     from duckopt.fit.policy.caps import fit_capped
 
     if earlier is not None:

@@ -64,7 +64,7 @@ class Tuner:
             at_depth = replace(settings, max_depth=depth)
             curve, fields = self._validate(replace(at_depth, cp=search_cp), fields)
             if settings.cp is None:
-                least = 0.0 if depths else min(_LEAST_CP, _LEAST_SHARE * gain(curve))
+                least = 0.0 if depths else least_cp(gain(curve))
                 # The curve knows nothing of a cp below that of the search.
                 least = max(least, search_cp)
                 choice = self._choose(curve, least)
@@ -111,6 +111,11 @@ class Tuner:
             validation_curve(self._encoding, problem, fold, candidate, self._criterion)
             for candidate in field
         ]
+
+
+def least_cp(saved: float) -> float:
+    """The cp below which a tree that saves this share of the loss grows too large to read."""
+    return min(_LEAST_CP, _LEAST_SHARE * saved)
 
 
 def gain(curve: Curve) -> float:

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import duckopt
-from duckopt.files import replacing
 from duckopt.fit.optimal import checkpoints
 
 RELEASED = Path(__file__).parents[2] / "saved" / "checkpoints"
@@ -39,13 +38,3 @@ def test_the_digest_covers_the_sources_in_subfolders(source, monkeypatch):
     before, read = checkpoints._search_version(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(source))
     assert checkpoints._search_version() != before
-
-
-def test_files_that_a_killed_fit_left_half_written_are_removed(penguins_path, tmp_path):
-    # Never leaving these blocks is what a kill does.
-    writes = [replacing(tmp_path / name) for name in ("checkpoint.json", "trees-0000004.npz")]
-    assert all(write.__enter__().exists() for write in writes)
-    (tmp_path / ".notes").write_text("the user's")
-    learner = duckopt.OptimalTreeClassifier(**PARAMETERS, checkpoint_dir=tmp_path)
-    learner.fit(penguins_path, "species")
-    assert [path.name for path in tmp_path.glob(".*")] == [".notes"]

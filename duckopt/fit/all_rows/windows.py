@@ -1,22 +1,26 @@
-"""Settling a sampled tree's thresholds on all rows, with one query for all its levels.
+"""Placing thresholds between the edges of bins, with one query for all of a tree's levels.
 
-Each threshold gets a window that holds its likely error, cut into fine bins. A row that passes a
-window on its way down is counted there, by its bin and by the leaves that it would reach on either
-side. That histogram is a node move's input, as in the kernels. A further query zooms in
-where the loss has a sharp minimum, and follows a threshold that ran into the end of its window.
+Each threshold or hyperplane gets a window that holds its likely error, cut into fine bins. A row
+that passes a window on its way down is counted there, by its bin and by the leaves that it would
+reach on either side. That scores a node move within the window. A further query zooms in where the
+loss has a sharp minimum, and follows a threshold that ran into the end of its window.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, cast
 
 import ibis
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.finalize.constraints import leaf_minimums
+from duckopt.fit.finalize.formula_losses import FormulaTree, sum_losses
+from duckopt.fit.finalize.monotonic import ordered_pairs
 from duckopt.fit.finalize.node_statistics import sum_cells
-from duckopt.fit.finalize.pruning import prune
-from duckopt.fit.settings import FeatureRule
+from duckopt.fit.finalize.pruning import prune, with_split
+from duckopt.fit.runner import Runner
+from duckopt.fit.settings import FeatureRule, Settings
 from duckopt.fit.thresholds import shortest_decimal, threshold
 from duckopt.model.schema import TIMES, Feature
 from duckopt.model.splits import Hyperplane, Threshold
@@ -30,14 +34,16 @@ from duckopt.pushdown.cells import CellTable
 from duckopt.pushdown.sums import sum_by
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import double, integer
-from duckopt.tasks.task import COUNT, Minimum, Task
-from duckopt_udfs.common.layout import Floats, Ints
+from duckopt.tasks.policy import Policy
+from duckopt.tasks.task import COUNT, WEIGHT, Task
+from duckopt_udfs.common.layout import TINY, Floats, Ints
 
 Cut = Threshold | Hyperplane
 
 # A tree with more leaves gets one query and not two.
 _ZOOMED_LEAVES = 128
-_BINS = 1024
+# Fewer bins where the sums of all leaves at all edges would be more numbers than this.
+_BINS, _LEAST_BINS, _MOST_SUMS = 1024, 16, 2**22
 _WINDOW_SHARE, _WINDOW_CELLS = 0.015, 20
 # Deeper splits move few rows. Each level repeats every leaf in the query, which Ibis must compile.
 _MAX_DEPTH, _MAX_WRITTEN_LEAVES = 6, 600
@@ -49,8 +55,8 @@ _SHARP_BINS, _SHARP_ERRORS = 4, 3
 _LAST_STRETCH = 1 / 8
 # Another window takes a pass over all rows, so it must stand to save this share of the tree's loss.
 _WORTH_A_PASS = 1e-3
-# A row counts only in the first window that it meets, so leaves aim a little above their minimums.
-_MARGIN = 1.001
+# A row counts only in the first window that it meets, so limits are kept with a margin.
+_MARGIN, _CAP_MARGIN = 1.001, 1.0001
 
 
 class Window(NamedTuple):
@@ -62,9 +68,9 @@ class Window(NamedTuple):
     is_whole: bool
 
     @classmethod
-    def over(cls, low: float, high: float, is_whole: bool) -> "Window | None":
-        """Round bins over a range, if doubles can tell them apart."""
-        least = high / _BINS - low / _BINS
+    def over(cls, low: float, high: float, is_whole: bool, n_bins: int) -> "Window | None":
+        """At most about `n_bins` round bins over a range, if doubles can tell them apart."""
+        least = high / n_bins - low / n_bins
         if not least > 1e-300:
             return None
         power = 10.0 ** math.floor(math.log10(least))
@@ -79,64 +85,135 @@ class Window(NamedTuple):
 
 
 class Histogram(NamedTuple):
-    """Groups of rows in a window: their bin, their leaf on each side and now, and their sums."""
+    """Groups of rows in a window: their key, bin, leaf on each side and now, and their sums."""
 
+    keys: Ints
     bins: Ints
     lower: Ints
     upper: Ints
     current: Ints
     sums: Floats
 
+    def by_edge(self, by_leaf: Floats, n_bins: int) -> tuple[Ints, Floats]:
+        """The leaves that the window feeds, and (edge, leaf, sum) with the cut at each edge."""
+        leaves, places = np.unique([self.lower, self.upper, self.current], return_inverse=True)
+        lower, upper, current = places.reshape(3, -1)
+        changes = np.zeros((n_bins + 1, len(leaves), by_leaf.shape[1]))
+        changes[0] = by_leaf[leaves]
+        for edges, gaining, losing in (
+            (0 * self.bins, upper, current),
+            (self.bins + 1, lower, upper),
+        ):
+            np.add.at(changes, (edges, gaining), self.sums)
+            np.subtract.at(changes, (edges, losing), self.sums)
+        return leaves, changes.cumsum(axis=0)
 
-def refine(
-    training: TrainingData,
-    task: Task,
-    cells: CellTable,
-    tree: Tree,
-    rules: tuple[FeatureRule, ...],
-    limits: Sequence[Minimum] = (),
-) -> Tree:
-    """The tree with each threshold at its best place on all rows that keeps the leaf minimums."""
-    windows = _first_windows(tree, cells, rules)
-    if not limits:
-        gains, chance = _gains(task, cells, tree), _CHANCE_CELLS * float(np.median(cells.weights))
-        least = min(chance, _SLIGHT * task.baseline(cells.total))
-        windows = {index: window for index, window in windows.items() if gains[index] > least}
-    for _ in range(2 if len(tree.leaves()) <= _ZOOMED_LEAVES else 1):
-        if not windows:
-            break
-        by_leaf, histograms = _count(training, task, tree, windows)
-        gradients, nodes = (
-            task.gradients(np.where(by_leaf[:, [COUNT]] > 0, by_leaf, cells.total)),
-            {},
-        )
-        stake, ends = 0.0, tree.ends()
+
+class ThresholdRefiner:
+    """Moves a tree's cuts to their best places on all rows that keep to the constraints.
+
+    Constant leaves are refitted at each place. Linear leaves keep their formulas and the leaves of
+    a capped policy their treatments, so such a tree must come annotated.
+    """
+
+    def __init__(
+        self, training: TrainingData, task: Task, cells: CellTable, settings: Settings
+    ) -> None:
+        self._training, self._task, self._cells, self._settings = training, task, cells, settings
+        self._minimums = leaf_minimums(task, settings)
+        self._refits_leaves = not (task.linear or task.is_capped)
+
+    def refine(self, tree: Tree, runner: Runner, nodes: Container[int] | None = None) -> Tree:
+        """The tree's splits, with the cuts of all or of some `nodes` moved."""
+        task, cells, n_leaves = self._task, self._cells, len(tree.leaves())
+        n_bins = min(max(_MOST_SUMS // (n_leaves * cells.n_sums), _LEAST_BINS), _BINS)
+        windows = _first_windows(tree, cells, self._settings.rules, n_bins, nodes)
+        if self._refits_leaves and not self._minimums:
+            gains, chance = _gains(task, cells, tree), _CHANCE_CELLS * np.median(cells.weights)
+            least = min(chance, _SLIGHT * task.baseline(cells.total))
+            windows = {index: window for index, window in windows.items() if gains[index] > least}
+        for _ in range(2 if n_leaves <= _ZOOMED_LEAVES else 1):
+            if windows and not runner.is_out_of_time():
+                tree, windows = self._pass(tree, windows, n_bins)
+        return Tree(tuple(Node(node.split, node.upper) for node in tree.nodes))
+
+    def _pass(
+        self, tree: Tree, windows: dict[int, Window], n_bins: int
+    ) -> tuple[Tree, dict[int, Window]]:
+        """The tree after one query, and the windows that are worth another."""
+        task, key = self._task, window_key(self._training.columns, tree, windows)
+        by_leaf, histograms = _count(self._training, task, tree, key, list(windows))
+        regrets_of = self._regrets(tree, key, by_leaf)
+        pairs = ordered_pairs(tree, self._training.features, self._settings.directions)
+        pairs = pairs[np.isin(pairs, tree.leaves()).all(axis=1)]
+        stake, ends, following = 0.0, tree.ends(), {}
         # Lower splits go first, since they can mend a small leaf by moving fewer rows.
-        for index in sorted(windows, reverse=True):
-            own, window, split = histograms[index], windows.pop(index), tree.nodes[index].split
-            assert isinstance(split, Cut)
-            regrets = ((gradients[own.lower] - gradients[own.upper]) * own.sums).sum(axis=1)
-            shortfalls = _shortfalls(own, by_leaf, limits, window.n_bins)
+        for index, window in sorted(windows.items(), reverse=True):
+            own, split = histograms[index], cast(Cut, tree.nodes[index].split)
+            regrets, (leaves, sums) = regrets_of(own), own.by_edge(by_leaf, window.n_bins)
             costs = np.r_[0.0, np.cumsum(np.bincount(own.bins, regrets, window.n_bins))]
-            start, stop = _best_edges(costs, shortfalls, 1e-9 * np.abs(regrets).sum())
-            nodes[index] = replace(
-                tree.nodes[index], split=_move(training.features, split, window, start, stop)
-            )
-            np.subtract.at(by_leaf, own.current, own.sums)
-            np.add.at(by_leaf, np.where(own.bins < start, own.lower, own.upper), own.sums)
+            if self._refits_leaves and len(leaves):
+                searched = sums[:, :, task.searched].reshape(-1, len(task.searched))
+                costs = task.costs(searched).reshape(sums.shape[:2]).sum(axis=1)
+            shortfalls = self._shortfalls(tree, pairs, by_leaf, leaves, sums)
+            tolerance = 1e-9 * np.abs(regrets).sum() + 1e-14 * np.abs(costs).max()
+            start, stop = _best_edges(costs, shortfalls, tolerance)
+            moved = _move(self._training.features, split, window, start, stop)
+            tree, by_leaf[leaves] = with_split(tree, index, moved), sums[start]
             if (start == 0) == (stop == window.n_bins):
-                following, gain = _zoom(window, own, regrets, costs, start, stop)
+                finer, gain = _zoom(window, own, regrets, costs, (start, stop), n_bins)
             else:
                 side = tree.children(index)[start > 0]
                 left = by_leaf[side : ends[side], COUNT].sum()
-                following, gain = _follow(window, own, costs, start, left)
-            if following:
-                windows[index] = following
+                finer, gain = _follow(window, own, costs, start, left)
+            if finer:
+                following[index] = finer
                 stake += math.inf if shortfalls[start] else gain
-        tree = Tree(tuple(nodes.get(index, node) for index, node in enumerate(tree.nodes)))
-        is_settled = stake <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum()
-        tree, windows = _without_idle(task, tree, by_leaf, {} if is_settled else windows)
-    return tree
+        if stake <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum():
+            following = {}
+        if self._refits_leaves:
+            return _without_idle(task, tree, by_leaf, following)
+        return tree, following
+
+    def _regrets(self, tree: Tree, key: Vector, by_leaf: Floats) -> Callable[[Histogram], Floats]:
+        """Per group in a window, its loss on the lower side less that on the upper."""
+        task, training, size = self._task, self._training, len(tree.nodes)
+        if task.linear:
+            model = FormulaTree(tree, task.heads, task.linear.inputs).model(training)
+            keys, lower = sum_losses(training, task, model, key, lambda k: k // (2 * size) % size)
+            _, upper = sum_losses(training, task, model, key, lambda k: k // 2 % size)
+            return lambda own: (lower - upper)[np.searchsorted(keys, own.keys)]
+        if task.is_capped:
+            gradients = np.eye(by_leaf.shape[1])[[node.choices[0] for node in tree.nodes]]
+        else:
+            gradients = task.gradients(np.where(by_leaf[:, [COUNT]], by_leaf, self._cells.total))
+        return lambda own: ((gradients[own.lower] - gradients[own.upper]) * own.sums).sum(axis=1)
+
+    def _shortfalls(
+        self, tree: Tree, pairs: Ints, by_leaf: Floats, leaves: Ints, sums: Floats
+    ) -> Floats:
+        """Per edge, how far the tree is from its minimums, its order and its caps."""
+        task, shortfalls = self._task, np.zeros(len(sums))
+
+        def with_others(coefficients: Floats) -> Floats:
+            amounts = np.tile(by_leaf @ coefficients, (len(sums), 1))
+            amounts[:, leaves] = sums @ coefficients
+            return amounts
+
+        for coefficients, least in self._minimums:
+            shortfalls += np.maximum(_MARGIN - sums @ coefficients / least, 0).sum(axis=1)
+        if len(pairs):
+            ratio = np.zeros((2, by_leaf.shape[1]))
+            ratio[:, task.searched] = task.ratio_coefficients()
+            values = with_others(ratio[0]) / np.maximum(with_others(ratio[1]), TINY)
+            lows, highs = pairs[np.isin(pairs, leaves).any(axis=1)].T
+            shortfalls += (values[:, lows] > values[:, highs]).sum(axis=1)
+        if task.is_capped:
+            caps, weights = cast(Policy, task).caps, with_others(np.eye(by_leaf.shape[1])[WEIGHT])
+            uses = weights @ np.eye(len(caps))[[node.choices[0] for node in tree.nodes]]
+            excess = uses * _CAP_MARGIN / by_leaf[:, WEIGHT].sum() - caps
+            shortfalls += np.maximum(excess[:, caps < 1], 0).sum(axis=1)
+        return shortfalls
 
 
 def _gains(task: Task, cells: CellTable, tree: Tree) -> Floats:
@@ -163,13 +240,18 @@ def _without_idle(
 
 
 def _first_windows(
-    tree: Tree, cells: CellTable, rules: tuple[FeatureRule, ...]
+    tree: Tree,
+    cells: CellTable,
+    rules: tuple[FeatureRule, ...],
+    n_bins: int,
+    nodes: Container[int] | None,
 ) -> dict[int, Window]:
     windows, paths, ends = {}, tree.paths(), tree.ends()
     leaves = find_leaves(tree, cells.rows)
     depth = min(_MAX_DEPTH, _MAX_WRITTEN_LEAVES // len(tree.leaves()))
     for index, split in reversed(list(tree.splits())):
-        if not isinstance(split, Cut) or len(paths[index]) >= depth:
+        is_wanted = len(paths[index]) < depth if nodes is None else index in nodes
+        if not isinstance(split, Cut) or not is_wanted:
             continue
         if isinstance(split, Threshold) and rules[split.feature].cut_points is not None:
             continue
@@ -187,36 +269,35 @@ def _first_windows(
         if not 0 < place < len(values) or (len(near) > _WINDOW_CELLS and len(set(near)) == 2):
             continue
         is_whole = isinstance(split, Threshold) and not (values % 1).any()
-        if window := Window.over(float(near[0]), float(near[-1]), is_whole):
+        if window := Window.over(float(near[0]), float(near[-1]), is_whole, n_bins):
             windows[index] = window
     return windows
 
 
 def _count(
-    training: TrainingData, task: Task, tree: Tree, windows: dict[int, Window]
+    training: TrainingData, task: Task, tree: Tree, key: Vector, windows: Sequence[int]
 ) -> tuple[Floats, dict[int, Histogram]]:
     """The sums of all rows by leaf, and each window's histogram."""
     size = len(tree.nodes)
-    groups, sums = sum_by(training.rows, task, [_key(training.columns, tree, windows)])
+    groups, sums = sum_by(training.rows, task, [key])
     keys, by_leaf = groups[:, 0], np.zeros((size, sums.shape[1]))
-    nodes, bins, lower, upper, side = np.unravel_index(
-        np.maximum(keys, 0), (size, _BINS + 2, size, size, 2)
-    )
+    nodes, bins, lower, upper, side = decode_keys(np.maximum(keys, 0), size)
     current = np.where(keys < 0, -1 - keys, np.where(side, upper, lower))
     np.add.at(by_leaf, current, sums)
-    parts: tuple[Any, ...] = (bins, lower, upper, current, sums)
+    parts: tuple[Any, ...] = (keys, bins, lower, upper, current, sums)
     picks = {index: np.flatnonzero((keys >= 0) & (nodes == index)) for index in windows}
     return by_leaf, {index: Histogram(*(part[p] for part in parts)) for index, p in picks.items()}
 
 
-def _key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) -> Vector:
+def window_key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) -> Vector:
     """Node, bin, both leaves and side as one number. For a row in no window, -1 less its leaf."""
     split, size = tree.nodes[top].split, len(tree.nodes)
     if split is None:
         return integer(-1 - top)
     children = tree.children(top)
     away, default = (
-        _key(rows, tree, windows, child) for child in children[:: 1 if split.missing_upper else -1]
+        window_key(rows, tree, windows, child)
+        for child in children[:: 1 if split.missing_upper else -1]
     )
     branches = [(rows.departs(split), away)]
     if window := windows.get(top):
@@ -236,30 +317,17 @@ def _key(rows: TableRows, tree: Tree, windows: dict[int, Window], top: int = 0) 
     return rows.cases(branches, default)
 
 
+def decode_keys(keys: Ints, size: int) -> tuple[Ints, ...]:
+    """The five parts of the `window_key` of rows in a window, for a tree of `size` nodes."""
+    return np.unravel_index(keys, (size, _BINS + 2, size, size, 2))
+
+
 def _measure(rows: TableRows, split: Cut) -> Vector:
     """What a split compares, as a double."""
     if isinstance(split, Hyperplane):
         return formulas.projection(rows, split)
     is_time = rows.features[split.feature].type in TIMES
     return rows.time_count(split.feature) if is_time else rows.value(split.feature)
-
-
-def _shortfalls(own: Histogram, by_leaf: Floats, limits: Sequence[Minimum], n_bins: int) -> Floats:
-    """Per edge, the shares by which the leaves that the window feeds would miss their minimums."""
-    leaves, places = np.unique([own.lower, own.upper, own.current], return_inverse=True)
-    lower, upper, current = places.reshape(3, -1)
-    shortfalls = np.zeros(n_bins + 1)
-    for coefficients, least in limits:
-        amounts, changes = own.sums @ coefficients, np.zeros((n_bins + 1, len(leaves)))
-        changes[0] = by_leaf[leaves] @ coefficients
-        for edges, gaining, losing in (
-            (0 * own.bins, upper, current),
-            (own.bins + 1, lower, upper),
-        ):
-            np.add.at(changes, (edges, gaining), amounts)
-            np.subtract.at(changes, (edges, losing), amounts)
-        shortfalls += np.maximum(_MARGIN - changes.cumsum(axis=0) / least, 0).sum(axis=1)
-    return shortfalls
 
 
 def _best_edges(costs: Floats, shortfalls: Floats, tolerance: float) -> tuple[int, int]:
@@ -287,10 +355,10 @@ def _follow(
 
 
 def _zoom(
-    window: Window, own: Histogram, regrets: Floats, costs: Floats, start: int, stop: int
+    window: Window, own: Histogram, regrets: Floats, costs: Floats, run: tuple[int, int], most: int
 ) -> tuple[Window | None, float]:
     """A finer window if the minimum is sharp, and what it stands to save."""
-    n_bins = window.n_bins
+    n_bins, (start, stop) = window.n_bins, run
     low, high = max(start - _SHARP_BINS, 0), min(stop + _SHARP_BINS, n_bins)
     near = (low <= own.bins) & (own.bins < high)
     error = math.sqrt((regrets[near] ** 2 / own.sums[near, COUNT]).sum() / 2)
@@ -299,7 +367,9 @@ def _zoom(
         return None, 0.0
     # The best cut inside a bin saves at most about half of what moving a whole bin costs.
     gain = (max(costs[max(start - 1, 0)], costs[min(stop + 1, n_bins)]) - costs[start]) / 2
-    return Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole), float(gain)
+    return Window.over(window.edge(start - 1), window.edge(stop + 1), window.is_whole, most), float(
+        gain
+    )
 
 
 def _move(features: Sequence[Feature], split: Cut, window: Window, start: int, stop: int) -> Cut:

@@ -1,0 +1,394 @@
+"""Growing and improving trees on the histograms of all rows.
+
+The greedy tree of all rows and the sample's best trees grow side by side, a level in each pass.
+Each further pass then scores a move at every node of each tree that is still in the running.
+"""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from duckopt.fit.all_rows.moves import Move, SplitFinder, apply_moves, graft
+from duckopt.fit.all_rows.objective import Objective
+from duckopt.fit.all_rows.passes import Passes
+from duckopt.fit.finalize.node_statistics import SummedTree
+from duckopt.fit.finalize.pruning import TOLERANCE
+from duckopt.fit.runner import Runner
+from duckopt.model.splits import Hyperplane, Split, complexity_of, features_of
+from duckopt.model.tree import Tree
+from duckopt.pushdown.histograms import Grouping
+from duckopt_udfs.common.layout import Floats
+
+Path = tuple[bool, ...]
+Histograms = Mapping[tuple[int, int], Floats]
+
+# Another pass must stand to add this share to what the tree saves, and more than the loss of this
+# many rows per leaf, which moves gain on pure noise.
+_WORTH_A_PASS, _CHANCE_ROWS = 1e-3, 0.5
+# Once a pass is made for one threshold, those with this many times less at stake share it.
+_SHARED_PASS = 20
+# A tree drops out once this many times the gain of its last pass would not put it ahead.
+_REACH = 2.0
+# A branch stops growing after two splits in a row that each save less than this share of cp.
+_UNPROMISING = 0.25
+# Later passes try a node's best few features, and above subtrees only those with nearly its gain.
+_RIVALS, _CLOSE = 3, 0.8
+
+
+class Searched(NamedTuple):
+    """A tree on the edges of bins, and the nodes whose best cut lies well between two edges."""
+
+    tree: Tree
+    sharp_nodes: set[int]
+
+
+class _Opening(NamedTuple):
+    """A first split to try at a node, and the features to try below it."""
+
+    split: Split
+    next_features: list[int]
+
+
+@dataclass
+class _Contender:
+    """A tree under improvement. `best` is the best of its forms whose exact sums are known."""
+
+    summed: SummedTree
+    best: SummedTree
+    value: float = math.inf
+    # Whether a pass applies moves that lie below one another, which only the next can judge.
+    nests_moves: bool = True
+    # By a node's path: the gains of the best features for a stump there, best first.
+    gains: dict[Path, dict[int, float]] = field(default_factory=dict)
+    # By a node's path: the `Move.stake` of its latest move, made or not.
+    stakes: dict[Path, float] = field(default_factory=dict)
+
+
+class AllRowsSearch:
+    """A local search whose every move is scored on all rows."""
+
+    def __init__(self, passes: Passes, objective: Objective, runner: Runner) -> None:
+        self._passes, self._objective, self._runner = passes, objective, runner
+        self._settings = objective.settings
+        self._depth, self._cp = self._settings.max_depth or 0, self._settings.cp or 0.0
+
+    def run(self, starts: Sequence[Tree]) -> Searched:
+        """The best tree that comes of `starts`. A single leaf grows into the greedy tree."""
+        trees = dict.fromkeys(starts)
+        blanks = [
+            SummedTree(t, np.zeros((len(t.nodes), len(self._objective.columns)))) for t in trees
+        ]
+        contenders = [_Contender(blank, blank) for blank in blanks]
+        self._grow(contenders)
+        for one in contenders:
+            one.best, one.value = self._objective.cut_back(one.summed)
+            one.summed, one.nests_moves = one.best, not self._settings.directions
+        running = contenders if self._settings.localsearch else []
+        if running and not (self._settings.directions or self._runner.is_out_of_time()):
+            self._look_ahead(min(running, key=lambda one: one.value))
+        for _ in range(self._depth + 1):
+            running = [one for one in running if len(one.summed.tree.nodes) > 1]
+            if not running or self._runner.is_out_of_time():
+                break
+            gains = self._improve(running)
+            leader = min(contenders, key=lambda one: one.value)
+            saved = self._saved(leader)
+            chance = _CHANCE_ROWS * len(leader.best.tree.leaves()) / self._passes.n_rows
+            running = [
+                one
+                for one, gain in zip(running, gains, strict=True)
+                if gain > max(_WORTH_A_PASS * saved, chance)
+                and one.value - _REACH * gain < leader.value
+            ]
+        leader = min(contenders, key=lambda one: one.value)
+        saved, paths = self._saved(leader), _paths(leader.best.tree)
+        stakes = {i: leader.stakes.get(paths[i], 0.0) for i, _ in leader.best.tree.splits()}
+        least = _WORTH_A_PASS * max(min(saved, 1 - saved), 0)
+        least = least / _SHARED_PASS if max(stakes.values(), default=0) > least else math.inf
+        return Searched(leader.best.tree, {i for i, stake in stakes.items() if stake > least})
+
+    def _saved(self, one: _Contender) -> float:
+        return float(self._objective.costs(one.best.sums[0])) - one.value
+
+    def _finder(self, objective: Objective, summed: SummedTree) -> SplitFinder:
+        medians = self._passes.median_codes if self._settings.directions else ()
+        return SplitFinder(objective, self._passes.mappers, summed, medians)
+
+    def _forced(self, node: int) -> list[int]:
+        """The one feature that a node may split on, if it is not free to choose."""
+        root = self._settings.root_feature
+        return [] if node or root is None else [self._passes.places[root]]
+
+    def _grow(self, contenders: list[_Contender]) -> None:
+        """Split every leaf greedily, down to the depth limit."""
+        objective = self._objective.for_growing()
+        if self._settings.directions:
+            self._sum_leaves(contenders)
+        # The first pass also sums the leaves that cannot grow.
+        wanted = [
+            dict.fromkeys(one.summed.tree.leaves(), (0,)) | self._frontier(objective, one)
+            for one in contenders
+        ]
+        while any(wanted):
+            finders = [self._finder(objective, one.summed) for one in contenders]
+            paths = [_paths(one.summed.tree) for one in contenders]
+            moves: list[dict[int, Move]] = [{} for _ in contenders]
+            trees = [one.summed.tree for one in contenders]
+            for which, leaf, histograms in self._passes.by_leaf(trees, wanted):
+                one, path = contenders[which], paths[which][leaf]
+                one.summed.sums[leaf] = next(iter(histograms.values())).sum(axis=0)
+                if len(path) < self._depth:
+                    move, costs = finders[which].stump(leaf, histograms)
+                    cost = float(objective.costs(one.summed.sums[leaf]))
+                    one.gains[path], one.stakes[path] = _best_gains(cost, costs), move.stake
+                    if move.cost < (math.inf if self._forced(leaf) else cost - TOLERANCE):
+                        moves[which][leaf] = move
+            for one, own in zip(contenders, moves, strict=True):
+                one.summed = apply_moves(one.summed, own)
+            is_late = self._runner.is_out_of_time()
+            wanted = [] if is_late else [self._frontier(objective, one) for one in contenders]
+
+    def _sum_leaves(self, contenders: list[_Contender]) -> None:
+        """Sum the starting trees, and put their leaves in order for new splits to keep to."""
+        trees = [one.summed.tree for one in contenders]
+        wanted = [dict.fromkeys(tree.leaves(), (0,)) for tree in trees]
+        for which, leaf, histograms in self._passes.by_leaf(trees, wanted):
+            contenders[which].summed.sums[leaf] = histograms[0].sum(axis=0)
+        for one in contenders:
+            one.summed.tree.add_up(one.summed.sums)
+            one.summed = self._objective.cut_back(one.summed)[0]
+
+    def _frontier(self, objective: Objective, one: _Contender) -> dict[int, Sequence[int]]:
+        """The leaves to split next, with their features in doubt."""
+        tree, paths = one.summed.tree, _paths(one.summed.tree)
+        best = {path: max(gains.values()) for path, gains in one.gains.items()}
+        # Best-first growth reaches a node only through the weakest split above it.
+        above = [[best.get(path[:i], math.inf) for i in range(len(path))] for path in paths]
+        ranked = sorted((min(above[index + 1]) for index, _ in tree.splits()), reverse=True)
+        n_splits = (self._settings.max_leaves or len(paths) + 2) - 1
+        least = ranked[n_splits - 1] if 0 < n_splits <= len(ranked) else -math.inf
+        leaves = [
+            leaf
+            for leaf in tree.leaves()
+            if len(paths[leaf]) < self._depth
+            and paths[leaf] not in best
+            and min(above[leaf], default=math.inf) >= least
+            and (len(paths[leaf]) < 2 or max(above[leaf][-2:]) >= _UNPROMISING * self._cp)
+        ]
+        if leaves == [0] and self._forced(0):
+            return {0: self._forced(0)}
+        return self._passes.features_in_doubt(objective, one.summed, leaves) if leaves else {}
+
+    def _look_ahead(self, one: _Contender) -> None:
+        """Regrow a tree's last two levels below other first splits, and keep what is better."""
+        objective, paths = self._objective, _paths(one.summed.tree)
+        openings = self._openings(one.summed.tree)
+        tops = {path for opening in openings for path in opening}
+        trials = [_with_stumps(one.summed, opening) for opening in openings]
+        wanted = [
+            {
+                leaf: opening[path[:-1]].next_features
+                for leaf, path in enumerate(_paths(trial.tree))
+                if path and path[:-1] in opening
+            }
+            for trial, opening in zip(trials, openings, strict=True)
+        ]
+        moves: list[dict[int, Move]] = [{} for _ in trials]
+        for which, leaf, histograms in self._passes.by_leaf([t.tree for t in trials], wanted):
+            trials[which].sums[leaf] = next(iter(histograms.values())).sum(axis=0)
+            move, _ = self._finder(objective, trials[which]).stump(leaf, histograms)
+            if move.cost + self._cp < objective.costs(trials[which].sums[leaf]):
+                moves[which][leaf] = move
+        best: dict[Path, tuple[float, SummedTree, int]] = {}
+        for summed in (one.summed, *map(apply_moves, trials, moves)):
+            costs = summed.tree.add_up(objective.costs(summed.sums) + self._cp)
+            for node, path in enumerate(_paths(summed.tree)):
+                if path in tops and (path not in best or costs[node] < best[path][0]):
+                    best[path] = costs[node], summed, node
+        subtrees = {node: best[path][1:] for node, path in enumerate(paths) if path in tops}
+        grafted, value = objective.cut_back(graft(one.summed, subtrees))
+        if value < one.value:
+            one.summed, one.best, one.value = grafted, grafted, value
+
+    def _openings(self, tree: Tree) -> list[dict[Path, _Opening]]:
+        """Trials for the nodes with two levels left: either child's split, and each interaction."""
+        paths, last = _paths(tree), self._depth - 2
+        tops = {paths[leaf][:last] for leaf in tree.leaves()} if last >= 0 else set()
+        tops -= {()} if self._forced(0) else set()
+        pairs = self._passes.interactions(self._objective.task, tree) if tops else []
+        openings = [dict.fromkeys(tops, _Opening(split, [second])) for split, second in pairs]
+        splits = {paths[i]: one for i, one in tree.splits() if not isinstance(one, Hyperplane)}
+        for side in (False, True):
+            openings.append(rotations := {})
+            for top in tops:
+                below = [
+                    splits[path] for path in (top, (*top, False), (*top, True)) if path in splits
+                ]
+                if (*top, side) in splits:
+                    features = sorted({self._passes.places[split.feature] for split in below})
+                    rotations[top] = _Opening(splits[*top, side], features)
+        return openings
+
+    def _improve(self, contenders: list[_Contender]) -> list[float]:
+        """Make one pass's moves. Returns what each tree gained, or stands to gain."""
+        plans = [self._plan(one, self._passes.room // len(contenders)) for one in contenders]
+        groupings = [
+            _groupings(one.summed.tree, plan) for one, plan in zip(contenders, plans, strict=True)
+        ]
+        results = iter(self._passes.sum([one for own in groupings for one in own.values()]))
+        return [
+            self._move(one, plan, {depth: next(results) for depth in own})
+            for one, plan, own in zip(contenders, plans, groupings, strict=True)
+        ]
+
+    def _plan(self, one: _Contender, room: int) -> dict[int, list[int]]:
+        """The features to try at each node: its own, and its rivals. Lower nodes come first."""
+        tree, plan = one.summed.tree, {}
+        paths, ends = _paths(tree), tree.ends()
+        # Every leaf has at least one histogram, which gives its sums.
+        room -= len(tree.leaves()) * self._passes.size([0])
+        for node in sorted(range(len(paths)), key=lambda node: ends[node] - node):
+            split, size = tree.nodes[node].split, ends[node] - node
+            gains = one.gains.get(paths[node])
+            own = [] if split is None or isinstance(split, Hyperplane) else [split.feature]
+            own = [self._passes.places[feature] for feature in own]
+            if size <= 3:
+                rivals = list(range(len(self._passes.mappers)) if gains is None else gains)
+            elif own and gains and not self._settings.directions:
+                bar = _CLOSE * gains.get(own[0], max(gains.values()))
+                rivals = [place for place, gain in gains.items() if gain >= bar]
+            else:
+                rivals = []
+            features = self._forced(node) or list(dict.fromkeys(own + rivals))
+            cost = (size + 1) * self._passes.size(features)
+            if features and len(paths[node]) < self._depth and cost <= room:
+                plan[node], room = features, room - cost
+        return plan
+
+    def _move(
+        self, one: _Contender, plan: dict[int, list[int]], results: dict[int, Histograms]
+    ) -> float:
+        objective, (tree, sums) = self._objective, one.summed
+        for (leaf, _), histogram in results[_OWN].items():
+            sums[leaf] = histogram.sum(axis=0)
+        tree.add_up(sums)
+        moves, gains = self._score(one, plan, results)
+        disjoint = _choose(tree, gains)
+        moved = apply_moves(one.summed, {node: moves[node] for node in disjoint})
+        kept, value = objective.cut_back(moved)
+        gained = one.value - value
+        if gained <= 0:
+            # The last pass's nested moves did harm together, or nothing is left to gain.
+            was_nested, one.nests_moves = one.summed is not one.best, False
+            one.summed = one.best
+            return -gained if was_nested else 0.0
+        one.summed = one.best = kept
+        one.value = value
+        # A cut that only shifts moves few rows, so the moves below it mostly keep their gains.
+        shifts = [
+            node
+            for node, split in tree.splits()
+            if node in moves
+            and not moves[node].is_stump
+            and features_of(moves[node].split) == features_of(split)
+        ]
+        nested = _choose(tree, gains, shifts)
+        if one.nests_moves and len(kept.tree.nodes) == len(moved.tree.nodes) and nested - disjoint:
+            one.summed = apply_moves(SummedTree(tree, sums), {node: moves[node] for node in nested})
+            return (
+                sum(gains[node] for node in nested - disjoint)
+                + min(gained, sum(gains.values())) / 2
+            )
+        return gained
+
+    def _score(
+        self, one: _Contender, plan: dict[int, list[int]], results: dict[int, Histograms]
+    ) -> tuple[dict[int, Move], dict[int, float]]:
+        """The moves that pay, by node, and what each would gain alone."""
+        tree, finder = one.summed.tree, self._finder(self._objective, one.summed)
+        paths, ends, leaves = _paths(tree), tree.ends(), np.array(tree.leaves())
+        costs = self._objective.costs(one.summed.sums)
+        stumps = [i for i, _ in tree.splits() if ends[i] == i + 3]
+        # At the leaf budget, a new split must be worth more than the one that it would displace.
+        price = self._cp
+        if len(leaves) == self._settings.max_leaves:
+            price = max(price, min(costs[i] - costs[i + 1] - costs[i + 2] for i in stumps))
+        moves, gains, own = {}, {}, results[_OWN]
+        for node, features in plan.items():
+            below, split = leaves[(node <= leaves) & (leaves < ends[node])], tree.nodes[node].split
+            if len(below) <= 2:
+                histograms = {
+                    f: np.sum([own[leaf, f] for leaf in below.tolist()], axis=0) for f in features
+                }
+                move, least = finder.stump(node, histograms)
+                one.gains.setdefault(paths[node], _best_gains(costs[node], least))
+            else:
+                flipped = results[len(paths[node])]
+                histograms = {
+                    f: np.stack(
+                        [own[leaf, f] + flipped[leaf, f] for leaf in below.tolist()], axis=1
+                    )
+                    for f in features
+                }
+                move = finder.node_move(node, below, histograms)
+            one.stakes[paths[node]] = move.stake
+            penalty = price if split is None else self._cp * (1 - complexity_of(split))
+            if (gain := float(costs[below].sum() - move.cost - penalty)) > TOLERANCE:
+                moves[node], gains[node] = move, gain
+        return moves, gains
+
+
+# The key of the grouping that flips no split.
+_OWN = -1
+
+
+def _groupings(tree: Tree, plan: Mapping[int, Sequence[int]]) -> dict[int, Grouping]:
+    """A plan's histograms: of the rows in their own leaves, and with one depth's splits flipped."""
+    paths, ends = tree.paths(), tree.ends()
+    wanted: dict[int, dict[int, list[int]]] = {_OWN: {leaf: [] for leaf in tree.leaves()}}
+    flipped: dict[int, set[int]] = {_OWN: set()}
+    for node, features in plan.items():
+        for key in (_OWN, len(paths[node]))[: 1 + (ends[node] > node + 3)]:
+            flipped.setdefault(key, set()).update([node] * (key != _OWN))
+            for leaf in range(node, ends[node]):
+                if tree.nodes[leaf].split is None:
+                    wanted.setdefault(key, {}).setdefault(leaf, []).extend(features)
+    return {
+        key: Grouping(
+            tree, {leaf: sorted(set(f)) or [0] for leaf, f in own.items()}, frozenset(flipped[key])
+        )
+        for key, own in wanted.items()
+    }
+
+
+def _with_stumps(summed: SummedTree, openings: Mapping[Path, _Opening]) -> SummedTree:
+    """The tree with each opening's split above two leaves, which are not yet summed."""
+    blank = np.zeros((2, summed.sums.shape[1]))
+    paths = {node: path for node, path in enumerate(_paths(summed.tree)) if path in openings}
+    stumps = {
+        node: Move(openings[path].split, False, True, blank, 0) for node, path in paths.items()
+    }
+    return apply_moves(summed, stumps)
+
+
+def _paths(tree: Tree) -> list[Path]:
+    return [tuple(is_upper for _, is_upper in path) for path in tree.paths()]
+
+
+def _best_gains(cost: float, costs: Mapping[int, float]) -> dict[int, float]:
+    return {place: cost - costs[place] for place in sorted(costs, key=costs.__getitem__)[:_RIVALS]}
+
+
+def _choose(tree: Tree, gains: Mapping[int, float], shifts: Container[int] = ()) -> set[int]:
+    """The moves of greatest total gain of which none lies below another, unless that is a shift."""
+    chosen = [{node} & gains.keys() for node in range(len(tree.nodes))]
+    for node, _ in reversed(list(tree.splits())):
+        below = chosen[node + 1] | chosen[tree.nodes[node].upper]
+        if node in shifts:
+            chosen[node] |= below
+        elif sum(gains[one] for one in sorted(below)) >= gains.get(node, 0.0):
+            chosen[node] = below
+    return chosen[0]

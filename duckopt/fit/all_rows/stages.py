@@ -1,0 +1,175 @@
+"""From the best tree of a sample to that of all rows: which stages run, and in what order."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
+
+from duckopt.fit.all_rows.cart import cart_tree
+from duckopt.fit.all_rows.objective import Objective
+from duckopt.fit.all_rows.passes import Passes
+from duckopt.fit.all_rows.planes import PlaneTurner
+from duckopt.fit.all_rows.search import AllRowsSearch, Searched
+from duckopt.fit.all_rows.tuning import Holdout, Retune
+from duckopt.fit.all_rows.windows import ThresholdRefiner
+from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
+from duckopt.fit.finalize.pruning import first_best, objective, prune
+from duckopt.fit.optimal.candidate_tree import CandidateTree
+from duckopt.fit.optimal.encoding import Encoding
+from duckopt.fit.optimal.jobs import JobRunner
+from duckopt.fit.optimal.multi_start import MultiStartSearch
+from duckopt.fit.settings import PlaneSettings, Settings
+from duckopt.model.splits import Hyperplane
+from duckopt.model.tree import Node, Tree
+from duckopt.pushdown.training_data import TrainingData
+
+# The best of a node's candidates saves about this many cells' loss on a sample of pure noise.
+_CHANCE_CELLS = 20
+# A sample settles a tree whose splits together owe less than this share of their gain to chance.
+_NEGLIGIBLE = 0.01
+# Beyond this share, the sample is searched only for what stands out from chance, with less effort.
+_FAINT, _FAINT_EFFORT = 0.05, 0.3
+_LEAF = Tree((Node(),))
+
+
+class AllRows:
+    """The stages that follow the search of a sample. Tuning on all rows changes `settings`."""
+
+    def __init__(
+        self, training: TrainingData, encoding: Encoding, settings: Settings, jobs: JobRunner
+    ) -> None:
+        self._training, self._encoding, self.settings = training, encoding, settings
+        self._task, self._cells, self._jobs = encoding.task, encoding.table, jobs
+        self._estimates = NodeStatistics.estimated(training, self._task, self._cells)
+        # What a split gains on the sample by chance, as a share of a single leaf's loss.
+        self._chance = _CHANCE_CELLS / len(self._cells)
+
+    def search_sample(self, starts: Sequence[CandidateTree]) -> list[CandidateTree]:
+        """The sample's best trees. Where it cannot settle the tree, a light search is enough."""
+        settings = self.settings
+        if not self._task.linear and not self._stands_out(self._greedy, _FAINT):
+            cp, restarts = max(settings.cp or 0.0, self._chance), settings.restarts * _FAINT_EFFORT
+            light = dataclasses.replace(settings, cp=cp, restarts=math.ceil(restarts))
+            ranking = MultiStartSearch(self._encoding, light, self._jobs).run(starts)
+            if not self.is_settled(self._encoding.tree(ranking[0])):
+                return ranking
+            starts = ranking[:1]
+        return MultiStartSearch(self._encoding, settings, self._jobs).run(starts)
+
+    def finalists(self, best: Tree, retune: Retune | None = None) -> list[Tree]:
+        """Trees for the exact sums to choose from, given the sample's best."""
+        runner, directions = self._jobs.runner, self.settings.directions
+        if not (self._encoding.mappers and self.settings.max_depth) or runner.is_out_of_time():
+            return [best]
+        runner.stage("Searching all rows")
+        best = self._turn_planes(best)
+        if self.is_settled(best):
+            return [self.refine(best), *([best] if self._task.linear or directions else [])]
+        if self._task.linear:
+            # Histograms score constant leaves, so they only supply a rival.
+            return [self.refine(best), best, self._search_with_cart([]).tree]
+        searched, nodes = self.search(best, retune)
+        nodes |= {index for index, split in searched.splits() if isinstance(split, Hyperplane)}
+        # The sample's search is the stronger at keeping many leaves in order.
+        keeps_sample = directions or runner.was_cut_short
+        is_clean = self._stands_out(self._estimate(best), _NEGLIGIBLE)
+        refined = self.refine(searched, None if is_clean else nodes)
+        return [refined, searched, *([best] if keeps_sample else [])]
+
+    def is_settled(self, best: Tree) -> bool:
+        """Whether the sample's best tree is beyond doubt, and beyond the greedy tree's reach."""
+        best, cp = self._estimate(best), self.settings.cp or 0.0
+        lead = objective(self._greedy, cp) - objective(best, cp)
+        return self._stands_out(best, _NEGLIGIBLE) and lead > self._chance * len(best.leaves())
+
+    def _stands_out(self, tree: Tree, share: float) -> bool:
+        """Whether chance accounts for less than a share of what an estimated tree saves."""
+        return self._chance * len(tree.leaves()) < share * (tree.nodes[0].loss - objective(tree, 0))
+
+    def search(self, best: Tree, retune: Retune | None = None) -> Searched:
+        """The best tree that all rows make of their greedy tree and of the sample's best.
+
+        Splits that the sample may owe to chance are dropped first, and grown again on all rows.
+        """
+        settings, best = self.settings, self._estimate(best)
+        cp, keeps_root = max(settings.cp or 0.0, self._chance), settings.root_feature is not None
+        start, greedy = (prune(tree, cp, keeps_root) for tree in (best, self._greedy))
+        # The search of a sample gains about half of chance per split over the greedy tree on noise.
+        lead = objective(greedy, cp) - objective(start, cp) - self._chance * len(start.leaves()) / 2
+        starts = [start] if lead > 0 or settings.directions or self._encoding.planes.inputs else []
+        if retune is not None:
+            holdout = Holdout(self._training, self._task, settings.seed)
+            wide = dataclasses.replace(settings, max_depth=retune.most_depth or settings.max_depth)
+            if retune.least_cp:
+                # The sample's tree saves less than the table's will, so this cp is low enough.
+                least = retune.least_cp(best.nodes[0].loss - objective(best, 0.0))
+                wide = dataclasses.replace(wide, cp=max(least, 1 / self._training.rows.n_rows))
+            with self._jobs.runner.time_share(0.6):
+                starts = [self._search(holdout.fitting, wide, starts).tree]
+            self.settings = holdout.choose(starts[0], settings, retune)
+        return self._search_with_cart(starts)
+
+    def refine(self, tree: Tree, nodes: set[int] | None = None) -> Tree:
+        """The tree with its cuts placed between the edges of bins."""
+        tree = self._estimate(tree) if self._task.linear else tree
+        refiner = ThresholdRefiner(self._training, self._task, self._cells, self.settings)
+        return refiner.refine(tree, self._jobs.runner, nodes)
+
+    def _search(
+        self,
+        training: TrainingData,
+        settings: Settings,
+        starts: Sequence[Tree],
+        greedy: Tree = _LEAF,
+    ) -> Searched:
+        """The best of `starts` and the greedy tree, which grows on from `greedy`, once improved."""
+        runner = self._jobs.runner
+        starts = [*(starts if settings.localsearch else ()), greedy]
+        starts = [_splits_of(tree, settings.max_depth or 0) for tree in starts]
+        if runner.is_out_of_time():
+            return Searched(starts[0], set())
+        passes = Passes(training, self._encoding, settings, runner, starts)
+        costs = Objective(self._task, settings, training.features, self._cells.total)
+        return AllRowsSearch(passes, costs, runner).run(starts)
+
+    def _search_with_cart(self, starts: Sequence[Tree]) -> Searched:
+        training, settings, runner = self._training, self.settings, self._jobs.runner
+        cart = None
+        if not runner.is_out_of_time():
+            with runner.time_share(0.5):
+                cart = cart_tree(training, self._task, settings, self._cells.total, runner)
+        return self._search(training, settings, starts, cart or _LEAF)
+
+    def _turn_planes(self, tree: Tree) -> Tree:
+        """The tree with the weights of its hyperplanes fitted to all rows, if that is better."""
+        if self._task.linear or not self._encoding.planes.inputs:
+            return tree
+        turner = PlaneTurner(self._training, self._task, self._cells, self.settings)
+        trees = list(dict.fromkeys([tree, *turner.proposals(tree, self._jobs.runner)]))
+        if len(trees) == 1:
+            return tree
+        exact = NodeStatistics(self._training, self._task, self._cells)
+        finished = [finish(exact, summed, self.settings) for summed in exact.sum(trees)]
+        return trees[first_best([objective(one, self.settings.cp or 0.0) for one in finished])]
+
+    @cached_property
+    def _greedy(self) -> Tree:
+        """The sample's greedy tree, grown with parallel splits and constant leaves."""
+        settings = dataclasses.replace(self.settings, localsearch=False, planes=PlaneSettings())
+        encoding = self._encoding
+        if encoding.has_formulas:
+            task = copy(self._task)
+            task.linear = None
+            encoding = Encoding(self._cells, task, settings)
+        [candidate] = MultiStartSearch(encoding, settings, self._jobs).run()
+        return self._estimate(encoding.tree(candidate))
+
+    def _estimate(self, tree: Tree) -> Tree:
+        return self._estimates.annotate(self._estimates.sum([tree])[0])
+
+
+def _splits_of(tree: Tree, depth: int) -> Tree:
+    """A tree's splits down to a depth, without its predictions."""
+    paths = tree.paths()
+    return tree.edit(lambda i: Node(tree.nodes[i].split if len(paths[i]) < depth else None))
