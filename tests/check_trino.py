@@ -8,6 +8,7 @@ It needs conda-forge's `trino-server` on the PATH, and starts one on loopback fo
 import json
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -18,10 +19,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 import ibis
 import numpy as np
 import pyarrow as pa
-import pytest
 from ibis.backends.sql.datatypes import TrinoType
 
 import duckopt
+from paths import assert_same_values
 from random_trees import random_learner, random_rows
 from servers import LOOPBACK, free_port
 
@@ -66,7 +67,7 @@ def running_trino():
     launcher = shutil.which("trino-server")
     if launcher is None:
         raise SystemExit("trino-server is not on the PATH.")
-    memory, port = Path(launcher).parents[1] / "opt/trino-server/plugin/memory", free_port()
+    home, port = Path(launcher).parents[1] / "opt/trino-server", free_port()
     with tempfile.TemporaryDirectory() as folder:
         files = {
             "etc/jvm.config": "-Xmx2G\n-XX:TieredStopAtLevel=1\n-Djdk.attach.allowAttachSelf=true",
@@ -80,8 +81,9 @@ def running_trino():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(text + "\n")
         Path(folder, "plugins").mkdir()
-        Path(folder, "plugins/memory").symlink_to(memory)
-        command = [launcher, "run", f"--etc-dir={folder}/etc", f"--data-dir={folder}/data"]
+        Path(folder, "plugins/memory").symlink_to(home / "plugin/memory")
+        command = [sys.executable, home / "bin/launcher.py", "run"]
+        command += [f"--etc-dir={folder}/etc", f"--data-dir={folder}/data"]
         log = Path(folder, "log")
         with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
             try:
@@ -129,9 +131,10 @@ def main():
             else:
                 sql = learner.explain_sql(table, "trino", **options)
                 expected = learner.explain(rows, **options)
-            for actual, row in zip(sorted(trino.rows(sql)), expected.to_pylist(), strict=True):
-                outputs = list(row.values())[rows.num_columns :]
-                assert actual[rows.num_columns :] == pytest.approx(outputs, rel=1e-12), name
+            actual = list(zip(*sorted(trino.rows(sql)), strict=True))
+            assert len(actual) == expected.num_columns
+            for index in range(rows.num_columns, len(actual)):
+                assert_same_values(list(actual[index]), expected[index].to_pylist())
             print(f"{name}: {len(sql):,} characters, equal to Python", flush=True)
 
 

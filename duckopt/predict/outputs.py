@@ -66,7 +66,7 @@ def table(model: Model, data: Any, prefix: str, n_jobs: int | None = None) -> An
     if sources.is_in_memory(data):
         data = match_columns(model, data)
         return with_outputs(model, data, matched_rows(model, data).on_threads(n_jobs), prefix)
-    with sources.open_source(data, types=feature_types(model)) as source:
+    with sources.open_source(data, types=feature_types(model), ordered=True) as source:
         if not model.is_ensemble:
             return source.fetch(score_table(model, source.table, source.dialect, prefix))
         # The rows are to come back anyway, and arrays score many trees far quicker.
@@ -154,7 +154,7 @@ def _read_features(model: Model, data: Any) -> ArrayRows:
     from duckopt.predict.batches import feature_columns, rows_of
     from duckopt.predict.sql.columns import TableRows
 
-    with open_source(data, types=feature_types(model)) as source:
+    with open_source(data, types=feature_types(model), ordered=True) as source:
         columns = feature_columns(model, TableRows(source.table, model.features, source.dialect))
         return rows_of(model, source.fetch(source.table.select(**columns or {"one": 1})))
 
