@@ -59,13 +59,18 @@ def survival_mgus2(options):
     _survival(options, "mgus2")
 
 
-def _policy(depth):
-    from pystreed import STreeDInstanceCostSensitiveClassifier
-
+def policy_table():
+    """Features, and a noisy reward for each of four treatments."""
     random = np.random.default_rng(0)
     x = random.normal(size=(10_000, 10))
     effects = [x[:, 0] * x[:, 1], x[:, 2] - x[:, 3], np.sin(2 * x[:, 4]), (x[:, 5] > 0.3) - 0.2]
-    rewards = np.column_stack(effects) + random.normal(size=(len(x), 4))
+    return x, np.column_stack(effects) + random.normal(size=(len(x), 4))
+
+
+def _policy(depth):
+    from pystreed import STreeDInstanceCostSensitiveClassifier
+
+    x, rewards = policy_table()
     tree = duckopt.OptimalTreePolicyMaximizer(max_depth=depth, cp=0)
     _, seconds = timed(tree.fit, x, rewards, repeat=2)
     peer = STreeDInstanceCostSensitiveClassifier(

@@ -1,13 +1,19 @@
-"""The search against the best open solvers of optimal trees, at cp 0 and with default settings."""
+"""The search and the proof against the best open solvers, at cp 0 and with default settings.
+
+Every time includes the local search. The peers use one thread, since they cannot use more.
+"""
 
 import numpy as np
 
 import duckopt
 from harness import CLASSIFICATION, REGRESSION, header, load, main, row, timed
+from more_learners import policy_table
+
+DEPTH_FOUR_SECONDS = 120
 
 
-def fit_classifier(depth, x, y):
-    tree = duckopt.OptimalTreeClassifier(max_depth=depth, cp=0, criterion="misclassification")
+def fit_classifier(depth, x, y, criterion="misclassification", **parameters):
+    tree = duckopt.OptimalTreeClassifier(max_depth=depth, cp=0, criterion=criterion, **parameters)
     return tree.fit(x, y)
 
 
@@ -15,25 +21,107 @@ def errors(model, x, y):
     return int((model.predict(x) != y).sum())
 
 
+def chosen(options, names):
+    return [name for name in names if name in (options.tables or names)]
+
+
 def exact(options):
-    """Depth 3, against pycontree, which proves the optimum."""
+    """Depth 3, without and with prove, against pycontree, which proves the optimum."""
     from pycontree import ConTree
 
-    fit_classifier(3, *load(options, "bank"))
-    header("table", "our errors", "optimum", "our seconds", "pycontree seconds")
-    results = []
-    for name in options.tables or CLASSIFICATION:
-        x, y = load(options, name)
-        ours, our_time = timed(fit_classifier, 3, x, y)
-        peer, peer_time = timed(ConTree(max_depth=3).fit, x, y)
-        results.append((errors(ours, x, y), errors(peer, x, y), our_time, peer_time))
-        row(name, *results[-1])
-    our_errors, optima, our_times, peer_times = np.array(results).T
-    row("total", int(our_errors.sum()), int(optima.sum()), our_times.sum(), peer_times.sum())
-    print(
-        f"\nOptimal on {(our_errors == optima).sum()}, at most {(our_errors - optima).max():.0f} "
-        f"errors over, and {peer_times.sum() / our_times.sum():.0f} times faster."
+    fit_classifier(3, *load(options, "bank"), prove=True)
+    header(
+        "table",
+        "search's errors",
+        "proved errors",
+        "pycontree errors",
+        "status",
+        "search's seconds",
+        "proof's seconds",
+        "pycontree seconds",
     )
+    results = []
+    for name in chosen(options, CLASSIFICATION):
+        x, y = load(options, name)
+        (searched, proved, peer), seconds = zip(
+            timed(fit_classifier, 3, x, y),
+            timed(fit_classifier, 3, x, y, prove=True),
+            timed(ConTree(max_depth=3).fit, x, y),
+            strict=True,
+        )
+        counts = [errors(model, x, y) for model in (searched, proved, peer)]
+        row(name, *counts, proved.status_, *seconds)
+        results.append((counts[0] == counts[2], proved.status_ == "optimal", *seconds))
+    is_reached, is_proved, search_times, proof_times, peer_times = np.array(results).T
+    print(
+        f"\nThe search reaches the optimum on {is_reached.sum():.0f} of {len(results)}, in "
+        f"{search_times.sum():.1f} s. {is_proved.sum():.0f} are proved in {proof_times.sum():.1f} s: "
+        f"{peer_times.sum() / proof_times.sum():.1f} times faster than pycontree's "
+        f"{peer_times.sum():.1f} s, and at most {max(*(proof_times - peer_times), 0):.2f} s slower "
+        "on any table."
+    )
+
+
+def other_losses(options):
+    """Proofs at depth 3, under gini and squared error, beside the time for misclassification."""
+    fit_classifier(3, *load(options, "bank"), prove=True)
+    header("table", "criterion", "objective", "status", "seconds")
+    totals = dict.fromkeys(("misclassification", "gini", "mse"), 0.0)
+    for criterion in totals:
+        is_mse = criterion == "mse"
+        learner = duckopt.OptimalTreeRegressor if is_mse else duckopt.OptimalTreeClassifier
+        tree = learner(max_depth=3, cp=0, criterion=criterion, prove=True)
+        for name in chosen(options, REGRESSION if is_mse else CLASSIFICATION):
+            _, seconds = timed(tree.fit, *load(options, name))
+            row(name, criterion, f"{tree.objective_:.6f}", tree.status_, seconds)
+            totals[criterion] += seconds
+    print("\nIn total:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in totals.items()))
+
+
+def depth_four(options):
+    """Proofs at depth 4, against pycontree. Each has two minutes a table: up to an hour in all."""
+    from pycontree import ConTree
+
+    fit_classifier(3, *load(options, "bank"), prove=True)
+    header(
+        "table",
+        "our errors",
+        "our bound",
+        "status",
+        "pycontree errors",
+        "our seconds",
+        "pycontree seconds",
+    )
+    n_proved, shared = 0, []
+    for name in chosen(options, CLASSIFICATION):
+        x, y = load(options, name)
+        ours, our_time = timed(fit_classifier, 4, x, y, prove=True, time_limit=DEPTH_FOUR_SECONDS)
+        peer, peer_time = timed(ConTree(max_depth=4, time_limit=DEPTH_FOUR_SECONDS).fit, x, y)
+        bound = ours.lower_bound_ * (len(y) - np.unique(y, return_counts=True)[1].max())
+        row(name, errors(ours, x, y), bound, ours.status_, errors(peer, x, y), our_time, peer_time)
+        n_proved += ours.status_ == "optimal"
+        if peer_time < DEPTH_FOUR_SECONDS:
+            shared.append((ours.status_ == "optimal", our_time, peer_time))
+    n_both, our_total, peer_total = np.reshape(shared, (-1, 3)).sum(axis=0)
+    print(
+        f"\nWe prove {n_proved}. pycontree proves {len(shared)} in {peer_total:.1f} s, of which we "
+        f"prove {n_both:.0f} in {our_total:.1f} s."
+    )
+
+
+def policy(options):
+    """A proved policy of depth 3 over every threshold, against pystreed with 20 thresholds."""
+    from pystreed import STreeDInstanceCostSensitiveClassifier
+
+    x, rewards = policy_table()
+    tree = duckopt.OptimalTreePolicyMaximizer(max_depth=3, cp=0, prove=True)
+    tree.fit(x[:100], rewards[:100])
+    _, seconds = timed(tree.fit, x, rewards)
+    peer = STreeDInstanceCostSensitiveClassifier(max_depth=3, n_thresholds=20)
+    _, peer_seconds = timed(peer.fit, x, rewards.max(axis=1, keepdims=True) - rewards)
+    means = [rewards[np.arange(len(x)), one.predict(x)].mean() for one in (tree, peer)]
+    header("status", "our reward", "pystreed reward", "our seconds", "pystreed seconds")
+    row(tree.status_, *means, seconds, peer_seconds)
 
 
 def anytime(options):
@@ -43,7 +131,7 @@ def anytime(options):
     fit_classifier(3, *load(options, "bank"))
     header("table", "depth", "our errors", "ConTree errors", "our seconds")
     results = []
-    for name in options.tables or CLASSIFICATION:
+    for name in chosen(options, CLASSIFICATION):
         x, y = load(options, name)
         for depth in (3, 4, 5):
             ours, seconds = timed(fit_classifier, depth, x, y)
@@ -66,7 +154,7 @@ def regression(options):
     duckopt.OptimalTreeRegressor(max_depth=2, cp=0).fit(*load(options, "airfoil"))
     header("table", "our MSE", "pystreed MSE", "our seconds", "pystreed seconds")
     totals = np.zeros(2)
-    for name in options.tables or REGRESSION:
+    for name in chosen(options, REGRESSION):
         x, y = load(options, name)
         models = [
             duckopt.OptimalTreeRegressor(max_depth=4, cp=0),
@@ -79,4 +167,4 @@ def regression(options):
 
 
 if __name__ == "__main__":
-    main([exact, anytime, regression])
+    main([exact, other_losses, depth_four, policy, anytime, regression])

@@ -82,15 +82,16 @@ def _prove(
     assert settings.max_depth is not None
     assert settings.cp is not None
     cp, table, orders = settings.cp, encoding.table, all_orders(encoding.cells)
-    n_splits = min(2**settings.max_depth, settings.max_leaves or len(table), len(table)) - 1
+    n_splits = (settings.max_leaves or 2**settings.max_depth) - 1
+    most_splits = min(n_splits, 2**settings.max_depth - 1, len(table) - 1)
     if (
-        not n_splits
+        not most_splits
         or not orders
         or is_negligible(encoding.task.baseline(table.total), table.total)
     ):
         return tree, objective(tree, cp)
     # Each split may pass over a gain of a few tolerances.
-    tolerance = TOLERANCE / math.ceil(n_splits / 16)
+    tolerance = TOLERANCE / math.ceil(most_splits / 16)
     loss, floor = encoding.problems(settings)[0].loss, _floor(encoding)
     problem, unit, error = build_problem(encoding, loss, orders, tree, cp, tolerance)
     features = [encoding.mappers[order.feature].index for order in orders]
@@ -108,7 +109,7 @@ def _prove(
         trees = (tree, finish(statistics, statistics.sum([better])[0], settings))
         tree = trees[first_best([objective(one, cp) for one in trees])]
     value = objective(tree, cp)
-    bound = max(floor + search.lower_bound / unit - error - 4 * n_splits * tolerance, 0.0)
+    bound = max(floor + search.lower_bound / unit - error - 4 * most_splits * tolerance, 0.0)
     return tree, value if value - bound <= PRECISION else bound
 
 
