@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,6 +77,7 @@ def test_the_example_retrains_only_when_it_must(project):
     assert train("--full-refresh") == "TRAINED"
     project.rows("UPDATE raw_customers SET support_calls = 9 WHERE customer_id = 1")
     assert train() == "TRAINED"
+    project.edit("models/churn_tree.sql", "'floor': 0.75, 'max_drop': 0.02", "'floor': 0.4")
     project.edit(
         "models/churn_tree.sql", "'max_depth': 3", "'warm_start': true, 'group_by': 'plan'"
     )
@@ -150,3 +152,96 @@ def test_from_git_with_odd_text_and_failing_bounds(project):
     assert "'max_dpeth' in meta. Did you mean 'max_depth'?" in results["typo"][1]
     scored = project.rows("""SELECT "a""b", "p_predicted_y'" = "y'" FROM odd_scores""")
     assert scored == [(level, True) for level in levels]
+
+
+@pytest.fixture
+def run(project, monkeypatch):
+    """Runs dbt in this process, which is quicker, on a split by date with no seed."""
+    from dbt.adapters.duckdb.connections import DuckDBConnectionManager
+    from dbt.cli.main import dbtRunner
+
+    for name in ("models", "seeds"):
+        shutil.rmtree(project.path / name)
+    (project.path / "models").mkdir()
+    project.rows("""CREATE TABLE loans AS SELECT i // 100 AS month, i % 2 AS part, i % 10 AS x,
+        hash(i) % 7 AS noise, i % 10 > 6 AS bad FROM range(600) r(i)""")
+    project.write("models/recent.sql", "select * from loans where month >= 4")
+    project.write("models/scores.sql", "{{ duckopt.predict(ref('tree'), 'loans') }}")
+    monkeypatch.chdir(project.path)
+    monkeypatch.setenv("DO_NOT_TRACK", "1")
+    assert dbtRunner().invoke(["deps", "-q"]).success
+
+    def run(label="bad", header="-- depends_on: {{ ref('recent') }}", **meta):
+        """Each node's status, and the message of the model."""
+        meta = {"target": "bad", "max_depth": 1, "cp": 0, "features": ["x", "noise"]} | meta
+        config = f"{{{{ config(materialized='duckopt_model', meta={meta!r}) }}}}"
+        rows = f"select * replace ({label} as bad) from loans where month < 4"
+        project.write("models/tree.sql", f"{config}\n{header}\n{rows}")
+        done = dbtRunner().invoke(["build", "-q"])
+        DuckDBConnectionManager.close_all_connections()
+        assert done.exception is None
+        results = {one.node.name: one for one in done.result}
+        return {name: one.status for name, one in results.items()}, results["tree"].message
+
+    return run
+
+
+GATE = {"data": "recent", "metric": "auc"}
+HISTORY = "SELECT DISTINCT version, rejected FROM tree__versions ORDER BY 1"
+
+
+def test_the_gate_keeps_the_champion_and_a_version_can_be_pinned(project, run):
+    def current():
+        return project.rows("SELECT version, (SELECT avg(proba_true) FROM scores) FROM tree")
+
+    floor, drop = GATE | {"floor": 0.75}, GATE | {"metric": "brier", "max_drop": 0.01}
+    assert run(gate=floor)[1] == "TRAINED"
+    for _ in range(2):
+        statuses, message = run("noise = 0", gate=floor)
+        assert (statuses["tree"], statuses["scores"]) == ("error", "skipped")
+        assert re.search(r"auc is 0\.\d+, below the floor of 0.75; .* model's is 1\.", message)
+        assert project.rows(HISTORY) == [(1, False), (2, True)]
+    assert "brier is 0.1, worse by more than the max_drop" in run("x > 7", gate=drop)[1]
+    assert current() == [(1, pytest.approx(0.3))]
+
+    assert run("x > 7", gate=floor)[1] == "TRAINED"
+    assert project.rows(HISTORY) == [(1, False), (2, True), (3, False)]
+    assert current() == [(3, pytest.approx(0.2))]
+    assert "not an accepted version" in run("x > 7", version=2)[1]
+    assert run("x > 7", version=1)[1] == "PINNED"
+    assert current() == [(1, pytest.approx(0.3))]
+    assert project.rows("FROM duckdb_tables() WHERE table_name LIKE '%candidate'") == []
+
+
+def test_the_gate_checks_every_group_and_its_own_settings(project, run):
+    gate = GATE | {"floor": 0.75, "max_drop": 0.01}
+    assert "Unknown key 'flor'" in run(gate=GATE | {"flor": 0.75})[1]
+    assert "no metric 'uac', only: n_rows, accuracy" in run(gate=gate | {"metric": "uac"})[1]
+    message = run("if(part = 1, noise = 0, bad)", gate=gate, group_by="part")[1]
+    assert "auc for part = 1 is" in message
+    assert "part = 0" not in message
+    assert project.rows("FROM duckdb_tables() WHERE table_name = 'tree'") == []
+    assert run(header="", gate=gate, group_by="part", warm_start=True)[1] == "TRAINED"
+    assert project.rows(HISTORY) == [(1, True), (2, False)]
+
+
+def test_tables_of_the_first_release_still_work_under_any_settings(project, run):
+    settings = {"default_collation": "nocase", "default_order": "desc", "TimeZone": "Asia/Tokyo"}
+    project.edit("profiles.yml", "      plugins:", f"      settings: {settings}\n      plugins:")
+    model = (ROOT / "tests/saved/v1/classifier.json").read_text(encoding="utf-8")
+    project.rows(
+        """CREATE TABLE tree AS SELECT ?::JSON AS model, 'OptimalTreeClassifier' AS learner,
+        'local' AS status, 9::BIGINT AS n_rows, 2::BIGINT AS n_leaves, 1 AS depth, 0e0 AS cp,
+        0.5e0 AS objective, ['x'] AS features_used, []::VARCHAR[] AS identifiers,
+        0::BIGINT AS n_rows_without_target, MAP {'auc': 1e0} AS metrics, '' AS summary,
+        NULL::VARCHAR[] AS group_by, 1 AS version, now() AS trained_at, 'old' AS fingerprint""",
+        [model],
+    )
+    project.rows("CREATE TABLE tree__versions AS FROM tree")
+    options = {"max_leaf_nodes": 2, "groups": "month", "group": "risk"}
+    assert run(**options)[1] == "TRAINED"
+    query = "SELECT version, rejected, lower_bound FROM tree__versions ORDER BY 1"
+    assert project.rows(query) == [(1, False, None), (2, False, None)]
+    assert run(**options, version="1.2.0")[1] == "REUSED"
+    assert run(**options, version=1)[1] == "PINNED"
+    assert project.rows("SELECT model FROM tree") == [(model,)]

@@ -29,16 +29,18 @@
   {% endif %}
 
   {% set options = {} %}
-  {% for name, value in meta.get('duckopt', meta).items() %}
+  {% for name, value in meta.get('duckopt', meta).items() if name not in ('gate', 'version') %}
     {% if name | lower in known %}
       {% do options.update({name | lower: value}) %}
     {% else %}
+      {% set candidates = known + ['gate'] * (value is mapping) %}
       {% set closest = run_query(
         "select known, damerau_levenshtein(known, lower(" ~ duckopt.text(name) ~ ")) as distance "
-        ~ "from unnest(" ~ duckopt.text(tojson(known)) ~ "::json::varchar[]) as names(known) "
+        ~ "from unnest(" ~ duckopt.text(tojson(candidates)) ~ "::json::varchar[]) as names(known) "
         ~ "order by distance asc, known asc limit 1"
       ).rows[0] %}
-      {% if 'duckopt' in meta or closest[1] <= (2 if name | length > 7 else 1) %}
+      {# `group` is one of dbt's own words. #}
+      {% if 'duckopt' in meta or (name != 'group' and closest[1] <= (2 if name | length > 7 else 1)) %}
         {% do exceptions.raise_compiler_error(
           "Unknown duckopt option '" ~ name ~ "' in meta. Did you mean '" ~ closest[0] ~ "'?"
         ) %}

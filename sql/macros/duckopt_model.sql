@@ -1,42 +1,47 @@
 {#
   The model's query is the training data. The relation holds the current fit, and
-  <name>__versions every fit so far. Both change in one transaction, after training has succeeded.
+  <name>__versions every fit so far. A new fit waits in <name>__candidate until it has passed.
 #}
 {% materialization duckopt_model, adapter='duckdb' %}
   {% set target_relation = this.incorporate(type='table') %}
-  {% set versions = target_relation.incorporate(path={'identifier': this.identifier ~ '__versions'}) %}
+  {% set versions = duckopt.beside(target_relation, '__versions') %}
   {% set existing = load_cached_relation(this) %}
-  {% set options = duckopt.training_options(config.get('meta') or {}) %}
+  {% set meta = config.get('meta') or {} %}
+  {% set options = duckopt.training_options(meta) %}
+  {% set gate = duckopt.gate_of(meta) %}
+  {% set pinned = duckopt.pinned_version(meta) %}
 
   {{ run_hooks(pre_hooks, inside_transaction=False) }}
   {{ run_hooks(pre_hooks, inside_transaction=True) }}
 
-  {% call statement('rows') %}
-    create or replace temp table __duckopt_training as (
-      {{ compiled_code }}
-    )
-  {% endcall %}
-  {% set fingerprint = duckopt.fingerprint('__duckopt_training', options) %}
-  {% set is_model = 'fingerprint' in duckopt.columns_of(existing) | map('first') %}
-  {% set current = existing if is_model and not should_full_refresh() else none %}
-  {% set is_same = "select 1 from " ~ current ~ " where fingerprint = '" ~ fingerprint ~ "'" %}
+  {% set is_model = existing is not none and existing.is_table
+    and 'fingerprint' in duckopt.columns_of(existing) | map('first') %}
+  {% set current = existing if is_model else none %}
+  {% for relation in (current, load_cached_relation(versions)) if relation is not none %}
+    {% do duckopt.add_new_columns(relation) %}
+  {% endfor %}
 
-  {% if current is not none and run_query(is_same).rows %}
-    {# Tables that an earlier release stored lack this column. #}
-    {% for relation in (current, load_cached_relation(versions)) if relation is not none %}
-      {% if 'lower_bound' not in duckopt.columns_of(relation) | map('first') %}
-        {% do run_query('alter table ' ~ relation ~ ' add column lower_bound double') %}
-      {% endif %}
-    {% endfor %}
-    {% do store_raw_result('main', message='REUSED', code='REUSED', rows_affected=0) %}
+  {% if pinned is not none %}
+    {% do duckopt.pin(target_relation, versions, pinned) %}
+    {% do store_raw_result('main', message='PINNED', code='PINNED', rows_affected=0) %}
   {% else %}
-    {% if existing is not none and not existing.is_table %}
-      {% do adapter.drop_relation(existing) %}
+    {% call statement('rows') %}
+      create or replace temp table __duckopt_training as (
+        {{ compiled_code }}
+      )
+    {% endcall %}
+    {% set fingerprint, earlier = duckopt.fingerprints('__duckopt_training', options) %}
+    {% set is_same %}
+      select 1 from {{ current }} where fingerprint in ('{{ fingerprint }}', '{{ earlier }}')
+    {% endset %}
+    {% if current is not none and not should_full_refresh() and run_query(is_same).rows %}
+      {% do run_query('drop table __duckopt_training') %}
+      {% do store_raw_result('main', message='REUSED', code='REUSED', rows_affected=0) %}
+    {% else %}
+      {% do duckopt.retrain(target_relation, current, versions, options, fingerprint, gate) %}
+      {% do store_raw_result('main', message='TRAINED', code='TRAINED', rows_affected=1) %}
     {% endif %}
-    {% do duckopt.retrain(target_relation, current, versions, options, fingerprint) %}
-    {% do store_raw_result('main', message='TRAINED', code='TRAINED', rows_affected=1) %}
   {% endif %}
-  {% do run_query('drop table __duckopt_training') %}
 
   {{ run_hooks(post_hooks, inside_transaction=True) }}
   {% do apply_grants(target_relation, config.get('grants'), should_revoke(existing, true)) %}
@@ -47,52 +52,88 @@
   {{ return({'relations': [target_relation, versions]}) }}
 {% endmaterialization %}
 
-{# A hash of the options, columns and rows that does not depend on the order of the rows. #}
-{% macro fingerprint(table, options) %}
+{#
+  Hashes of the options, columns and rows that do not depend on the order of the rows. The second
+  is what the first release stored. It follows collations, so it can miss a change of case.
+#}
+{% macro fingerprints(table, options) %}
   {% set query %}
-    select md5(concat_ws(' ',
-      {{ duckopt.text(duckopt.named_arguments(options)) }},
-      count(*), sum(hash(hash(__duckopt_row))), typeof(any_value(__duckopt_row))
-    ))
+    select
+    {% for row in ("create_sort_key(__duckopt_row, 'asc nulls last')", '__duckopt_row') %}
+      md5(concat_ws(' ',
+        {{ duckopt.text(duckopt.named_arguments(options)) }},
+        count(*), sum(hash(hash({{ row }}))), typeof(any_value(__duckopt_row))
+      )) as fingerprint_{{ loop.index }},
+    {% endfor %}
     from {{ table }} as __duckopt_row
   {% endset %}
-  {{ return(run_query(query).rows[0][0]) }}
+  {{ return(run_query(query).rows[0] | list) }}
 {% endmacro %}
 
-{# A relation's column names and types. It has none if it does not exist. #}
-{% macro columns_of(relation) %}
-  {% set rows = run_query('describe ' ~ relation).rows if relation is not none else [] %}
-  {{ return(zip(rows | map('first'), rows | map(attribute=1)) | list) }}
+{% macro retrain(target_relation, current, versions, options, fingerprint, gate) %}
+  {% set candidate = duckopt.beside(target_relation, '__candidate') %}
+  {% set data = gate and duckopt.gate_data(gate['data']) %}
+  {% do duckopt.train(candidate, current, versions, options, fingerprint) %}
+
+  {% set rejection = none %}
+  {% if gate %}
+    {# duckopt_evaluate reads only committed models. #}
+    {% do adapter.commit() %}
+    {% set rejection = duckopt.rejection(candidate, current, data, gate) %}
+  {% endif %}
+
+  {% call statement('verdict') %}
+    update {{ candidate }} set rejected = {{ rejection is not none }},
+      rejection = {{ 'null' if rejection is none else duckopt.text(rejection) }}
+  {% endcall %}
+  {% do duckopt.record(candidate, versions) %}
+  {% if rejection is none %}
+    {% do duckopt.make_current(target_relation, 'from ' ~ candidate) %}
+  {% endif %}
+  {% do run_query('drop table ' ~ candidate ~ '; drop table __duckopt_training') %}
+
+  {% if rejection is not none %}
+    {% do adapter.commit() %}
+    {% do exceptions.raise_compiler_error(
+      'The gate rejected the new model. ' ~ rejection ~ ' It is recorded in ' ~ versions.identifier
+      ~ (', and the current model stays.' if current is not none else '.')
+    ) %}
+  {% endif %}
 {% endmacro %}
 
-{% macro retrain(target_relation, current, versions, options, fingerprint) %}
-  {% set history = duckopt.columns_of(load_cached_relation(versions)) %}
+{# A fit that was just rejected is measured again, but not trained again. #}
+{% macro train(candidate, current, versions, options, fingerprint) %}
+  {% set has_history = load_cached_relation(versions) is not none %}
+  {% set latest = '(select coalesce(max(version), 0) from ' ~ versions ~ ')' if has_history else 0 %}
+  {% set retried %}
+    from {{ versions }} where version = {{ latest }} and rejected and fingerprint = '{{ fingerprint }}'
+  {% endset %}
+  {% set is_retried = has_history and not should_full_refresh()
+    and run_query('select 1 ' ~ retried).rows %}
+
   {% set arguments = dict({'metrics': true}, **options) %}
-  {% if arguments.get('warm_start') is boolean and arguments.pop('warm_start') and current %}
-    {% do arguments.update(warm_start=current.render()) %}
+  {% if arguments.get('warm_start') is boolean and arguments.pop('warm_start') %}
+    {% if current is not none and not should_full_refresh() %}
+      {% do arguments.update(warm_start=current.render()) %}
+    {% endif %}
   {% endif %}
 
   {% call statement('train') %}
-    create or replace table {{ target_relation }} as
-    select
-      *,
-      {{ '(select coalesce(max(version), 0) + 1 from ' ~ versions ~ ')' if history else 1 }} as version,
-      current_timestamp as trained_at,
-      '{{ fingerprint }}' as fingerprint
-    from duckopt_train('__duckopt_training'{{ duckopt.named_arguments(arguments) }})
-  {% endcall %}
-
-  {% call statement('check') %}
-    select error('Training returned no model.') from {{ target_relation }} having count(model) = 0
-  {% endcall %}
-
-  {% call statement('versions') %}
-    {% if history == duckopt.columns_of(target_relation) %}
-      insert into {{ versions }} from {{ target_relation }}
+    create or replace table {{ candidate }} as
+    {% if is_retried %}
+      {{ retried }}
     {% else %}
-      {# The columns change with group_by, and between releases. #}
-      create or replace table {{ versions }} as
-      from {{ target_relation }} {{ 'union all by name from ' ~ versions if history }}
+      select
+        *,
+        {{ latest }} + 1 as version,
+        current_timestamp as trained_at,
+        '{{ fingerprint }}' as fingerprint,
+        false as rejected,
+        null::varchar as rejection
+      from duckopt_train('__duckopt_training'{{ duckopt.named_arguments(arguments) }})
     {% endif %}
   {% endcall %}
+  {% if not run_query('select 1 from ' ~ candidate ~ ' where model is not null limit 1').rows %}
+    {% do exceptions.raise_compiler_error('Training returned no model.') %}
+  {% endif %}
 {% endmacro %}

@@ -1,4 +1,7 @@
-{{ config(materialized='duckopt_model', meta={'target': 'churned', 'max_depth': 3}) }}
+{{ config(materialized='duckopt_model', meta={
+    'target': 'churned', 'max_depth': 3,
+    'gate': {'data': 'holdout', 'metric': 'auc', 'floor': 0.75, 'max_drop': 0.02},
+}) }}
 
 select * exclude (customer_id)
 from {{ ref('customers') }}

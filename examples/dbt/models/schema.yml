@@ -2,7 +2,7 @@ version: 2
 
 models:
   - name: churn_tree
-    description: Who is likely to leave. If a test fails, dbt build does not refresh the scores.
+    description: Who is likely to leave. A new tree replaces the current one only if it passes the gate.
     data_tests:
       - duckopt.metric_floor:
           arguments: {data: ref('holdout'), metric: auc, floor: 0.75}
