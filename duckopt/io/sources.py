@@ -80,9 +80,9 @@ class Source:
         n_columns = len(expression.columns)
         if self.relate is None and n_rows * n_columns > MAX_PULLED_VALUES:
             raise DuckoptError(
-                f"Forests, boosting and estimated rewards need every row: here {n_rows:,} rows of "
-                f"{n_columns:,} columns, out of {self.dialect.name}. The limit is "
-                f"{MAX_PULLED_VALUES:,} values. Use fewer rows or features, or a single tree."
+                f"Estimating rewards needs every row: here {n_rows:,} rows of {n_columns:,} "
+                f"columns, out of {self.dialect.name}. The limit is {MAX_PULLED_VALUES:,} values. "
+                "Use fewer rows or features."
             )
         with plain_errors():
             yield from self.stream(compile_sql(expression, self.dialect))

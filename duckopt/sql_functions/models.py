@@ -25,7 +25,7 @@ Values = tuple[str | None, ...]
 MODEL, GROUP_BY = "model", "group_by"
 _AS_A_VALUE = (
     "Pass a TEMP table, a CTE or an uncommitted model as a value: "
-    "SET VARIABLE m = (SELECT model FROM ...), and then getvariable('m') in index of the name."
+    "SET VARIABLE m = (SELECT model FROM ...), and then getvariable('m') in place of the name."
 )
 
 
@@ -84,7 +84,7 @@ class Models:
             LEFT JOIN {self._groups()} AS groups ON {" AND ".join(same)})"""
 
     def labelled(self, query: str) -> str:
-        """A result with the groups' own columns first, in index of their numbers."""
+        """A result with the groups' own columns first, in place of their numbers."""
         if not self.keys:
             return f"SELECT * EXCLUDE ({GROUP}) FROM ({query})"
         return f"""SELECT groups.* EXCLUDE ({GROUP}), result.* EXCLUDE ({GROUP}, __duckopt_order)
@@ -156,6 +156,11 @@ def _keys(relation: duckdb.DuckDBPyRelation, table: str) -> tuple[Key, ...]:
     return tuple(keys)
 
 
+def exact_hash(value: str) -> str:
+    """SQL that hashes a value of any type. `hash` alone follows collations."""
+    return f"hash(create_sort_key({value}, 'ASC NULLS LAST'))"
+
+
 def _hash(keys: Sequence[Key]) -> str:
     values = "".join(f"{key.of('models')}, " for key in keys)
-    return f"hash({values}CAST(models.{MODEL} AS VARCHAR))"
+    return exact_hash(f"row({values}CAST(models.{MODEL} AS VARCHAR))")

@@ -17,14 +17,14 @@ from duckopt.io.backends.duckdb import setting
 from duckopt.io.sources import Source, source_on
 from duckopt.io.spool import Spool
 from duckopt.sql_functions.calls import Call
+from duckopt.sql_functions.models import exact_hash
 from duckopt.sql_functions.results import Columns, rows_sql
 from duckopt.sql_functions.sources import file_of, is_stored_table, source_sql
 from duckopt.sql_functions.thread_affinity import on_calling_thread
 from duckopt.sqlgen.quoting import string
 
-_FINGERPRINT = (
-    "concat_ws(' ', count(*), sum(hash(__duckopt_row)), typeof(any_value(__duckopt_row)))"
-)
+_ROW_HASH = exact_hash("__duckopt_row")
+_FINGERPRINT = f"concat_ws(' ', count(*), sum({_ROW_HASH}), typeof(any_value(__duckopt_row)))"
 # By token, which starts with the key of the connection.
 _spools: dict[str, Spool] = {}
 

@@ -150,3 +150,9 @@ def test_the_rows_of_a_failed_statement_are_dropped_by_the_next_call(con):
     [spool] = [one for one in row_transfer._spools.values() if not one._file.closed]
     con.sql("FROM duckopt_rules('m')").fetchall()
     assert spool._file.closed
+
+
+def test_an_uncommitted_change_of_case_is_seen_under_a_collation(con):
+    con.execute("""CREATE TABLE n AS SELECT x, 'a' COLLATE NOCASE AS y FROM t;
+        BEGIN; UPDATE n SET y = 'A' WHERE x > 4""")
+    assert list(duckopt.from_json(trained(con, "n")).classes_) == ["A", "a"]
