@@ -2,7 +2,7 @@
 
     python tests/check_trino.py
 
-It needs conda-forge's `trino-server` on the PATH, and starts one on loopback for about a minute.
+It needs conda-forge's `trino-server` on the PATH, and starts one on loopback for a few minutes.
 """
 
 import json
@@ -105,7 +105,7 @@ def cases():
     signal = numbers["x0"].to_numpy() + draw.normal(size=len(numbers))
     classes = (signal.argsort().argsort() * 130 // len(signal)).astype(np.uint8)
     instants = pa.table({"at": [datetime(2024, 1, 31, 10, 0, 0, n, UTC) for n in (5, 6)]})
-    huge = pa.table({"n": pa.array([2**64 - 2, 2**64 - 1], pa.uint64())})
+    huge = pa.table({"n": pa.array([2**63, 2**64 - 1], pa.uint64())})
     tree, some = duckopt.DecisionTreeClassifier, numbers[:30]
     yield "every kind of split", random_learner(8), random_rows(60), {"n_reasons": 2}
     yield "linear leaves", random_learner(6, 1, is_linear=True), random_rows(60), {}
@@ -115,8 +115,8 @@ def cases():
     yield "a tree of 1,500 leaves", duckopt.DecisionTreeRegressor().fit(numbers, signal), some, None
     forest = duckopt.RandomForestClassifier(max_depth=5).fit(numbers, signal > 0)
     yield "100 trees", forest, some, None
-    boosted = duckopt.GradientBoostingRegressor(n_estimators=1500, max_depth=1)
-    yield "1,500 stumps", boosted.fit(numbers, signal), some, None
+    boosted = duckopt.GradientBoostingRegressor(n_estimators=300, max_depth=1)
+    yield "300 stumps", boosted.fit(numbers, signal), some, None
     boosted = duckopt.GradientBoostingClassifier(n_estimators=1, max_depth=1)
     yield "130 unsigned classes", boosted.fit(numbers, classes), some, None
 

@@ -24,27 +24,17 @@ _PLAIN_TEXT = re.compile(r"[ -\[\]-~]*")
 
 
 def compile_sql(
-    expression: Any,
-    dialect: Dialect,
-    *,
-    edit: Callable[[Any], None] | None = None,
-    pretty: bool = False,
+    expression: Any, dialect: Dialect, *, edit: Callable[[Any], None] | None = None
 ) -> str:
     """The SQL of an Ibis table expression. `edit` may change its sqlglot tree first."""
-    compiler = _compiler(dialect)
-    query = compiler.to_sqlglot(expression)
+    query = _compiler(dialect, defers_templates=False).to_sqlglot(expression)
     if edit:
         edit(query)
-    if dialect.select_except == "lateral":
-        # Without a fence, Postgres copies each working column to every use of it.
-        hide_by_joins(query, is_fenced=dialect.name == "postgres")
-    elif dialect.select_except == "subquery":
-        hide_by_subqueries(query)
-    for node in reversed(list(query.find_all(sge.Var))):
-        if "template" in node.args:
-            line_break = Generator.SENTINEL_LINE_BREAK if pretty else None
-            node.set("this", node.args.pop("template").fill(node.args.pop("parts"), line_break))
-    sql = str(query.sql(dialect=compiler.dialect, pretty=pretty, copy=False))
+    return _checked_sql(query, dialect, pretty=False)
+
+
+def _checked_sql(query: Any, dialect: Dialect, pretty: bool) -> str:
+    sql = str(query.sql(dialect=dialect.syntax, pretty=pretty, copy=False))
     # `literal` takes this apart in strings, but nothing can in a name.
     if dialect.name == "pyspark" and (variable := re.search(r"\$\{\S+?\}", sql)):
         raise DuckoptError(f"Spark would replace {variable[0]} in a column's name. Rename it.")
@@ -67,19 +57,27 @@ def compile_over(table: Table, result: Table, source: str, dialect: Dialect, pre
         other = inputs[dialect.written_name(name)]
         raise DuckoptError(f"Columns {name!r} and {other!r} would have one name in {dialect.name}.")
     shown = set(map(dialect.written_name, result.columns))
-
-    def select_all(query: sge.Select) -> None:
-        selects, known = list(query.find_all(sge.Select)), dict.fromkeys(inputs)
-        for select in reversed(selects):
-            added = [one for one in select.expressions if one.output_name not in known]
-            staged = [name for name in known if name not in shown and select is query]
-            known |= dict.fromkeys(one.output_name for one in added)
-            hidden = [sge.column(name, quoted=True) for name in staged]
-            select.set("expressions", [sge.Star(except_=hidden or None), *added])
-        text = source.replace("\n", Generator.SENTINEL_LINE_BREAK) if pretty else source
-        selects[-1].args["from_"].this.set("this", sge.Var(this=text))
-
-    return compile_sql(result, dialect, edit=select_all, pretty=pretty)
+    query = _compiler(dialect, defers_templates=True).to_sqlglot(result)
+    selects, known = list(query.find_all(sge.Select)), dict.fromkeys(inputs)
+    for select in reversed(selects):
+        added = [one for one in select.expressions if one.output_name not in known]
+        staged = [name for name in known if name not in shown and select is query]
+        known |= dict.fromkeys(one.output_name for one in added)
+        hidden = [sge.column(name, quoted=True) for name in staged]
+        select.set("expressions", [sge.Star(except_=hidden or None), *added])
+    # sqlglot indents what follows any other line break, even inside a name.
+    line_break = Generator.SENTINEL_LINE_BREAK if pretty else None
+    text = source.replace("\n", line_break or "\n")
+    selects[-1].args["from_"].this.set("this", sge.Var(this=text))
+    if dialect.select_except == "lateral":
+        # Without a fence, Postgres copies each working column to every use of it.
+        hide_by_joins(query, is_fenced=dialect.name == "postgres")
+    elif dialect.select_except == "subquery":
+        hide_by_subqueries(query)
+    for node in reversed(list(query.find_all(sge.Var))):
+        if "template" in node.args:
+            node.set("this", node.args.pop("template").fill(node.args.pop("parts"), line_break))
+    return _checked_sql(query, dialect, pretty)
 
 
 def group_by_each(query: Any) -> None:
@@ -108,17 +106,20 @@ def _cast_sql(dtype: str, dialect: Dialect) -> str:
 
 
 @cache
-def _compiler(dialect: Dialect) -> Any:
-    """A subclass of Ibis's compiler for a dialect."""
+def _compiler(dialect: Dialect, defers_templates: bool) -> Any:
+    """A subclass of Ibis's compiler for a dialect.
+
+    A deferred template keeps its parts for rewrites to find. Only plain projections may defer:
+    sqlglot's walk misses nodes in some clauses that Ibis builds, such as a window's order.
+    """
     base = type(dialect.compiler)
 
     class Compiler(base):  # type: ignore[misc, valid-type]
         def visit_InValues(self, op: Any, *, value: Any, options: Any) -> Any:
             if not isinstance(op, Template):
                 return super().visit_InValues(op, value=value, options=options)
-            if not options:
-                return sge.Var(this=value.fill(()))
-            # Filled in last, so that rewrites still find the columns in its parts.
+            if not (defers_templates and options):
+                return sge.Var(this=value.fill(options))
             return sge.Var(template=value, parts=list(options))
 
         def visit_Field(self, op: Any, **arguments: Any) -> Any:

@@ -133,3 +133,18 @@ def test_scoring_a_small_table_needs_no_numba(tmp_path, penguins, penguins_path)
         "assert not {'numba', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "m", penguins_path], check=True)
+
+
+def test_one_job_scores_on_the_calling_thread(monkeypatch):
+    matrix = np.random.default_rng(0).normal(size=(40_000, 3))
+    forest = duckopt.RandomForestRegressor(n_estimators=20, max_depth=6, n_jobs=1)
+    forest.fit(matrix[:500], matrix[:500, 0])
+    monkeypatch.setattr("threading.Thread.start", lambda _: pytest.fail("A thread started."))
+    assert len(forest.predict(matrix)) == len(matrix)
+
+
+def test_a_relation_keeps_its_order_when_duckdb_need_not(con):
+    con.execute("CREATE TABLE t AS SELECT i // 1000 AS x FROM range(600000) r(i)")
+    tree = duckopt.DecisionTreeRegressor().fit({"x": np.arange(0, 600, 9)}, list(range(0, 600, 9)))
+    con.execute("SET threads = 4; SET preserve_insertion_order = false")
+    assert (np.diff(tree.predict(con.table("t"))) >= 0).all()

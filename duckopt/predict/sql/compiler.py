@@ -17,7 +17,7 @@ from duckopt.predict import formulas
 from duckopt.predict.formulas import Vector
 from duckopt.predict.sql.cases import case_expression, leaf_expression
 from duckopt.predict.sql.columns import NestedRows, StagedRows, TableRows
-from duckopt.sqlgen.dialects import DUCKDB, Dialect, builtin, exact_text, lower_text
+from duckopt.sqlgen.dialects import Dialect, builtin, exact_text, lower_text
 from duckopt.sqlgen.expressions import cases, cast, extend, is_constant
 from duckopt.sqlgen.literals import double, integer, is_among, literal
 from duckopt.sqlgen.types import Table, engine_type
@@ -52,7 +52,7 @@ def label_literals(head: Head, dialect: Dialect) -> list[Vector]:
     return [cast(literal(str(label) if is_text else label), dtype) for label in head.labels]
 
 
-def label_index(head: Head, column: Vector, dialect: Dialect = DUCKDB) -> Vector:
+def label_index(head: Head, column: Vector, dialect: Dialect) -> Vector:
     """A value's position among a head's labels, or their number. Its type may have changed."""
     trained, actual = engine_type(label_dtype(head), dialect), column.type()
     # Text such as True stands for the label 1.
