@@ -15,7 +15,7 @@ TEXT = exact_text(TABLE.x, DUCKDB)
     "query",
     [
         TABLE.filter(ibis.row_number().over(order_by=TEXT.lower() + TEXT) == 0),
-        TABLE.filter(TEXT == TEXT.min().over(group_by=TEXT.length())),
+        TABLE.filter(TEXT.min().over(group_by=TEXT.length()) == TEXT),
         TABLE.order_by(TEXT).limit(1),
         TABLE.aggregate(x=TEXT.first(order_by=TEXT)),
     ],
