@@ -15,6 +15,8 @@ _COMMANDS = {
     "train": "Fit a model, print it and optionally save it.",
     "predict": "Add a saved model's predictions to a table.",
     "evaluate": "Measure a saved model on labelled rows.",
+    "calibration": "Compare expected and actual outcomes, by leaf or band, with lift.",
+    "drift": "Compare new rows with a saved model's training rows.",
     "explain": "Give each row's rule and ranked reasons.",
     "compare": "Set one readable tree beside CART, a forest and boosting.",
     "sql": "Run SQL with duckopt's functions in place.",

@@ -1,10 +1,11 @@
 """Options and checks that several commands have."""
 
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from duckopt.cli.printing import as_csv, as_table
 from duckopt.errors import DuckoptError
 from duckopt.files import replacing, write_text
 from duckopt.io.csv.options import CSV_OPTIONS, CsvFile, VerbatimCsvFile
@@ -56,6 +58,46 @@ def source_options(command: Command) -> Command:
 def output_option(description: str) -> Callable[[Command], Command]:
     """The option for the file to write."""
     return click.option("-o", "--output", type=click.Path(dir_okay=False), help=description)
+
+
+def monitoring_options(command: Command) -> Command:
+    """The arguments and options of a command that measures a model on rows."""
+    for decorator in (
+        source_options,
+        output_option("Default: standard output."),
+        click.option(
+            "--format", "kind", type=click.Choice(["text", "csv", "json"]), default="text"
+        ),
+        click.option("--by", multiple=True, metavar="COLUMNS", help="Measure each value of these."),
+        click.argument("source"),
+        click.argument("model"),
+    ):
+        command = decorator(command)
+    return command
+
+
+def emit_table(table: Any, kind: str, output: str | None, note: str = "") -> None:
+    """An Arrow table as CSV or JSON, or as text with rounded numbers and a note."""
+    records = table.to_pylist()
+    if kind == "json":
+        emit(json.dumps(records, indent=1, default=str), output)
+    elif kind == "csv":
+        emit(as_csv([table.column_names, *(list(one.values()) for one in records)]), output)
+    else:
+        cells = [list(map(_rounded, one.values())) for one in records]
+        emit(as_table([table.column_names, *cells]) + note, output, is_for_people=True)
+
+
+def _rounded(value: Any) -> Any:
+    if not isinstance(value, float):
+        return value
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+
+
+def column_names(values: Iterable[str], columns: Iterable[str]) -> list[str]:
+    """Column names from a repeated option, split at commas unless the comma is part of a name."""
+    known = set(columns)
+    return [name for one in values for name in ([one] if one in known else one.split(","))]
 
 
 def check_output(output: str | None, *inputs: str | None) -> None:

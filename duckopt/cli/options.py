@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from duckopt.catalog.recipe import COLUMNS
+from duckopt.cli.common import column_names
 from duckopt.learners.parameters.declaration import Parameter
 
 
@@ -39,12 +40,6 @@ def option_for(declarations: list[Parameter]) -> click.Option:
     takes = "; ".join(one.kind.description for one in declarations)
     kind = click.STRING if forms == {"text"} else Value(first.kind.form)
     return click.Option(names, type=kind, help=f"{first.doc} Takes {takes}.")
-
-
-def column_names(values: Iterable[str], columns: Iterable[str]) -> list[str]:
-    """Column names from a repeated option, split at commas unless the comma is part of a name."""
-    known = set(columns)
-    return [name for one in values for name in ([one] if one in known else one.split(","))]
 
 
 def given_options(options: Mapping[str, Any], columns: Iterable[str]) -> dict[str, Any]:

@@ -7,8 +7,15 @@ import click
 
 from duckopt.catalog.recipe import all_parameters, choose
 from duckopt.catalog.suggestions import unknown_argument
-from duckopt.cli.common import check_output, emit, opened, output_option, source_options
-from duckopt.cli.options import column_names, given_options, option_for
+from duckopt.cli.common import (
+    check_output,
+    column_names,
+    emit,
+    opened,
+    output_option,
+    source_options,
+)
+from duckopt.cli.options import given_options, option_for
 
 
 class _Train(click.Command):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from duckopt.predict.batches import feature_columns, is_too_large_for_sql, rows_
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.columns import TableRows
 from duckopt.predict.sql.compiler import TableScorer, label_index, output_names, score_table
+from duckopt.pushdown.segments import BY_ROLE, Segment, named_keys
 from duckopt.sqlgen.dialects import DUCKDB, Dialect
 from duckopt.sqlgen.expressions import project
 from duckopt.tasks.estimates import estimate
@@ -26,6 +27,15 @@ Scorers = dict[str, Callable[[], float]]
 
 
 _OUTPUT = "__duckopt_output_"
+
+
+class Outcome(NamedTuple):
+    """What happened in each row, and what the model expected."""
+
+    name: str
+    actual: Expression
+    expected: Expression
+    is_share: bool
 
 
 class Metrics(ABC):
@@ -46,6 +56,19 @@ class Metrics(ABC):
     @abstractmethod
     def report(self) -> dict[str, float]:
         """The rows of `evaluate` after `n_rows`. An undefined metric is NaN."""
+
+    def segment_report(self, segment: Segment) -> dict[str, float]:
+        """`report` for one segment of the rows, if the metrics are computed for all at once."""
+        raise NotImplementedError
+
+    def actual_and_expected(self, label: object = None) -> Outcome | None:
+        """An outcome in `rows` and its prediction, for a task that predicts the mean of one."""
+        return None
+
+    @property
+    def keys(self) -> dict[str, Expression]:
+        """The columns of `rows` that divide them into segments."""
+        return named_keys(self.rows.targets.get(BY_ROLE, ()))
 
     def observed(self) -> list[Expression]:
         """Per score output, the value in `unscored` whose mean it predicts."""

@@ -1,8 +1,9 @@
 """Which metrics a model has."""
 
+from collections.abc import Iterable
 from functools import partial
 
-from duckopt.errors import DuckoptError
+from duckopt.errors import DuckoptError, unknown
 from duckopt.metrics.base import Metrics, Scorers
 from duckopt.metrics.classification import ClassMetrics
 from duckopt.metrics.regression import ValueMetrics
@@ -10,6 +11,7 @@ from duckopt.metrics.survival import SurvivalMetrics
 from duckopt.metrics.treatment import PolicyMetrics, PrescriptionMetrics
 from duckopt.model.heads import ClassHead, SurvivalHead, TreatmentHead, ValueHead
 from duckopt.model.model import Model
+from duckopt.pushdown.segments import Segment
 from duckopt.sqlgen.dialects import Dialect
 from duckopt.tasks.rows import Expression, Rows
 
@@ -35,32 +37,48 @@ def metrics_for(model: Model, rows: Rows, dialect: Dialect, n_jobs: int | None =
     return MultiMetrics([kind(model, rows, dialect, index) for index in range(n_heads)])
 
 
+def metrics_of_target(metrics: Metrics, target: str | None) -> Metrics:
+    """The metrics of one of a model's targets: by default, the first."""
+    parts = metrics.parts if isinstance(metrics, MultiMetrics) else [metrics]
+    by_name = {part.head.target: part for part in parts}
+    if target is not None and target not in by_name:
+        raise unknown("target", target, by_name)
+    return parts[0] if target is None else by_name[target]
+
+
 class MultiMetrics(Metrics):
     """A score is the mean of the targets' scores, by their task weights."""
 
     def __init__(self, parts: list[Metrics]) -> None:
         super().__init__(parts[0].model, parts[0].unscored, parts[0].dialect)
-        self._parts, self._names = parts, self.model.summary.targets["y"]
+        self.parts, self._names = parts, self.model.summary.targets["y"]
         # The weights were given in order, or by name: as a mapping or as pairs.
         weights = self.model.parameters.get("task_weights") or {}
         if isinstance(weights, dict) or isinstance(weights[0], list):
             weights = [dict(weights).get(name, 1.0) for name in self._names]
         self._weights: list[float] = weights
 
-    def _mean(self, criterion: str) -> float:
-        pairs = zip(self._parts, self._weights, strict=True)
-        total = sum(weight * part.scores()[criterion]() for part, weight in pairs if weight)
-        return total / sum(self._weights)
+    def _mean(self, values: Iterable[float]) -> float:
+        pairs = zip(values, self._weights, strict=True)
+        return sum(weight * value for value, weight in pairs if weight) / sum(self._weights)
 
     def scores(self) -> Scorers:
-        return {name: partial(self._mean, name) for name in self._parts[0].scores()}
+        def score(criterion: str) -> float:
+            pairs = zip(self.parts, self._weights, strict=True)
+            return self._mean(part.scores()[criterion]() if weight else 0 for part, weight in pairs)
+
+        return {name: partial(score, name) for name in self.parts[0].scores()}
 
     def report(self) -> dict[str, float]:
-        reports = [part.report() for part in self._parts]
-        metrics = {next(iter(reports[0])): self._mean(next(iter(self.scores())))}
+        return self.segment_report(())
+
+    def segment_report(self, segment: Segment) -> dict[str, float]:
+        reports = [part.segment_report(segment) for part in self.parts]
+        first = next(iter(reports[0]))
+        metrics = {first: self._mean(report[first] for report in reports)}
         for target, report in zip(self._names, reports, strict=True):
             metrics |= {f"{target}.{name}": value for name, value in report.items()}
         return metrics
 
     def observed(self) -> list[Expression]:
-        return [value for part in self._parts for value in part.observed()]
+        return [value for part in self.parts for value in part.observed()]

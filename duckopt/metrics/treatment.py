@@ -14,14 +14,14 @@ from duckopt.model.heads import TreatmentHead, label_text
 from duckopt.model.model import Model
 from duckopt.predict.node_predictions import predictions
 from duckopt.predict.sql.compiler import label_index
-from duckopt.sqlgen.dialects import DUCKDB, Dialect
+from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.estimates import estimate
 from duckopt.tasks.policy import rewards_of
 from duckopt.tasks.rows import Expression, Rows, number
 
 
-def refuse_unseen(head: TreatmentHead, rows: Rows, dialect: Dialect = DUCKDB) -> None:
+def refuse_unseen(head: TreatmentHead, rows: Rows, dialect: Dialect) -> None:
     """Raise if a row was given a treatment that the head does not know."""
     [target] = rows.targets["treatments"]
     unseen = rows.table.select(treatment=target.column)
@@ -79,7 +79,7 @@ class PolicyMetrics(_TreatmentMetrics):
         gain = (taken - rewards[root.choices[0]]) * double(self._sign)
         shares = [(self._chosen == index).cast("int32") for index in range(size)]
         centres = [root.scores[root.choices[0]], 0.0, *root.scores, *[0.0] * size]
-        _, means, errors, _ = estimate(self.rows, [taken, gain, *rewards, *shares], centres)[0]
+        _, means, errors, *_ = estimate(self.rows, [taken, gain, *rewards, *shares], centres)[0]
         metrics: dict[str, float] = {}
         for name, mean, error in zip(("value", "gain"), means, errors, strict=False):
             _, low, high = normal_interval(mean, error, 0.975)

@@ -144,6 +144,8 @@ class ClassHead(_Head, frozen=True, tag="class"):
     # The class and probability of `set_threshold`, which a refit applies again. Scoring does not
     # read it: the nodes' choices or `costs` already follow it.
     threshold: tuple[Level, float] | None = None
+    # Of two classes, the position of the event that metrics, reasons and reports speak of.
+    positive: Literal[0, 1] = 1
 
     maximize: ClassVar[bool] = True
     is_classification: ClassVar[bool] = True
@@ -159,7 +161,11 @@ class ClassHead(_Head, frozen=True, tag="class"):
         return [Output(f"predicted_{self.target}", None), *shares]
 
     def main_scores(self) -> range:
-        return range(1, 2) if len(self.labels) == 2 else range(len(self.labels))
+        return (
+            range(self.positive, self.positive + 1)
+            if len(self.labels) == 2
+            else range(len(self.labels))
+        )
 
     def with_formulas(self, is_logarithmic: bool = False) -> Self:
         return replace(self, link="softmax")

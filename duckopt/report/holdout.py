@@ -8,6 +8,7 @@ from duckopt.errors import DuckoptError
 from duckopt.metrics.base import Metrics
 from duckopt.metrics.intervals import Interval
 from duckopt.model.model import LEAF_ID, Model
+from duckopt.report.rules import rules_table
 
 
 class Holdout(NamedTuple):
@@ -30,11 +31,22 @@ class Holdout(NamedTuple):
         return pa.table(columns)
 
 
-def measure_holdout(model: Model, metrics: Metrics, confidence: float) -> Holdout:
-    """Group labelled rows by the leaves of a single tree."""
+def rules_schema(model: Model) -> pa.Schema:
+    """The columns of a single tree's rules with a holdout."""
+    names = [column.name for column in model.columns() if column.score is not None]
+    return Holdout({}, {name: {} for name in names}).beside(rules_table(model)).schema
+
+
+def confidence_level(confidence: float) -> float:
+    """The upper quantile of a two-sided interval that a user asked for."""
     if not isinstance(confidence, float) or not 0 < confidence < 1:
         raise DuckoptError(f"confidence must be between 0 and 1, but is {confidence!r}.")
-    leaves = metrics.by_leaf((1 + confidence) / 2)
+    return (1 + confidence) / 2
+
+
+def measure_holdout(model: Model, metrics: Metrics, confidence: float) -> Holdout:
+    """Group labelled rows by the leaves of a single tree."""
+    leaves = metrics.by_leaf(confidence_level(confidence))
     names = [column.name for column in model.columns() if column.score is not None]
     intervals = {
         name: {leaf: own.intervals[index] for leaf, own in leaves.items()}

@@ -86,7 +86,7 @@ def member(model: Model, index: int = 0) -> Model:
         names = [label_text(one) for h in heads for one in h.labels[-h.width :] or [h.target]]
         heads = tuple(ValueHead(f"step_{name}") for name in names[tree.offset :][:width])
     # An ensemble may reweight the rows, so its nodes' weights are not sums of the user's.
-    summary = replace(model.summary, weight_column=None)
+    summary = replace(model.summary, weight_column=None, exposure_column=None)
     single = replace(model, summary=summary, heads=heads, is_ensemble=False, base=(), divisor=1.0)
     nodes = tuple(replace(node, choices=best_choices(single, node)) for node in tree.nodes)
     return replace(single, trees=(Tree(nodes),))
@@ -114,6 +114,18 @@ def observed_values(model: Model, nodes: list[Node]) -> dict[str, list[float]]:
         for name, head, score in model.columns()
         if score is not None and model.starts()[head] + score < count
     }
+
+
+def exposure_values(model: Model, nodes: list[Node]) -> dict[str, list[float]]:
+    """If the tree predicts rates: each node's exposure and, for mean rates, each target's total."""
+    if not model.summary.exposure_column:
+        return {}
+    columns = {"exposure": [node.weight for node in nodes]}
+    if model.is_lookup and model.parameters.get("criterion") not in ("hinge", "absolute_error"):
+        for index, head in enumerate(model.heads):
+            totals = [node.weight * observed(model, node)[index].scores[0] for node in nodes]
+            columns[f"total_{head.target}"] = totals
+    return columns
 
 
 def input_name(model: Model, term: Input) -> str:

@@ -26,7 +26,8 @@ def summary_lines(model: Model) -> list[str]:
     rows += f", weighted by {summary.weight_column}" if summary.weight_column else ""
     objective = f"Objective {summary.objective:.4g}"
     objective += "" if model.is_ensemble else f" at cp {summary.cp:.3g}"
-    lines = [f"{model.learner} for {target_text(model)}: {size}, {rows}"]
+    per_unit = f" per unit of {summary.exposure_column}" if summary.exposure_column else ""
+    lines = [f"{model.learner} for {target_text(model)}{per_unit}: {size}, {rows}"]
     if n_leaves == 1 and not model.is_ensemble:
         lines += [objective, f"One leaf: {_one_leaf_reason(model)}"]
     else:
@@ -45,7 +46,7 @@ def weighting(model: Model, is_weighted: bool) -> str:
     """The words to put after "rows" for figures on new rows, where there could be doubt."""
     if is_weighted:
         return ", weighted"
-    column = model.summary.weight_column
+    column = model.summary.weight_column or model.summary.exposure_column
     return "" if column is None else f", not weighted by {column}"
 
 

@@ -10,11 +10,12 @@ from duckopt.model.heads import Head
 from duckopt.model.model import Model
 from duckopt.predict.node_predictions import Prediction, is_shrunk, observed, predictions
 from duckopt.report.importance import importances
-from duckopt.report.nodes import formulas_of
+from duckopt.report.nodes import exposure_values, formulas_of
 from duckopt.report.phrases import (
     MISSING_MARK,
     Branch,
     branches,
+    figure,
     flowed,
     formula_terms,
     level_text,
@@ -105,7 +106,11 @@ def _formula_lines(model: Model) -> list[str]:
 
 def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
     """What some nodes of a single tree predict."""
-    shown, columns = [model.trees[0].nodes[index] for index in nodes], []
+    shown = [model.trees[0].nodes[index] for index in nodes]
+    columns = [
+        TextColumn(name.replace("total_", "total ", 1), [figure(round(one, 6)) for one in values])
+        for name, values in exposure_values(model, shown).items()
+    ]
     by_node, is_alone = [predictions(model, node) for node in shown], len(model.heads) == 1
     unshrunk = [observed(model, node) for node in shown] if is_shrunk(model) else []
     for index, head in enumerate(model.heads):

@@ -1,7 +1,7 @@
 """Weighted means with their standard errors, by key and in one query."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,18 +19,28 @@ class Estimates(NamedTuple):
     errors: Floats
     # Kish's effective sample size.
     size: float
+    weight: float
 
 
 def estimate(
     rows: Rows, values: Sequence[Expression], centres: Sequence[float], key: Expression = None
 ) -> dict[int, Estimates]:
-    """By a whole-number key, which is 0 if there is none.
+    """`estimate_by` one whole-number key, which is 0 if there is none."""
+    keys = [] if key is None or is_constant(key) else [key]
+    return {(*own, 0)[0]: one for own, one in estimate_by(rows, values, centres, keys).items()}
+
+
+def estimate_by(
+    rows: Rows, values: Sequence[Expression], centres: Sequence[float], keys: Sequence[Expression]
+) -> dict[tuple[Any, ...], Estimates]:
+    """By the values of some columns.
 
     `centres` are near the means, which keeps the squares from cancelling. Unequal weights count as
     fewer rows, by Kish's formula, so their scale does not matter. A group of rows counts as one
     row, with the group's mean and total weight.
     """
-    keys = [] if key is None or is_constant(key) else [key.name("part")]
+    names = [f"key{index}" for index in range(len(keys))]
+    keys = [key.name(name) for key, name in zip(keys, names, strict=True)]
     metrics = {"n": rows.table.count(), "weight": rows.total(), "squared": rows.total(rows.weight)}
     for index, (value, centre) in enumerate(zip(values, centres, strict=True)):
         offset = value - double(centre)
@@ -43,7 +53,7 @@ def estimate(
     else:
         groups = rows.table.aggregate(by=[*keys, rows.group.name("unit")], **metrics)
         totals = _sums_over_groups(groups, len(values))
-        query = groups.aggregate(by=["part"] if keys else [], **totals)
+        query = groups.aggregate(by=names, **totals)
     estimates = {}
     for sums in rows.fetch(query).to_pylist():
         means, squares = (
@@ -54,8 +64,8 @@ def estimate(
         errors = np.sqrt(
             np.maximum(squares - means**2, 0) / (freedom if freedom > 1e-9 else np.nan)
         )
-        estimates[sums.get("part", 0)] = Estimates(
-            int(sums["n"]), means + centres, errors, freedom + 1
+        estimates[tuple(sums[name] for name in names)] = Estimates(
+            int(sums["n"]), means + centres, errors, freedom + 1, float(sums["weight"])
         )
     return estimates
 

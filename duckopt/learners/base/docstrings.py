@@ -11,6 +11,8 @@ _COLUMN = "column name or array"
 # The type and meaning of an argument, in every method that has one of that name.
 _ARGUMENTS = {
     "arguments": ("keywords", "The other arguments of `fit` or `score`."),
+    "bands": ("int", "How many bands of the prediction. None: the leaves, or 10 for an ensemble."),
+    "by": ("column name or list", "Give the figures for each value of these columns."),
     "con": ("connection", "A DuckDB connection, or an Ibis one to DuckDB."),
     "confidence": ("float", "The level of the confidence intervals."),
     "cp": ("float", "The share of a single leaf's loss that a split must save."),
@@ -25,7 +27,7 @@ _ARGUMENTS = {
     "groups": (_COLUMN, "Rows with one value stay together in every fold. False: there are none."),
     "holdout": ("table", "Labelled rows that the fit did not see."),
     "horizons": ("number or list", "The times that get a `survival_at_` column."),
-    "label": ("class", "The class in question. None: the second of two."),
+    "label": ("class", "The class in question. None: the positive one of two."),
     "max_depth": ("int", "The most splits on any path."),
     "n_folds": ("int", "The number of cross-validation folds."),
     "n_reasons": ("int", "How many reasons to give for each row."),

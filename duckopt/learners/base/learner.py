@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -209,16 +210,19 @@ class Learner(Predictor):
 
         return measure_stability(self.model_, tolerance, lambda one: self.with_params()._adopt(one))
 
-    def drift(self, data: Any, *, tree: int = 0) -> "Drift":
-        """The leaves' shares of new rows against training, and the population stability index."""
+    def drift(self, data: Any, *, by: str | Sequence[str] | None = None, tree: int = 0) -> "Drift":
+        """New rows against training: the population stability index, by leaf and by feature.
+
+        Where the rows have the target, also its actual against its expected mean, with a test.
+        """
         from duckopt.io.sources import open_source
         from duckopt.predict.outputs import feature_types, match_columns
         from duckopt.report.drift import measure_drift
-        from duckopt.report.nodes import member
 
-        model = member(self.model_, tree)
+        model = self.model_
         with open_source(match_columns(model, data), types=feature_types(model)) as source:
-            return measure_drift(model, source)
+            measure = partial(self._measuring, source, {}, None)
+            return measure_drift(model, tree, source, by, measure)
 
     def plot(
         self, path: PathLike | None = None, *, max_depth: int | None = None, tree: int = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, overload
 
 from duckopt.errors import DuckoptError, unknown
@@ -128,10 +129,38 @@ class Predictor(Estimator):
         return self._score(data, {"y": y, "exposure": exposure}, sample_weight, criterion)
 
     def evaluate(
-        self, data: Any, y: Any = None, sample_weight: Any = None, *, exposure: Any = None
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        exposure: Any = None,
+        by: str | Sequence[str] | None = None,
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`. An undefined metric is NULL."""
-        return self._evaluate(data, {"y": y, "exposure": exposure}, sample_weight)
+        return self._evaluate(data, {"y": y, "exposure": exposure}, sample_weight, by)
+
+    def calibration(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        exposure: Any = None,
+        by: str | Sequence[str] | None = None,
+        bands: int | None = None,
+        label: Any = None,
+        target: str | None = None,
+        confidence: float = 0.95,
+    ) -> "pa.Table":
+        """An Arrow table of expected and actual outcomes and lift, by leaf or band."""
+        from duckopt.metrics.calibration import calibration_table
+        from duckopt.metrics.dispatch import metrics_of_target
+        from duckopt.report.holdout import confidence_level
+
+        level, targets = confidence_level(confidence), {"y": y, "exposure": exposure}
+        with self._measuring(data, targets, sample_weight, by) as metrics:
+            return calibration_table(metrics_of_target(metrics, target), bands, label, level)
 
     def to_json(self) -> str:
         """The model as JSON text, which `duckopt.from_json` reads."""
@@ -228,13 +257,15 @@ class Predictor(Estimator):
         if self.model_.is_ensemble:
             raise DuckoptError(f"{what} needs a single tree, and this model has many.")
 
-    def _evaluate(self, data: Any, targets: Mapping[str, Any], sample_weight: Any) -> Any:
-        import pyarrow as pa
+    def _evaluate(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any, by: Any = None
+    ) -> Any:
+        from duckopt.metrics.evaluation import evaluation
 
-        with self._measuring(data, targets, sample_weight) as metrics:
-            figures = {"n_rows": metrics.unscored.n_rows, **metrics.report()}
-        values = pa.array(map(float, figures.values()), pa.float64(), from_pandas=True)
-        return pa.table({"metric": list(figures), "value": values})
+        with self._labelled(data, targets, sample_weight, by) as labelled:
+            return evaluation(
+                labelled.rows, lambda rows: self._metrics(replace(labelled, rows=rows))
+            )
 
     def _score(
         self, data: Any, targets: Mapping[str, Any], sample_weight: Any, criterion: str | None
@@ -244,12 +275,24 @@ class Predictor(Estimator):
 
     @contextmanager
     def _measuring(
-        self, data: Any, targets: Mapping[str, Any], sample_weight: Any
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any, by: Any = None
     ) -> Iterator["Metrics"]:
         """The metrics of the model on labelled rows."""
+        with (
+            self._labelled(data, targets, sample_weight, by) as labelled,
+            self._metrics(labelled) as metrics,
+        ):
+            yield metrics
+
+    @contextmanager
+    def _labelled(
+        self, data: Any, targets: Mapping[str, Any], sample_weight: Any, by: Any
+    ) -> Iterator["TrainingData"]:
+        """The rows that have their targets. `by` names their segments' columns, or makes them."""
         from duckopt.io.inputs import open_inputs
         from duckopt.predict.outputs import feature_types, match_columns
         from duckopt.pushdown import training_data
+        from duckopt.pushdown.segments import BY_ROLE, by_columns
 
         model, summary = self.model_, self.model_.summary
         weight = None if sample_weight is False else sample_weight
@@ -258,9 +301,10 @@ class Predictor(Estimator):
         fitted[training_data.WEIGHT_ROLE] = summary.weight_column if sample_weight is None else None
         with open_inputs(match_columns(model, data), roles, feature_types(model)) as inputs:
             rows = training_data.usable_rows(training_data.with_fitted_columns(inputs, fitted))
-            labelled = training_data.TrainingData(inputs.source, rows, model.features)
-            with self._metrics(labelled) as metrics:
-                yield metrics
+            if by is not None:
+                keys = by(rows.table) if callable(by) else by_columns(inputs.source, rows.table, by)
+                rows = replace(rows, targets={**rows.targets, BY_ROLE: keys})
+            yield training_data.TrainingData(inputs.source, rows, model.features)
 
     @contextmanager
     def _metrics(self, labelled: "TrainingData") -> Iterator["Metrics"]:

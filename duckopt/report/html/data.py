@@ -11,7 +11,7 @@ from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.splits import surrogates_of
 from duckopt.predict.conditions import Wording, steps_to
-from duckopt.report.nodes import formulas_of, observed_values, output_values
+from duckopt.report.nodes import exposure_values, formulas_of, observed_values, output_values
 from duckopt.report.phrases import figure, formula_text, level_text, percent, printable, split_text
 from duckopt.report.plot.diagram import GAP_ACROSS, GAP_DOWN, Diagram, depth_for
 
@@ -75,12 +75,13 @@ def _statistics(model: Model) -> list[list[tuple[str, str]]]:
     """Per node, its counts and outputs by name."""
     nodes = list(model.trees[0].nodes)
     values, root = output_values(model, nodes), nodes[0]
-    observed = observed_values(model, nodes)
+    observed, exposures = observed_values(model, nodes), exposure_values(model, nodes)
     is_weighted = abs(root.weight - root.n_rows) > 1e-6 * root.n_rows
     by_node = []
     for index, node in enumerate(nodes):
         statistics = [("rows", f"{node.n_rows:,} ({percent(node.n_rows / max(root.n_rows, 1))})")]
-        statistics += [("weight", figure(node.weight))] * is_weighted
+        statistics += [("weight", figure(node.weight))] * (is_weighted and not exposures)
+        statistics += [(name, figure(round(own[index], 6))) for name, own in exposures.items()]
         for name, position, score in model.columns()[:_MOST_STATISTICS]:
             head = model.heads[position]
             if score is None:

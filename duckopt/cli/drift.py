@@ -1,0 +1,36 @@
+"""`duckopt drift`."""
+
+import click
+
+from duckopt.catalog.storage import read_json
+from duckopt.cli.common import (
+    check_output,
+    column_names,
+    emit,
+    emit_table,
+    monitoring_options,
+    opened,
+)
+
+
+@click.command()
+@monitoring_options
+@click.option("--tree", default=0, show_default=True, help="Which of an ensemble's trees.")
+def drift(
+    model: str,
+    source: str,
+    by: tuple[str, ...],
+    kind: str,
+    database: str | None,
+    output: str | None,
+    tree: int,
+) -> None:
+    """Compare the rows of SOURCE with those that MODEL was trained on."""
+    check_output(output, model, source, database)
+    fitted = read_json(model)
+    with opened(source, database, fitted.model_) as rows:
+        result = fitted.drift(rows, by=column_names(by, rows.table.columns), tree=tree)
+    if kind == "text":
+        emit(repr(result), output, is_for_people=True)
+    else:
+        emit_table(result.table, kind, output)
