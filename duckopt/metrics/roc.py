@@ -33,7 +33,7 @@ class Roc(NamedTuple):
 
 
 def roc_curves(model: Model, metrics: Metrics, label: object, target: str | None) -> list[Roc]:
-    """The curve of `label`. Without one: of the second of two classes, or of each that occurs."""
+    """The curve of `label`. Without one: of the positive class, or of each that occurs."""
     index, head = class_head(model, target, "A ROC curve")
     scored = ClassMetrics(model, metrics.unscored, metrics.dialect, index, metrics.n_jobs)
     rows, shares = scored.rows, scored.outputs[1:]

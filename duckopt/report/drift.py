@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import reduce
-from operator import mul
+from operator import and_, mul
 from typing import Any
 
 import numpy as np
@@ -145,12 +145,8 @@ def _count(
     needed = [*summary.targets.get("y", ()), *filter(None, [summary.exposure_column])]
     names = [find_column(table.columns, name) for name in needed]
     has_target = "y" in summary.targets and all(names)
-    known = (
-        ~reduce(lambda a, b: a | b, [is_missing(table[n], source.dialect) for n in names])
-        if has_target
-        else None
-    )
-    sums["n_labelled"] = table.count(where=known) if has_target else table.count() * 0
+    known = [~is_missing(table[name], source.dialect) for name in names if has_target]
+    sums["n_labelled"] = table.count(where=reduce(and_, known)) if known else table.count() * 0
     rows = TableRows(table, model.features, source.dialect)
     for index in model.used_features():
         feature, is_absent = model.features[index], rows.is_missing(index)

@@ -119,7 +119,7 @@ def prediction_columns(model: Model, nodes: Sequence[int]) -> list[TextColumn]:
             _label_columns(head, own, is_alone) if head.labels else _value_columns(head, own)
         )
         if unshrunk:
-            # The main output: the second of two classes, a node's own choice, or the first number.
+            # The main output: the positive class, a node's own choice, or the first number.
             main = head.main_scores()
             rates = [one[index] for one in unshrunk]
             values = [
@@ -148,7 +148,9 @@ def _label_columns(head: Head, own: Sequence[Prediction], is_alone: bool) -> lis
     labels, is_class = [level_text(label) for label in head.labels], head.is_classification
     chosen = TextColumn(head.target, [labels[one.choice] for one in own], is_number=False)
     if len(labels) == 2 and is_class:
-        return [chosen, TextColumn(f"P({labels[1]})", [percent(one.scores[1]) for one in own])]
+        [event] = head.main_scores()
+        cells = [percent(one.scores[event]) for one in own]
+        return [chosen, TextColumn(f"P({labels[event]})", cells)]
     if len(labels) > _MOST_COLUMNS or not is_alone:
         cells = _cells(head, 0, [scores[choice] for scores, choice in own])
         return [chosen, TextColumn("share" if is_class else "outcome", cells)]

@@ -31,13 +31,13 @@ def class_head(model: Model, target: str | None, what: str) -> tuple[int, ClassH
 
 
 def class_position(head: ClassHead, label: object) -> int:
-    """Find a class by its value or its text. None is the second of two."""
+    """Find a class by its value or its text. None is the positive one of two."""
     if label is not None:
         return label_position(head.labels, label, "label")
     if len(head.labels) != 2:
         listed = ", ".join(map(label_text, head.labels[:30]))
         raise DuckoptError(f"Name the class with label=, one of: {listed}.")
-    return 1
+    return head.positive
 
 
 def with_threshold(model: Model, threshold: float, label: object, target: str | None) -> Model:

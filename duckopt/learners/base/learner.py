@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from duckopt.learners.feature_sets import FEATURE_SET
 from duckopt.learners.parameters.declaration import (
     FLAG,
     POSITIVE,
+    Kind,
     declared,
     is_list,
     parameter,
@@ -30,11 +31,13 @@ from duckopt.learners.parameters.feature_rules import (
     ORDERED_LEVELS,
     SPECIAL_CODES,
     feature_rules,
+    monotonic_directions,
     with_ordered_levels,
 )
 from duckopt.learners.parameters.weights import is_by_label, weigh_labels
 from duckopt.model.heads import ClassHead, ValueHead
 from duckopt.model.model import Model
+from duckopt.model.schema import Feature, Level
 
 if TYPE_CHECKING:
     import ibis
@@ -55,6 +58,7 @@ if TYPE_CHECKING:
 _NOTEBOOK_LEAVES = 32
 # The SQL of more leaves would take seconds to compile, and nobody would read it.
 _PAGE_SQL_LEAVES = 2_000
+_LABEL = Kind("text", "a class", lambda value: not (is_list(value) or isinstance(value, Mapping)))
 
 
 @learner
@@ -377,7 +381,7 @@ class Learner(Predictor):
 
     def _fit_to(self, training: "TrainingData", runner: "Runner") -> Self:
         with self._prepare(training, runner) as prepared:
-            return self._adopt(self._stamp(self._train(prepared, runner)))
+            return self._adopt(self._stamp(self._train(prepared, runner), prepared))
 
     def _prepare(
         self, training: "TrainingData", runner: "Runner"
@@ -454,8 +458,16 @@ class Learner(Predictor):
             self.max_categoric_levels_before_warning,
         )
 
-    def _stamp(self, model: Model) -> Model:
-        """A model from `fit/`, with this learner's name and parameters."""
+    def _directions(
+        self, features: Sequence[Feature], training: "TrainingData | None" = None
+    ) -> dict[int, int]:
+        """The monotonic constraints on a head's `monotonic_score`, for a fit or the fitted model."""
+        return monotonic_directions(getattr(self, "monotonic_cst", None), features)
+
+    def _stamp(self, model: Model, training: "TrainingData") -> Model:
+        """A model from `fit/`, with this learner's name, parameters and constraints."""
+        from duckopt.report.constraints import constraint_notes
+
         is_strict = not self.treat_unknown_level_missing
         features = tuple(
             replace(
@@ -463,7 +475,16 @@ class Learner(Predictor):
             )
             for one in model.features
         )
-        return replace(model, features=features, **self._identity())
+        model = self._with_labels(replace(model, features=features, **self._identity()))
+        notes = constraint_notes(model, Learner._directions(self, features), training)
+        return replace(model, summary=replace(model.summary, notes=(*model.summary.notes, *notes)))
+
+    def _with_labels(self, model: Model) -> Model:
+        """A model whose heads know what the parameters say of their labels."""
+        return model
+
+    def _adopt(self, model: Model) -> Self:
+        return super()._adopt(self._with_labels(model))
 
     def _identity(self) -> dict[str, Any]:
         """The `learner` and `parameters` to save. A user's subclass saves as the public class."""
@@ -482,6 +503,12 @@ class Classifier(Learner):
     task = "classification"
     head_type = ClassHead
 
+    pos_label: Any = parameter(
+        None,
+        _LABEL,
+        "The event, of two classes, that constraints, metrics and reasons speak of. None: the second.",
+    )
+
     @property
     def classes_(self) -> "Array":
         """The classes, sorted."""
@@ -490,3 +517,29 @@ class Classifier(Learner):
     def predict_proba(self, data: Any) -> "Array":
         """A column per class, in the order of `classes_`."""
         return self._scores(data)
+
+    def _positive(self, labels: Sequence[Level], label: Any) -> Literal[0, 1]:
+        from duckopt.tasks.rows import label_position
+
+        if len(labels) != 2:
+            raise DuckoptError(f"pos_label needs two classes, but there are {len(labels):,}.")
+        return 1 if label_position(labels, label, "pos_label") else 0
+
+    def _with_labels(self, model: Model) -> Model:
+        if (label := model.parameters.get("pos_label")) is None:
+            return model
+        [head] = model.heads
+        return replace(model, heads=(replace(head, positive=self._positive(head.labels, label)),))
+
+    def _directions(
+        self, features: Sequence[Feature], training: "TrainingData | None" = None
+    ) -> dict[int, int]:
+        """The search orders the second class's probability, so an event that is first reverses it."""
+        directions = super()._directions(features)
+        label = self.pos_label if training else self.model_.parameters.get("pos_label")
+        if label is None or not directions:
+            return directions
+        rows = training and training.rows
+        labels = rows.labels(rows.targets["y"][0]).values if rows else self.model_.heads[0].labels
+        sign = 1 if self._positive(labels, label) else -1
+        return {index: sign * direction for index, direction in directions.items()}

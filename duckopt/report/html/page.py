@@ -177,7 +177,11 @@ def _held_out(model: Model, holdout: "Holdout") -> list[TextColumn]:
         title = main[0].name.removeprefix("predicted_")
         if head.is_classification:
             is_binary = len(head.labels) == 2
-            title = f"P({level_text(head.labels[1])})" if is_binary else "share of its class"
+            title = (
+                f"P({level_text(head.labels[head.main_scores()[0]])})"
+                if is_binary
+                else "share of its class"
+            )
         elif head.labels:
             title = "outcome"
         columns.append(TextColumn(f"held-out {title}", cells))
