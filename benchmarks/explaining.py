@@ -1,4 +1,6 @@
-"""Pages and explanations: python benchmarks/explaining.py [page] [reasons] [ensemble]"""
+"""Reports: python benchmarks/explaining.py [page] [reasons] [ensemble] [monitoring]"""
+
+from functools import partial
 
 import duckdb
 
@@ -46,6 +48,21 @@ def reasons(options):
     target.unlink()
 
 
+def monitoring(options):
+    """seconds for 10 million rows of 20 doubles in a DuckDB table, by 24 months"""
+    header("leaves", "call", "seconds", "times evaluate")
+    with duckdb.connect() as con:
+        source = planted_parquet(options, N_ROWS)
+        month = "DATE '2024-01-01' + to_months((row_number() OVER () % 24)::INT)"
+        con.execute(f"CREATE TABLE loans AS SELECT *, ({month})::DATE AS month FROM '{source}'")
+        tree, rows = _tree(options, 5), con.table("loans")
+        plain = timed(tree.evaluate, rows, repeat=3)[1]
+        row(tree.get_n_leaves(), "evaluate", plain, 1.0)
+        for method in (tree.evaluate, tree.calibration, tree.drift):
+            seconds = timed(partial(method, by="month"), rows, repeat=3)[1]
+            row(tree.get_n_leaves(), f"{method.__name__} by month", seconds, seconds / plain)
+
+
 def ensemble(options):
     """seconds for 100,000 rows and 100 trees, against LightGBM's pred_contrib (TreeSHAP)"""
     import lightgbm
@@ -64,4 +81,4 @@ def ensemble(options):
 
 
 if __name__ == "__main__":
-    main([page, reasons, ensemble])
+    main([page, reasons, ensemble, monitoring])

@@ -96,10 +96,18 @@ class PolicyLearner(TreatmentLearner):
         return self._score(data, targets, sample_weight, criterion)
 
     def evaluate(  # type: ignore[override]
-        self, data: Any, rewards: Any = None, sample_weight: Any = None, *, treatments: Any = None
+        self,
+        data: Any,
+        rewards: Any = None,
+        sample_weight: Any = None,
+        *,
+        treatments: Any = None,
+        by: Any = None,
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`: the policy's value, with a 95% interval."""
-        return self._evaluate(data, {"rewards": rewards, "treatments": treatments}, sample_weight)
+        return self._evaluate(
+            data, {"rewards": rewards, "treatments": treatments}, sample_weight, by
+        )
 
     def treatment_ranking(
         self,

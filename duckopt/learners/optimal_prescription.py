@@ -74,10 +74,18 @@ class PrescriptionLearner(TreatmentLearner, LassoLearner):
         return self._score(data, targets, sample_weight, criterion)
 
     def evaluate(  # type: ignore[override]
-        self, data: Any, treatments: Any = None, outcomes: Any = None, sample_weight: Any = None
+        self,
+        data: Any,
+        treatments: Any = None,
+        outcomes: Any = None,
+        sample_weight: Any = None,
+        *,
+        by: Any = None,
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`: the outcomes, and how well they are fitted."""
-        return self._evaluate(data, {"treatments": treatments, "outcomes": outcomes}, sample_weight)
+        return self._evaluate(
+            data, {"treatments": treatments, "outcomes": outcomes}, sample_weight, by
+        )
 
     def _task(self, rows: "Rows") -> "Task":
         from duckopt.tasks.prescription import Choices, Prescription

@@ -224,10 +224,11 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         sample_weight: Any = None,
         *,
         entry: Any = None,
+        by: Any = None,
     ) -> "pa.Table":
         """An Arrow table of `metric` and `value`, with Harrell's C and Brier scores."""
         return self._evaluate(
-            data, {"deaths": deaths, "times": times, "entry": entry}, sample_weight
+            data, {"deaths": deaths, "times": times, "entry": entry}, sample_weight, by
         )
 
     def integrated_brier_score(

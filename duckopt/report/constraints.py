@@ -27,11 +27,11 @@ _RESTRICTIONS = {
 
 
 def constraint_notes(
-    model: Model, directions: Mapping[int, int], training: TrainingData
+    model: Model, directions: Mapping[int, int], training: TrainingData | None
 ) -> list[str]:
     """A note per constraint. `directions` are the user's, by feature."""
     notes, outcome = [], _outcome_name(model)
-    trends = _trends(model, list(directions), training)
+    trends = _trends(model, list(directions), training) if training else {}
     for index, sign in directions.items():
         name = model.features[index].name
         way = "falls" if sign > 0 else "rises"

@@ -113,7 +113,9 @@ def measure_drift(model: Model, index: int, source: Source, by: Any, measure: Me
         )
     return Drift(
         float(_shares(single, counts, bool(weights))[0]["psi"].sum()),
-        *(stacked(keys, tables) for tables in (summaries, features, leaves)),
+        stacked(keys, summaries),
+        stacked(keys, features),
+        stacked(keys, leaves),
         tuple(key.name for key in keys),
         weighting(single, bool(weights)),
         outcome,
@@ -233,11 +235,11 @@ def _test_outcomes(single: Model, metrics: Metrics) -> tuple[str, dict[Segment, 
             ]
         )
         for leaf, pair, error, size in zip(leaves, means, errors, sizes, strict=True):
-            tests[*key, leaf] = _test(*pair, error, math.inf if outcome.is_share else size)
+            tests[*key, leaf] = _test(pair, error, math.inf if outcome.is_share else size)
         shares = weights / weights.sum()
         error = math.sqrt(np.nansum((shares * errors) ** 2))
         tests[*key, None] = _test(
-            *shares @ means, error, math.inf if outcome.is_share else sizes.sum()
+            shares @ means, error, math.inf if outcome.is_share else sizes.sum()
         )
     return outcome.name, tests
 
@@ -253,7 +255,8 @@ def _error(own: Comparison, n_training: int, is_share: bool) -> float:
     return math.sqrt(max(pooled * (1 - pooled), 0) / size * (1 + own.estimates.n_rows / n_training))
 
 
-def _test(actual: float, expected: float, error: float, size: float) -> dict[str, float]:
-    """With a two-sided p-value, by Student's t for a mean of `size` rows."""
+def _test(means: Floats, error: float, size: float) -> dict[str, float]:
+    """The actual and expected means with a two-sided p-value, by Student's t for `size` rows."""
+    actual, expected = means
     statistic = -abs(actual - expected) / error if error > 0 else math.nan
     return dict(zip(_TESTED, (actual, expected, 2 * stdtr(size - 1, statistic)), strict=True))

@@ -461,10 +461,10 @@ class Learner(Predictor):
     def _directions(
         self, features: Sequence[Feature], training: "TrainingData | None" = None
     ) -> dict[int, int]:
-        """The monotonic constraints on a head's `monotonic_score`, for a fit or the fitted model."""
+        """The constraints on a head's `monotonic_score`, for a fit or for the fitted model."""
         return monotonic_directions(getattr(self, "monotonic_cst", None), features)
 
-    def _stamp(self, model: Model, training: "TrainingData") -> Model:
+    def _stamp(self, model: Model, training: "TrainingData | None" = None) -> Model:
         """A model from `fit/`, with this learner's name, parameters and constraints."""
         from duckopt.report.constraints import constraint_notes
 
@@ -506,7 +506,7 @@ class Classifier(Learner):
     pos_label: Any = parameter(
         None,
         _LABEL,
-        "The event, of two classes, that constraints, metrics and reasons speak of. None: the second.",
+        "Of two classes, the one that constraints, metrics and reasons speak of. None: the second.",
     )
 
     @property
@@ -534,7 +534,7 @@ class Classifier(Learner):
     def _directions(
         self, features: Sequence[Feature], training: "TrainingData | None" = None
     ) -> dict[int, int]:
-        """The search orders the second class's probability, so an event that is first reverses it."""
+        """The search orders the second class's probability, and `pos_label` may be the first."""
         directions = super()._directions(features)
         label = self.pos_label if training else self.model_.parameters.get("pos_label")
         if label is None or not directions:
