@@ -69,7 +69,8 @@ def _trends(model: Model, features: list[int], training: TrainingData) -> dict[i
     ]
     sums = {f"sum{i}": rows.total(value) for i, value in enumerate(values)}
     sums |= {
-        f"weight{i}": rows.total(value.notnull().cast("int32")) for i, value in enumerate(values)
+        f"weight{i}": rows.total(value.notnull().ifelse(double(1), double(0)))
+        for i, value in enumerate(values)
     }
     totals = rows.aggregate(**sums)
     outcome, *centred = (

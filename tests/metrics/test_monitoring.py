@@ -5,12 +5,15 @@ from datetime import date
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from scipy import stats
 
 import duckopt
 from duckopt.cli import main
+
+pytest_plugins = ["servers"]
 
 FEATURES = ["debt", "job"]
 
@@ -167,6 +170,18 @@ def test_rates_are_shown_and_monitored_with_their_exposure():
         TRAINING.loss.sum() / TRAINING.years.sum()
     )
     assert "not weighted by years" in repr(rates.drift(NEW.drop(columns="years")))
+
+
+def test_postgres_monitors_as_duckdb_does(tree, postgres_engine):
+    table = postgres_engine.backend.table(postgres_engine.load(pa.table(NEW)))
+    for measure in (
+        lambda rows: tree.evaluate(rows, by=["month", "region"]),
+        lambda rows: tree.calibration(rows, by="month", bands=3),
+        lambda rows: tree.drift(rows, by="region").table,
+    ):
+        assert measure(table).to_pylist() == [
+            pytest.approx(row) for row in measure(NEW).to_pylist()
+        ]
 
 
 def test_the_command_line_monitors_as_python_does(tree, tmp_path):

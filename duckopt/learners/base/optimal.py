@@ -28,7 +28,6 @@ from duckopt.learners.parameters.declaration import (
     structure,
     whole,
 )
-from duckopt.learners.parameters.feature_rules import monotonic_directions
 from duckopt.learners.parameters.hyperplanes import (
     HYPERPLANE_CONFIG,
     formula_obstacle,
@@ -205,7 +204,7 @@ class OptimalTreeLearner(Learner):
             raise DuckoptError("prune takes cp, max_depth, or validation data with its targets.")
         check("cp", cp or 0, number(0))
         check("max_depth", max_depth or 0, whole(0))
-        directions = monotonic_directions(self.monotonic_cst, self.model_.features)
+        directions = self._directions(self.model_.features)
         keeps_root = self.root_feature is not None
         model = prune_model(self.model_, directions, keeps_root, cp, max_depth)
 
@@ -278,7 +277,7 @@ class OptimalTreeLearner(Learner):
         if earlier := self._earlier_model():
             depth = earlier.summary.max_depth if depth is None else depth
             cp = earlier.summary.cp if cp is None else cp
-        directions = monotonic_directions(self.monotonic_cst, training.features)
+        directions = self._directions(training.features, training)
         rules = tuple(
             rule._replace(direction=directions.get(index, 0))
             for index, rule in enumerate(self._feature_rules(training))
