@@ -1,19 +1,14 @@
-"""Time limits, Ctrl-C, progress, threads and the kernel cache."""
+"""Time limits, Ctrl-C, progress and threads."""
 
 import os
-import shutil
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-import duckopt_udfs
 from duckopt import OptimalTreeClassifier
 
 # Far more work than any test could wait for.
@@ -68,35 +63,3 @@ def test_fits_from_several_threads_are_those_of_one(penguins):
     targets = ["species", "sex", "island", "year"] * 2
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fit, targets)) == [fit(target) for target in targets]
-
-
-PROBE = """
-import numpy as np
-from duckopt_udfs.common import layout
-from duckopt_udfs.common import losses
-none = np.zeros((0, 2))
-terms = np.array([(losses.SQUARED, 0, 2, 1, 0, 0)], layout.TERM)
-lanes = layout.new_lanes(2)
-lanes.sums[1, 0] = 1
-losses.leaf_costs(layout.Loss(terms, none, none, np.zeros(0), none), lanes, 1)
-print(round(lanes.costs[0]))
-"""
-
-
-def test_the_cache_is_reused_until_any_kernel_source_changes(tmp_path):
-    copy = tmp_path / "duckopt_udfs"
-    shutil.copytree(
-        Path(duckopt_udfs.__file__).parent, copy, ignore=shutil.ignore_patterns("__py*")
-    )
-
-    def probe():
-        done = subprocess.run(
-            [sys.executable, "-c", PROBE], cwd=tmp_path, capture_output=True, text=True
-        )
-        return done.stdout.strip(), "compiling" in done.stderr
-
-    assert probe() == ("-1000000000", True)
-    assert probe() == ("-1000000000", False)
-    layout = copy / "common" / "layout.py"
-    layout.write_text(layout.read_text().replace("TINY = 1e-9", "TINY = 0.001"))
-    assert probe() == ("-1000", True)

@@ -50,8 +50,6 @@ class _Schedule(NamedTuple):
 
 
 _PARALLEL = _Schedule(QUICK, FULL, 4_000, 16_000, 1.0, 1.0, 0.5, 2)
-# Under a leaf budget, a restart's first pass only grows the tree.
-_BUDGETED = _PARALLEL._replace(quick=QUICK._replace(passes=2))
 _FORMULAS = _Schedule(_SHORT, FULL._replace(passes=6), 2_000, 16_000, 0.4, 0.3, 0.3, 1)
 
 
@@ -92,8 +90,7 @@ class MultiStartSearch:
         if settings.max_depth == 1 and not self._encoding.has_formulas:
             return self._round(whole, [greedy._replace(effort=FULL)])
         if not self._encoding.has_formulas:
-            is_budgeted = whole[0].rules.max_leaves < 2**settings.max_depth
-            return self._search(_BUDGETED if is_budgeted else _PARALLEL, starts)
+            return self._search(_PARALLEL, starts)
         share, parallel = min(settings.max_depth / 3, 1), []
         if self._encoding.planes.inputs:
             # The best parallel trees are good starts for hyperplanes.

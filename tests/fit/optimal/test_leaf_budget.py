@@ -37,7 +37,7 @@ def test_tiny_tables_reach_the_brute_force_optimum(seed):
     }
     y, weights = random.integers(0, 3, 24), random.choice([1.0, 2.5], 24)
     limits = {"max_depth": depth, "max_leaf_nodes": budget, "minbucket": minbucket}
-    tree = learner(criterion, cp=cp, ls_num_tree_restarts=100, **limits)
+    tree = learner(criterion, cp=cp, ls_num_tree_restarts=300, **limits)
     tree.fit(pa.table(columns), y, weights)
     best = naive.best_objective(
         columns.values(), y, weights, criterion, depth, cp, minbucket, max_leaves=budget

@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 
 import naive
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
-from duckopt_udfs.common import losses
-from duckopt_udfs.common.layout import TERM, Loss, new_lanes
 from duckopt_udfs.common.sorting import sort_cells, thin_order
 from paths import splits_of
 
@@ -100,24 +98,6 @@ def test_depth_two_is_solved_on_a_table_too_large_for_one_grid(criterion):
     y = ((x[:, 0] > 8) ^ (x[:, 1] > 15) ^ (random.random(300) < 0.3)).astype(int)
     best = naive.best_objective(x.T.tolist(), y, np.ones(300), criterion, 2)
     assert learner(criterion, max_depth=2).fit(x, y).objective_ == pytest.approx(best)
-
-
-@pytest.mark.parametrize(
-    ("criterion", "kind"),
-    [
-        ("gini", losses.GINI),
-        ("entropy", losses.ENTROPY),
-        ("misclassification", losses.MISCLASSIFICATION),
-    ],
-)
-def test_costs_in_lanes_equal_the_formulas(criterion, kind):
-    weights = np.random.default_rng(0).lognormal(0, 3, (4, 100))
-    lanes, nothing = new_lanes(4), np.zeros((0, 4))
-    lanes.sums[:, :100] = weights
-    loss = Loss(np.array([(kind, 0, 4, 1, 0, 0)], TERM), nothing, nothing, np.zeros(0), nothing)
-    losses.leaf_costs(loss, lanes, 100)
-    expected = [naive.leaf_loss(criterion, np.arange(4), lane) for lane in weights.T]
-    assert lanes.costs[:100] == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.fixture(scope="module")

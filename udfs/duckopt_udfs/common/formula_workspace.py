@@ -45,6 +45,7 @@ class DesignMatrix(NamedTuple):
     sample: Floats  # (slot, position): the cells that a Hessian is estimated from
     bins: Floats  # (SCAN_BINS,)
     scores: Floats  # (input,)
+    is_open: Flags  # (input,): whether the node may read it
 
 
 class LeafWorkspace(NamedTuple):
@@ -117,4 +118,5 @@ def new_design_matrix(n_cells: int, n_inputs: int) -> DesignMatrix:
         sample=np.zeros((n_slots, SAMPLE + 4 * n_slots + 8)),
         bins=np.zeros(SCAN_BINS),
         scores=np.zeros(n_inputs),
+        is_open=np.ones(n_inputs, bool),
     )

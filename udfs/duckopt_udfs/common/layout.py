@@ -49,6 +49,16 @@ NODE = np.dtype(
     align=True,
 )
 
+FIXED = np.dtype(
+    [
+        ("feature", np.int64),  # NO_FEATURE where the search is free
+        ("cut", np.int64),
+        ("is_frozen", np.bool_),  # if not, only the feature is fixed
+        ("routes_missing", np.bool_),  # the search chooses the side of code 0 all the same
+    ],
+    align=True,
+)
+
 TERM = np.dtype(
     [
         ("kind", np.int64),
@@ -135,6 +145,11 @@ class Rules(NamedTuple):
     categoric_restarts: int
     scan_reversed: bool
     directions: Ints  # (feature,): 1 or -1 under a monotonic constraint
+    # The top of every tree, by node. A fixed split's parent is fixed too.
+    fixed: Records = np.zeros(0, FIXED)
+    fixed_sides: Bytes = np.zeros((0, 0), np.uint8)  # (node, free code)
+    # (group, feature and then hyperplane input): unless empty, each path keeps within one group.
+    interactions: Flags = np.zeros((0, 0), bool)
 
 
 class Problem(NamedTuple):

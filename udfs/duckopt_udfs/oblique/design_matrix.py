@@ -71,8 +71,8 @@ def _screen(design: DesignMatrix, formulas: Formulas, family: int, plane: Floats
     """Give a positive score to the inputs to use: all that fit, else the most promising."""
     scores, n_kept = design.scores, 0
     for index in range(len(scores)):
-        scores[index] = formulas.planes.allowed[family, index]
-        n_kept += formulas.planes.allowed[family, index]
+        scores[index] = formulas.planes.allowed[family, index] and design.is_open[index]
+        n_kept += scores[index] != 0.0
     if n_kept <= MAX_INPUTS:
         return
     for index in range(len(scores)):

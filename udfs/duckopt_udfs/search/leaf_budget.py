@@ -9,6 +9,10 @@ import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel
 from duckopt_udfs.common.layout import LEAF, ROOT, UNKNOWN, Problem, Rules, Tree
+from duckopt_udfs.search.constraints import (
+    is_fixed,
+    is_forced,
+)
 from duckopt_udfs.search.monotone import prune_monotone
 from duckopt_udfs.search.moves import can_gain, mark_changed
 from duckopt_udfs.search.perturbations import split_greedily
@@ -16,7 +20,6 @@ from duckopt_udfs.search.spans import all_cells, span_of
 from duckopt_udfs.search.trees import (
     add_children,
     complexity,
-    is_forced,
     is_stump,
     list_nodes,
     members,
@@ -29,6 +32,8 @@ from duckopt_udfs.search.workspace import Job, Work
 _START, _LENGTH, _SPLITS = range(3)
 # The warm-start loss's weight in a proposal's gain. It breaks the ties of a stepped loss.
 _WARM_SHARE = 0.1
+# Splits per pass that are tried, while the budget has room, though they gain too little.
+_LOOKAHEAD = 2
 
 
 @inline
@@ -50,7 +55,8 @@ def _propose(problem: Problem, work: Work, job: Job, top: int, leaf: int) -> Non
     split_greedily(problem, work, job, tree, leaf, span, work.features)
     sum_nodes(warm.cells, warm.loss, scratch, tree, leaf, members(span))
     gain = _gain(rules, tree, leaf)
-    if warm.loss.terms[0]["kind"] != problem.loss.terms[0]["kind"]:
+    one, other = warm.loss.terms[0], problem.loss.terms[0]
+    if one["kind"] != other["kind"] or one["start"] != other["start"]:
         sum_nodes(problem.cells, problem.loss, scratch, tree, leaf, members(span))
         if job.effort.passes:
             gain = _WARM_SHARE * gain + (1.0 - _WARM_SHARE) * _gain(rules, tree, leaf)
@@ -83,7 +89,7 @@ def grow_best_first(problem: Problem, work: Work, job: Job, top: int) -> None:
             weakest = min(weakest, _gain(rules, tree, node))
     n_leaves, limit, lookahead = (count + 1) // 2, rules.max_leaves, rules.max_leaves
     if job.effort.passes:
-        limit, lookahead = limit + limit // 4 + 2, job.effort.lookahead
+        limit, lookahead = limit + limit // 4 + 2, _LOOKAHEAD
     while n_leaves < limit:
         leaf = _best_leaf(problem, work, job, top)
         if not leaf:
@@ -98,7 +104,7 @@ def grow_best_first(problem: Problem, work: Work, job: Job, top: int) -> None:
         needed = max(weakest, 0.0) if n_leaves >= rules.max_leaves else 0.0
         if gain <= needed + rules.tolerance and not is_forced(rules, leaf):
             # A split that is not worth keeping may still lead to one that is.
-            if not lookahead:
+            if not lookahead or n_leaves >= rules.max_leaves:
                 return
             lookahead -= 1
         span = span_of(problem, work, top, leaf)
@@ -132,7 +138,7 @@ def prune_to_budget(problem: Problem, work: Work) -> None:
     for position in range(len(nodes) - 1, -1, -1):
         node = nodes[position]
         starts[node], lengths[node], splits[node] = end, 1, -1
-        costs[end] = tree.nodes[node]["leaf_cost"]
+        costs[end] = np.inf if is_fixed(rules, node) else tree.nodes[node]["leaf_cost"]
         if tree.nodes[node]["feature"] != LEAF:
             lengths[node] = min(lengths[2 * node] + lengths[2 * node + 1], rules.max_leaves)
         for k in range(1, lengths[node]):
@@ -144,7 +150,8 @@ def prune_to_budget(problem: Problem, work: Work) -> None:
         if record["feature"] == LEAF or splits[node] < 0:
             continue
         cost, share = _divide(rules, work, node, splits[node] - 1)
-        if cost < (np.inf if is_forced(rules, node) else record["leaf_cost"]):
+        bound = np.inf if is_forced(rules, node) else record["leaf_cost"]
+        if cost < bound or is_fixed(rules, node):
             splits[2 * node], splits[2 * node + 1] = share, splits[node] - 1 - share
             continue
         if is_stump(tree, node):

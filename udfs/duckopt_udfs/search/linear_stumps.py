@@ -11,9 +11,14 @@ from duckopt_udfs.common.formula_workspace import MODEL_BLOCKS, LeafWorkspace
 from duckopt_udfs.common.layout import Floats, Indices, Ints, Loss, Problem, Scratch, Span, Tree
 from duckopt_udfs.common.random import uniform
 from duckopt_udfs.linear.leaf_models import add_moments, fit_model, scale_and_add
+from duckopt_udfs.search.constraints import (
+    forced_feature,
+    is_forced,
+    may_split,
+)
 from duckopt_udfs.search.split_selection import sort_by_key
 from duckopt_udfs.search.stumps import place_cut
-from duckopt_udfs.search.trees import add_children, is_forced, linearized_cost
+from duckopt_udfs.search.trees import add_children, linearized_cost
 
 _TOTAL, _LOWER, _UPPER = range(MODEL_BLOCKS, MODEL_BLOCKS + 3)
 # Each fit is warm-started from the previous block's, so few sweeps are enough.
@@ -137,7 +142,9 @@ def fit_linear_stump(
     for index in range(1 if is_forced(rules, node) else len(features)):
         if halt[0]:
             break
-        feature = rules.root_feature if is_forced(rules, node) else features[index]
+        feature = forced_feature(rules, node) if is_forced(rules, node) else features[index]
+        if not may_split(rules, tree, node, feature):
+            continue
         ranked, codes = span.lists[feature][span.start : span.stop], cells.codes[feature]
         _order_levels(problem, scratch, tree.models[node], feature, ranked)
         n_lower, cost = _best_end(problem, scratch, _sum_blocks(problem, scratch, feature, rows))

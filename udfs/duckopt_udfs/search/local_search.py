@@ -6,6 +6,12 @@ from duckopt_udfs._numba.jit import entry, inline, kernel
 from duckopt_udfs._numba.references import by_reference
 from duckopt_udfs.common.layout import LEAF, NO_FEATURE, ROOT, UNKNOWN, Problem, Span, Tree
 from duckopt_udfs.common.random import below, uniform
+from duckopt_udfs.search.constraints import (
+    has_budget,
+    is_fixed,
+    is_forced,
+    is_frozen,
+)
 from duckopt_udfs.search.depth_two import Grid
 from duckopt_udfs.search.leaf_budget import grow_best_first, prune_to_budget
 from duckopt_udfs.search.monotone import prune_monotone
@@ -19,6 +25,7 @@ from duckopt_udfs.search.moves import (
 )
 from duckopt_udfs.search.perturbations import (
     grow,
+    impose_fixed_splits,
     perturb,
     protect_split,
     split_greedily,
@@ -26,11 +33,10 @@ from duckopt_udfs.search.perturbations import (
 )
 from duckopt_udfs.search.spans import INNER, OUTER, all_cells, forget_spans, span_of
 from duckopt_udfs.search.trees import (
+    copy_node,
     copy_subtree,
     depth_of,
     evaluate,
-    has_budget,
-    is_forced,
     is_stump,
     list_nodes,
     members,
@@ -46,7 +52,7 @@ _REGROWTH = 0.3
 
 @inline
 def _search_again(problem: Problem, work: Work, job: Job, node: int, span: Span) -> None:
-    """With formulas, mark a node as searched, and compare a stump with a new greedy one."""
+    """In place of the depth-2 move, mark a node as searched, and try a new greedy stump."""
     tree, trial, scratch = work.tree, work.trial, work.scratch
     record = tree.nodes[node]
     record["searched"], record["searched_hash"] = True, record["cell_hash"]
@@ -61,6 +67,8 @@ def _search_again(problem: Problem, work: Work, job: Job, node: int, span: Span)
 @inline
 def _height(problem: Problem, tree: Tree, node: int) -> int:
     """The levels of splits that a node's moves may fill. Beyond 2, only the node move applies."""
+    if is_fixed(problem.rules, node):
+        return 3
     if not has_budget(problem.rules):
         return problem.rules.max_depth - depth_of(node)
     # No move may add a leaf, so only full subtrees are solved outright.
@@ -81,8 +89,11 @@ def _visit(
     tree, scratch = work.tree, work.scratch
     record, height = tree.nodes[node], _height(problem, tree, node)
     record["converged"] = True
-    if height == 0:
-        return False
+    if height == 0 or is_frozen(problem.rules, node):
+        return height > 0
+    # The trial's splits must be checked against the same path.
+    for shift in range(depth_of(node) if len(problem.rules.interactions) else 0):
+        copy_node(tree, node >> shift + 1, work.trial, node >> shift + 1)
     if grid is not None and job.effort.passes and height <= 2:
         prune_monotone(problem, scratch, tree, tree, node, members(span))
         if height == 2:
@@ -104,7 +115,8 @@ def _visit(
             prune_monotone(problem, scratch, work.trial, tree, node, members(span))
             if accept_if_better(problem, work, node):
                 record["converged"] = False
-        if grid is None and record["feature"] != LEAF and not record["searched"]:
+        has_no_grid = grid is None or is_fixed(problem.rules, node)
+        if has_no_grid and record["feature"] != LEAF and not record["searched"]:
             _search_again(problem, work, job, node, span)
     if record["is_new"]:
         record["is_new"] = record["converged"] = False
@@ -161,9 +173,7 @@ def _try_perturbation(problem: Problem, work: Work, grid: Grid | None, job: Job,
     bound, was_converged = record["cost"], tree.nodes[ROOT]["converged"]
     loss = tree.nodes[node]["cost"] - tree.nodes[node]["lower_bound"]
     copy_subtree(tree, scope, work.backup, scope, nodes)
-    if has_budget(rules) and (
-        tree.nodes[node]["feature"] == LEAF or uniform(work.scratch.random) < _REGROWTH
-    ):
+    if has_budget(rules) and uniform(work.scratch.random) < _REGROWTH and not is_fixed(rules, node):
         grow(problem, work, grid, job, node, span)
     else:
         perturb(problem, work, job, node, span)
@@ -190,7 +200,9 @@ def _perturb_level(problem: Problem, work: Work, grid: Grid | None, job: Job) ->
     forget_spans(work, OUTER, ROOT)
     while node and not job.halt[0]:
         enters = depth_of(node) < depth and tree.nodes[node]["feature"] != LEAF
-        if not can_gain(problem, tree, node):
+        if is_frozen(problem.rules, node):
+            enters = True
+        elif not can_gain(problem, tree, node):
             enters = False
         elif not enters:
             _try_perturbation(problem, work, grid, job, node)
@@ -206,19 +218,34 @@ def _perturb_nodes(problem: Problem, work: Work, grid: Grid | None, job: Job) ->
     while done < n_cells and not job.halt[0]:
         count = list_nodes(tree, ROOT, scratch.nodes)
         node = scratch.nodes[below(scratch.random, count)]
-        # A leaf has only its proposal to try, so most draws go to its parent.
+        # Most perturbations need a subtree, so most draws of a leaf go to its parent.
         if tree.nodes[node]["feature"] == LEAF and node != ROOT and below(scratch.random, 4):
             node >>= 1
         done += tree.nodes[node]["size"] + n_cells // count + 1
-        if can_gain(problem, tree, node) and not node >> problem.rules.max_depth:
+        is_free = not (node >> problem.rules.max_depth or is_frozen(problem.rules, node))
+        if is_free and can_gain(problem, tree, node):
             forget_spans(work, OUTER, ROOT)
             _try_perturbation(problem, work, grid, job, node)
+
+
+@inline
+def _restart(problem: Problem, work: Work, job: Job) -> None:
+    """Put the job's initial split at the root, or in a random leaf of the fixed splits."""
+    node = ROOT
+    while is_fixed(problem.rules, node):
+        node = 2 * node + below(work.scratch.random, 2)
+    if can_gain(problem, work.tree, node) and not node >> problem.rules.max_depth:
+        forget_spans(work, OUTER, ROOT)
+        span = span_of(problem, work, node, node)
+        start_split(problem, work, job, node, span, (job.feature, job.quantile))
+        protect_split(problem, work, node, span)
 
 
 @kernel
 def _run(problem: Problem, work: Work, grid: Grid | None, job: Job) -> int:
     tree, scratch, whole = work.tree, work.scratch, all_cells(problem)
     scratch.random[0] = job.seed
+    impose_fixed_splits(problem, work, job)
     sum_nodes(problem.cells, problem.loss, scratch, tree, ROOT, members(whole))
     prune_monotone(problem, scratch, tree, tree, ROOT, members(whole))
     if has_budget(problem.rules):
@@ -227,9 +254,8 @@ def _run(problem: Problem, work: Work, grid: Grid | None, job: Job) -> int:
         for node in scratch.nodes[: list_nodes(tree, ROOT, scratch.nodes)]:
             tree.nodes[node]["proposal"] = UNKNOWN
         tree.nodes[ROOT]["converged"] = False
-    if job.feature != NO_FEATURE and can_gain(problem, tree, ROOT):
-        start_split(problem, work, job, ROOT, whole, (job.feature, job.quantile))
-        protect_split(problem, work, ROOT, whole)
+    if job.feature != NO_FEATURE:
+        _restart(problem, work, job)
     for iteration in range(job.effort.n_perturbations + 1):
         if iteration and has_budget(problem.rules):
             _perturb_nodes(problem, work, grid, job)

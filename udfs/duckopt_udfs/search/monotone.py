@@ -23,6 +23,9 @@ from duckopt_udfs.common.layout import (
     Tree,
 )
 from duckopt_udfs.common.losses import combine
+from duckopt_udfs.search.constraints import (
+    is_fixed,
+)
 from duckopt_udfs.search.trees import depth_of, list_nodes, prune_fully
 
 DIRECTION, LOWEST, HIGHEST = range(3)
@@ -127,22 +130,24 @@ def prune_monotone(
 ) -> None:
     """Prune and cost the subtree at `top`, merging leaves that are out of order, cheapest first.
 
-    Its cost is infinite if it is out of order even as a single leaf.
+    Its cost is infinite if it is out of order with no leaves left to merge.
     """
     while True:
         prune_fully(problem, scratch, inner, top, rows)
         if not len(problem.loss.ratio):
             return
-        merged, least = 0, np.inf
+        merged, least, is_stuck = 0, np.inf, False
         for node in scratch.nodes[: list_nodes(inner, top, scratch.nodes)]:
             is_leaf = inner.nodes[node]["feature"] == LEAF
             if is_leaf and not is_monotone(problem, scratch, inner, outer, top, node):
-                if node == top:
-                    inner.nodes[top]["cost"] = np.inf
-                    return
+                if node == top or is_fixed(problem.rules, node >> 1):
+                    is_stuck = True
+                    continue
                 parent = inner.nodes[node >> 1]
                 if not merged or parent["leaf_cost"] - parent["cost"] < least:
                     merged, least = node >> 1, parent["leaf_cost"] - parent["cost"]
         if not merged:
+            if is_stuck:
+                inner.nodes[top]["cost"] = np.inf
             return
         inner.nodes[merged]["feature"] = LEAF

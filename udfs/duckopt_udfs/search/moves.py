@@ -10,6 +10,11 @@ from duckopt_udfs.common.layout import LEAF, ROOT, Ints, Problem, Scratch, Span,
 from duckopt_udfs.common.random import below, uniform
 from duckopt_udfs.common.routing import find_leaf
 from duckopt_udfs.oblique.hyperplane_move import Request, fit_hyperplane
+from duckopt_udfs.search.constraints import (
+    forced_feature,
+    is_forced,
+    may_split,
+)
 from duckopt_udfs.search.depth_two import MAX_BINS, Grid, fill_grid, take_proposal
 from duckopt_udfs.search.monotone import HIGHEST, LOWEST, find_bounds, is_monotone, prune_monotone
 from duckopt_udfs.search.node_move import best_node_move, fill_leaf_gradients
@@ -19,7 +24,6 @@ from duckopt_udfs.search.trees import (
     copy_node,
     copy_subtree,
     excess_cost,
-    is_forced,
     list_nodes,
     make_leaf,
     members,
@@ -65,7 +69,7 @@ def accept_if_better(problem: Problem, work: Work, node: int) -> bool:
     current, trial = work.tree.nodes[node], work.trial.nodes[node]
     bound = current["cost"] - problem.rules.tolerance
     if is_forced(problem.rules, node):
-        if trial["feature"] != problem.rules.root_feature:
+        if trial["feature"] != forced_feature(problem.rules, node):
             return False
         bound = np.inf if current["feature"] == LEAF else bound
     if not trial["cost"] < bound:
@@ -91,12 +95,22 @@ def fit_stump(
         return False
     current = bound
     for index in range(1 if is_forced(rules, node) else len(features)):
-        if bound - record["lower_bound"] > rules.tolerance:
-            feature = rules.root_feature if is_forced(rules, node) else features[index]
+        feature = forced_feature(rules, node) if is_forced(rules, node) else features[index]
+        if bound - record["lower_bound"] > rules.tolerance and may_split(
+            rules, tree, node, feature
+        ):
             bound = split_on(problem, scratch, tree, node, span, feature, bound)
     if bound < current:
         add_children(tree, node)
     return bool(bound < current)
+
+
+@kernel
+def open_inputs(problem: Problem, design: DesignMatrix, tree: Tree, node: int) -> None:
+    """Note the inputs that a hyperplane at a node may read."""
+    owners = problem.cells.formulas.planes.owners
+    for index in range(len(owners)):
+        design.is_open[index] = may_split(problem.rules, tree, node, owners[index])
 
 
 @inline
@@ -105,6 +119,7 @@ def _try_hyperplane(
 ) -> bool:
     """Give the trial a hyperplane in place of the tree's split, if one gets under `bound`."""
     if design is not None and not is_forced(problem.rules, node):
+        open_inputs(problem, design, work.tree, node)
         rules, is_new = problem.rules, not work.tree.nodes[node]["searched"]
         is_thorough = is_new or uniform(work.scratch.random) < _THOROUGH_SHARE
         request = Request(node, bound, rules.penalty, rules.tolerance, work.regrets, is_thorough)
@@ -240,9 +255,8 @@ def rank_splits(
     n_bins = int(effort.resolution * math.sqrt(size * len(cells.slots) / len(total)))
     n_bins = min(max(n_bins, _MIN_BINS), MAX_BINS)
     fill_grid(problem, work.scratch, grid, span, total, (n_axes, n_bins))
-    if is_forced(problem.rules, node):
-        for axis in range(n_axes):
-            grid.n_bins[axis] *= grid.features[axis] == problem.rules.root_feature
+    for axis in range(n_axes):
+        grid.n_bins[axis] *= may_split(problem.rules, work.tree, node, grid.features[axis])
     return n_axes
 
 

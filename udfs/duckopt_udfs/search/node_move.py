@@ -22,8 +22,13 @@ from duckopt_udfs.common.layout import (
 from duckopt_udfs.common.losses import fill_gradients
 from duckopt_udfs.common.routing import find_leaf, side_of
 from duckopt_udfs.linear.leaf_models import loss_by_model
+from duckopt_udfs.search.constraints import (
+    is_fixed,
+    is_forced,
+    may_split,
+)
 from duckopt_udfs.search.stumps import place_cut
-from duckopt_udfs.search.trees import complexity, is_forced, linearized_cost, list_nodes, members
+from duckopt_udfs.search.trees import complexity, linearized_cost, list_nodes, members
 from duckopt_udfs.search.workspace import Work
 
 
@@ -122,7 +127,7 @@ def split_by_regret(
     """
     cells, rules, record = problem.cells, problem.rules, tree.nodes[node]
     for feature in range(len(cells.codes)):
-        if is_forced(rules, node) and feature != rules.root_feature:
+        if not may_split(rules, tree, node, feature):
             continue
         rows = span.lists[feature][span.start : span.stop]
         start, free = _scan_free(cells, feature, rows, regrets, sign, tree.sides[node][:0])
@@ -158,7 +163,7 @@ def best_node_move(
         if min(only_lower, only_upper) < least:
             move = 2 * node + (only_upper < only_lower)
             least = min(only_lower, only_upper)
-    for reverse in range(1 + rules.scan_reversed):
+    for reverse in range(1 + (rules.scan_reversed and not is_fixed(rules, node))):
         offset = whole * reverse
         regret = split_by_regret(
             problem, tree, node, span, regrets, 1.0 - 2 * reverse, least - offset

@@ -6,14 +6,21 @@ import numpy as np
 
 from duckopt_udfs._numba.jit import inline, kernel
 from duckopt_udfs.common.formula_workspace import DesignMatrix
-from duckopt_udfs.common.layout import LEAF, PLANE, Ints, Problem, Scratch, Span, Tree
+from duckopt_udfs.common.layout import LEAF, PLANE, ROOT, Ints, Problem, Scratch, Span, Tree
 from duckopt_udfs.common.losses import fill_gradients
 from duckopt_udfs.common.random import below, uniform
 from duckopt_udfs.oblique.hyperplane_move import Request, fit_hyperplane
+from duckopt_udfs.search.constraints import (
+    forced_feature,
+    has_budget,
+    is_fixed,
+    is_forced,
+)
 from duckopt_udfs.search.depth_two import Grid, take_proposal
 from duckopt_udfs.search.linear_stumps import fit_linear_stump
-from duckopt_udfs.search.moves import fit_bounded_stump, mark_changed, rank_splits
+from duckopt_udfs.search.moves import fit_bounded_stump, mark_changed, open_inputs, rank_splits
 from duckopt_udfs.search.node_move import fill_leaf_gradients, fill_regrets
+from duckopt_udfs.search.spans import OUTER, forget_spans, span_of
 from duckopt_udfs.search.trees import (
     add_children,
     complexity,
@@ -21,8 +28,6 @@ from duckopt_udfs.search.trees import (
     depth_of,
     evaluate,
     excess_cost,
-    has_budget,
-    is_forced,
     make_leaf,
     members,
     move_subtree,
@@ -66,6 +71,7 @@ def _make_oblique(
     warm, rules, rows = job.warm, problem.rules, members(span)
     if is_forced(rules, node) or tree.nodes[node]["feature"] == LEAF:
         return
+    open_inputs(problem, design, tree, node)
     for turn in range(_ALTERNATIONS):
         sum_nodes(warm.cells, warm.loss, work.scratch, tree, node, rows)
         fill_leaf_gradients(warm, work.scratch, tree, node, work.gradients)
@@ -141,6 +147,37 @@ def start_split(
         _make_oblique(problem, work, work.scratch.design, job, tree, node, span)
 
 
+@kernel
+def impose_fixed_splits(problem: Problem, work: Work, job: Job) -> None:
+    """Put the user's splits at the top of the tree, above whatever it has there."""
+    rules, tree = problem.rules, work.tree
+    forget_spans(work, OUTER, ROOT)
+    for node in range(len(rules.fixed)):
+        record, fixed = tree.nodes[node], rules.fixed[node]
+        if not is_fixed(rules, node):
+            continue
+        span = span_of(problem, work, node, node)
+        if not fixed["is_frozen"] and record["feature"] != fixed["feature"]:
+            # Monotonic bounds read the sums of all other leaves.
+            sum_nodes(problem.cells, problem.loss, work.scratch, tree, ROOT, problem.cells.order[0])
+            split_greedily(problem, work, job, tree, node, span, work.features)
+        if not fixed["is_frozen"] and record["feature"] != LEAF:
+            continue
+        if record["feature"] == LEAF:
+            add_children(tree, node)
+        record["feature"], record["cut"] = fixed["feature"], fixed["cut"]
+        for code in range(tree.sides.shape[1]):
+            tree.sides[node, code] = rules.fixed_sides[node, code]
+        best, least = 0, np.inf
+        for side in range(2 * fixed["routes_missing"]):
+            tree.sides[node, 0] = side
+            sum_nodes(problem.cells, problem.loss, work.scratch, tree, node, members(span))
+            cost = tree.nodes[2 * node]["leaf_cost"] + tree.nodes[2 * node + 1]["leaf_cost"]
+            if cost < least:
+                best, least = side, cost
+            tree.sides[node, 0] = best
+
+
 @inline
 def _shift_cut(problem: Problem, work: Work, node: int, span: Span) -> None:
     """Move a node's cut past a random number of cells, small numbers being likelier."""
@@ -184,11 +221,16 @@ def perturb(problem: Problem, work: Work, job: Job, node: int, span: Span) -> No
     """Perturb a subtree in one of several ways."""
     tree, scratch, rules = work.tree, work.scratch, problem.rules
     record, draw = tree.nodes[node], uniform(scratch.random)
+    is_leaf = record["feature"] == LEAF
     is_solved_outright = scratch.design is None and rules.max_depth - depth_of(node) <= 2
-    if (is_solved_outright and not has_budget(rules)) or record["feature"] == LEAF:
+    if is_fixed(rules, node):
+        draw = 0.0
+    elif (is_solved_outright or is_leaf) and not has_budget(rules):
         record["searched"] = False
         mark_changed(tree, node)
         return
+    elif is_leaf:
+        draw = 1.0
     if record["feature"] == PLANE:
         draw = _SHIFTS + (1.0 - _SHIFTS) * draw
     if draw < _SHIFTS:
@@ -199,14 +241,14 @@ def perturb(problem: Problem, work: Work, job: Job, node: int, span: Span) -> No
         move_subtree(tree, 2 * node + larger, tree, node, scratch.nodes)
         evaluate(problem, scratch, tree, node, members(span))
     else:
-        other = _any_split(tree, scratch, node)
+        other = node if is_leaf else _any_split(tree, scratch, node)
         if draw < _SHIFTS + _REMOVALS + _ROTATIONS and other != node and not is_forced(rules, node):
             copy_node(work.backup, other, tree, node)
             add_children(tree, node)
         else:
             feature = below(scratch.random, len(work.features))
             quantile = GREEDY_CUT if uniform(scratch.random) < 0.3 else uniform(scratch.random)
-            feature = rules.root_feature if is_forced(rules, node) else feature
+            feature = forced_feature(rules, node) if is_forced(rules, node) else feature
             start_split(problem, work, job, node, span, (feature, quantile))
         if record["feature"] != LEAF and uniform(scratch.random) < 0.5:
             _insert_above(problem, work, node, span)

@@ -7,7 +7,6 @@ from duckopt_udfs.common.layout import (
     COMPLEXITY,
     LANES,
     LEAF,
-    NO_FEATURE,
     PLANE,
     ROOT,
     UNKNOWN,
@@ -26,6 +25,11 @@ from duckopt_udfs.common.losses import apply_limits, fill_costs
 from duckopt_udfs.common.random import scramble
 from duckopt_udfs.common.routing import find_leaf, side_of
 from duckopt_udfs.linear.leaf_models import fit_nodes
+from duckopt_udfs.search.constraints import (
+    is_fixed,
+    is_forced,
+    may_split,
+)
 
 # A cell's hash is uniform on 32 bits. Changing k cells moves a node's by k such variances.
 _HASH_VARIANCE = 2.0**64 / 12
@@ -74,18 +78,6 @@ def excess_cost(cells: Cells, cell: int, gradients: Floats) -> float:
 def complexity(tree: Tree, node: int) -> float:
     """The multiple of the penalty that a node's split costs."""
     return float(tree.planes[node, COMPLEXITY]) if tree.nodes[node]["feature"] == PLANE else 1.0
-
-
-@inline
-def is_forced(rules: Rules, node: int) -> bool:
-    """Whether the user chose this node's feature."""
-    return node == ROOT and rules.root_feature != NO_FEATURE
-
-
-@inline
-def has_budget(rules: Rules) -> bool:
-    """Whether the depth allows more leaves than the budget does."""
-    return rules.max_leaves < 1 << rules.max_depth
 
 
 @inline
@@ -258,7 +250,7 @@ def _cost_as_leaves(loss: Loss, scratch: Scratch, tree: Tree, nodes: Ints) -> No
 
 @kernel
 def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
-    """Cost a summed subtree bottom-up, dropping splits that are too deep or gain too little.
+    """Cost a summed subtree bottom-up, dropping splits that are forbidden or gain too little.
 
     A split with a child too small for a leaf is replaced by its other child. Cells then take new
     paths, so the return value says whether the subtree must be summed again.
@@ -280,12 +272,15 @@ def prune(rules: Rules, scratch: Scratch, tree: Tree, top: int) -> bool:
         node = nodes[position]
         record = tree.nodes[node]
         record["cost"] = record["leaf_cost"]
-        if node >> rules.max_depth:
+        if record["feature"] == LEAF:
+            continue
+        if node >> rules.max_depth or not may_split(rules, tree, node, record["feature"]):
             record["feature"] = LEAF
-        elif record["feature"] != LEAF:
+        else:
             cost = tree.nodes[2 * node]["cost"] + tree.nodes[2 * node + 1]["cost"]
             cost += rules.penalty * complexity(tree, node)
-            if cost < record["leaf_cost"] or (is_forced(rules, node) and cost < np.inf):
+            bound = np.inf if is_forced(rules, node) else record["leaf_cost"]
+            if cost < bound or is_fixed(rules, node):
                 record["cost"] = cost
             else:
                 record["feature"] = LEAF

@@ -32,9 +32,6 @@ class Effort(NamedTuple):
     n_perturbations: int
     margin: float  # a trial is dropped early if it is worse by this share of the loss
     noise: float  # and by this many times the loss's standard deviation
-    lookahead: int = (
-        1  # under a leaf budget, splits per pass that are tried though they gain too little
-    )
 
 
 class Job(NamedTuple):
