@@ -34,11 +34,6 @@ class Threads(Protocol):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]: ...
 
 
-def spread(threads: Threads, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Apply a function to each item, on the pool if there are several."""
-    return threads.map(work, items) if len(items) > 1 else list(map(work, items))
-
-
 def blocks(start: int, stop: int, size: int) -> list[slice]:
     """A range of rows in slices of at most `size`."""
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
@@ -92,7 +87,8 @@ class RowStore:
         """Work on `n` items at a time, each with its number below `n`, to choose buffers by."""
         results: list[Result] = []
         for wave in blocks(0, len(items), n):
-            results += spread(threads, lambda pair: work(*pair), list(enumerate(items[wave])))
+            pairs = list(enumerate(items[wave]))
+            results += (threads.map if len(pairs) > 1 else map)(lambda pair: work(*pair), pairs)
             self.release()
         return results
 

@@ -103,6 +103,7 @@ def test_a_tree_that_threads_grow_in_parts_is_the_same_tree(options):
         {"missingdatamode": "always_left", "special_codes": {"code": [-9, -8]}},
         {"missingdatamode": "always_right", "max_bins": 7},
         {"cut_points": {"x": [-1, 0, 0.5], "code": [1.5, 3]}, "split_features": ["x", "code"]},
+        {"cut_points": {"code": [-8, 2, 3]}, "special_codes": {"code": [-8, 2]}},
     ],
     ids=str,
 )
