@@ -157,6 +157,7 @@ class _InKernel(HistogramSource):
         new = [split for split in splits if known.locate(split) is None]
         if new or self._rows is None:
             self._listed = (*(split for split in self._listed if split in splits), *new)
+            # The old codes are freed before the new ones are read.
             del known
             self._rows = None
             self._rows = self._read()
@@ -212,7 +213,9 @@ class _InEngine(HistogramSource):
         places = sorted({place for starts in layout.starts for _, place in starts})
         leaves = [self._group(one, index, numbers) for index, one in enumerate(groupings)]
         carried = self._columns()
-        table = self._coded(places, carried | {"groups": ibis.array(leaves)})
+        # Binning costs the most, so a row in no group is dropped before that, where that is cheap.
+        is_needed = leaves[0] >= 0 if len(leaves) == 1 else None
+        table = self._coded(places, carried | {"groups": ibis.array(leaves)}, is_needed)
         kept = [*carried, *(f"code{place}" for place in places)]
         table = table.select(*kept, member=table["groups"].unnest())
         table = table.filter(table["member"] >= 0)
@@ -244,7 +247,9 @@ class _InEngine(HistogramSource):
         tree = Tree(assemble(0, visit))
         return case_expression(self._training.columns, tree, order.__getitem__, integer)
 
-    def _coded(self, places: Sequence[int], carried: dict[str, Vector]) -> Vector:
+    def _coded(
+        self, places: Sequence[int], carried: dict[str, Vector], where: Vector | None
+    ) -> Vector:
         """The rows as the carried columns and a `code` per mapper."""
         columns, mappers = self._training.columns, {place: self._mappers[place] for place in places}
         raw, edges = {}, {}
@@ -262,7 +267,9 @@ class _InEngine(HistogramSource):
                 if column.type().is_temporal():
                     column, edges[place] = columns.time_count(mapper.index), mapper.edges * 1.0
                 raw[f"x{place}"] = column.cast(str(edges[place].dtype))
-        table, bins = self._count_edges(project(self._training.rows.table, carried | raw), edges)
+        table, bins = self._count_edges(
+            project(self._training.rows.table, carried | raw, where), edges
+        )
         codes = {f"code{place}": table[f"code{place}"] for place in places}
         for place, own in bins.items():
             code = codes[name := f"code{place}"]
