@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duckopt.fit.finalize.pruning import TOLERANCE
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.prove.orders import Order
+from duckopt.fit.settings import Settings
 from duckopt.model.tree import Tree
 from duckopt.predict.arrays.rows import find_leaves
 from duckopt.pushdown.sums import scatter
-from duckopt_udfs.common.layout import Floats, Ints, Loss
+from duckopt_udfs.common.layout import Floats, Indices, Ints
 from duckopt_udfs.prove.layout import Problem, Resolutions
 
 RESOLUTIONS = Resolutions()
-# A cell's mass blends its loss in the tree to beat, its loss in a single leaf, and its weight.
-_MASS_SHARES = (0.8, 0.1, 0.1)
+# Up to this share of a cell's mass is its loss in the tree to beat. It is half as much if only so
+# many cells bear that loss, since a few errors say little of where other trees err.
+_OWN_SHARE, _FEW_CELLS = 0.85, 30
 
 
 class ScaledProblem(NamedTuple):
@@ -29,32 +32,23 @@ class ScaledProblem(NamedTuple):
 
 
 def build_problem(
-    encoding: Encoding, loss: Loss, orders: list[Order], tree: Tree, cp: float, tolerance: float
+    encoding: Encoding, settings: Settings, orders: list[Order], tree: Tree, n_splits: int
 ) -> ScaledProblem:
     """The problem of beating a tree. Its costs leave out each cell's cost in a leaf of its own."""
-    cells, baseline = encoding.cells, encoding.task.baseline(encoding.table.total)
-    # Scaling the sums scales the costs alike, so the kernels can work in whole numbers.
-    magnitude = np.abs(cells.values).sum() + np.abs(cells.lower_bounds).sum()
-    scale = 2.0 ** (61 - math.frexp(magnitude)[1])
-    slots, values = cells.slots, np.sign(cells.values) * np.ceil(np.abs(cells.values) * scale)
-    # Whole numbers add up exactly in `objective_` too. Else each addition may lose a last digit.
-    n_roundings = 256 + (len(cells.weights) if (cells.values % 1).any() else 0)
-    error = n_roundings * np.finfo(float).eps * magnitude
-    is_limit = loss.minimums > 0
+    assert settings.cp is not None
+    cells, loss, _ = encoding.problems(settings)[0]
+    slots, values, scale, error = _fixed_point(encoding, loss.coefficients.shape[1])
+    is_limit, has_offsets = loss.minimums > 0, len(slots) > len(cells.slots)
     limits = loss.coefficients[is_limit] / (scale * loss.minimums[is_limit, None])
-    slacks = (limits[:, slots] * values).sum(axis=1).max(axis=0, initial=0.0)
-    if has_offsets := bool(cells.lower_bounds.any()):
-        size, n_sums = len(slacks), limits.shape[1]
-        alone = scatter(np.arange(size), size, slots, values, n_sums)
-        offsets = encoding.task.costs(alone[:, : len(encoding.task.searched)])
-        # They differ for a cell so light that fixed point, or a loss's least divisor, distorts it.
-        error += np.abs(offsets / scale - cells.lower_bounds).sum()
-        slots = np.vstack([slots, np.full_like(slots[0], n_sums)])
-        values, limits = np.vstack([values, -offsets]), np.pad(limits, ((0, 0), (0, 1)))
+    limits = np.pad(limits, ((0, 0), (0, int(has_offsets))))
     # Under a leaf minimum, the best threshold may lie inside a run of one label.
     has_labels = len(slots) == 1 and not len(limits)
     codes = np.array([ranks[cells.codes[feature]] for feature, ranks in orders], np.uint32)
+    baseline = encoding.task.baseline(encoding.table.total)
     masses, unit = scale * _masses(encoding, tree), scale * baseline
+    # Each split may pass over a gain of a few tolerances.
+    most_splits = min(n_splits, len(masses))
+    tolerance = TOLERANCE / math.ceil(most_splits / 16)
     problem = Problem(
         codes=codes,
         order=np.argsort(codes, axis=1, kind="stable").astype(np.uint32),
@@ -62,26 +56,51 @@ def build_problem(
         slots=np.array(slots.T, np.uint32, order="C"),
         values=np.array(values.T, np.int64, order="C"),
         masses=masses,
-        slacks=slacks,
+        slacks=(limits[:, slots] * values).sum(axis=1).max(axis=0, initial=0.0),
         labels=slots[0].astype(np.int64) if has_labels else np.full(len(masses), -1),
         loss=loss._replace(coefficients=np.array(limits, order="C"), minimums=np.ones(len(limits))),
         has_offsets=has_offsets,
-        penalty=cp * unit,
+        penalty=settings.cp * unit,
         tolerance=tolerance * unit,
         least_mass=float(masses.min()),
         resolutions=RESOLUTIONS,
     )
-    return ScaledProblem(problem, unit, float(error / baseline))
+    return ScaledProblem(problem, unit, float(error / baseline + 4 * most_splits * tolerance))
+
+
+def _fixed_point(encoding: Encoding, n_sums: int) -> tuple[Indices, Floats, float, float]:
+    """The cells' slots and values as whole numbers, their scale, and the rounding error of a cost.
+
+    Scaling the sums scales the costs alike. If cells cost anything alone, a last entry offsets it.
+    """
+    cells, task = encoding.cells, encoding.task
+    magnitude = np.abs(cells.values).sum() + np.abs(cells.lower_bounds).sum()
+    scale, size = 2.0 ** (61 - math.frexp(magnitude)[1]), len(cells.weights)
+    # Rounding away from zero leaves no cell without weight.
+    slots, values = cells.slots, np.sign(cells.values) * np.ceil(np.abs(cells.values) * scale)
+    # Whole numbers add up exactly in `objective_` too. Else each addition may lose a last digit.
+    error = (256 + size * (cells.values % 1).any()) * np.finfo(float).eps * magnitude
+    if cells.lower_bounds.any():
+        alone = scatter(np.arange(size), size, slots, values, n_sums)
+        offsets = task.costs(alone[:, : len(task.searched)])
+        # They differ for a cell so light that fixed point, or a loss's least divisor, distorts it.
+        error += np.abs(offsets / scale - cells.lower_bounds).sum()
+        slots = np.vstack([slots, np.full_like(slots[0], n_sums)])
+        values = np.vstack([values, -offsets])
+    return slots, values, scale, error
 
 
 def _masses(encoding: Encoding, tree: Tree) -> Floats:
     """They add up to about the tree's loss. They steer the search, and never change the optimum."""
     table = encoding.table
     leaves = np.unique(find_leaves(tree, table.rows), return_inverse=True)[1]
-    parts = (_cell_losses(encoding, leaves), _cell_losses(encoding, 0 * leaves), table.weights)
-    shares = sum(share * part / part.sum() for share, part in zip(_MASS_SHARES, parts, strict=True))
+    own, in_one_leaf = _cell_losses(encoding, leaves), _cell_losses(encoding, 0 * leaves)
+    n_bearing = own.sum() ** 2 / (own @ own)
+    share = _OWN_SHARE * n_bearing / (n_bearing + _FEW_CELLS)
+    rest = (in_one_leaf / in_one_leaf.sum() + table.weights / table.weights.sum()) / 2
     # A least mass limits the number of bisections, however uneven the weights.
-    return np.asarray((shares + 0.01 / len(table)) * (parts[0].sum() + 1e-3 * parts[1].sum()))
+    masses = share * own / own.sum() + (1 - share) * rest + 0.01 / len(table)
+    return np.asarray(masses * (own.sum() + 1e-3 * in_one_leaf.sum()))
 
 
 def _cell_losses(encoding: Encoding, leaves: Ints) -> Floats:

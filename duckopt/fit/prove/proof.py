@@ -1,15 +1,18 @@
 """What can be proved of a fitted tree: by a quick argument, or by branch and bound."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.finalize.constraints import leaf_minimums
-from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
-from duckopt.fit.finalize.pruning import TOLERANCE, first_best, objective
+from duckopt.fit.finalize.node_statistics import NodeStatistics, best_valid, finish
+from duckopt.fit.finalize.pruning import TOLERANCE, objective
+from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
+from duckopt.fit.optimal.jobs import JobRunner
+from duckopt.fit.optimal.multi_start import MultiStartSearch
 from duckopt.fit.prove.orders import all_orders, as_candidate, count_orders
 from duckopt.fit.prove.problem import build_problem
 from duckopt.fit.prove.rounds import BranchAndBound
@@ -23,6 +26,8 @@ from duckopt_udfs.search.split_selection import MAX_LEVELS_ENUMERATED
 PRECISION = 1e-8
 # Enough for 10 levels, or for 7 special codes. Missing values count as one of either.
 _MOST_ORDERS = 128
+# The local search runs again after this effort, and with twice the restarts whenever it quadruples.
+_SEARCH_EFFORT = 250_000_000
 
 
 def check_provable(encoding: Encoding, settings: Settings) -> None:
@@ -64,11 +69,11 @@ def certify(
 ) -> tuple[Tree, float | None]:
     """The search's tree or a better one, and a lower bound: the tree's objective if it is optimal.
 
-    Without `prove`, the tree stays, and there is a bound only if it is plainly optimal.
+    Without `prove`, the tree stays, and there is a bound only if it is plainly optimal. With it,
+    the fit must have passed `check_provable`.
     """
     assert settings.cp is not None
     if settings.prove:
-        check_provable(encoding, settings)
         return _prove(statistics, encoding, settings, tree, runner)
     is_searched = settings.localsearch and not runner.was_cut_short and not settings.earlier_model
     is_optimal = is_searched and _is_plainly_optimal(encoding, settings, tree)
@@ -82,34 +87,37 @@ def _prove(
     assert settings.max_depth is not None
     assert settings.cp is not None
     cp, table, orders = settings.cp, encoding.table, all_orders(encoding.cells)
-    n_splits = (settings.max_leaves or 2**settings.max_depth) - 1
-    most_splits = min(n_splits, 2**settings.max_depth - 1, len(table) - 1)
-    if (
-        not most_splits
-        or not orders
-        or is_negligible(encoding.task.baseline(table.total), table.total)
-    ):
+    n_splits = min(settings.max_leaves or 2**settings.max_depth, 2**settings.max_depth) - 1
+    if not (n_splits and orders) or is_negligible(encoding.task.baseline(table.total), table.total):
         return tree, objective(tree, cp)
-    # Each split may pass over a gain of a few tolerances.
-    tolerance = TOLERANCE / math.ceil(most_splits / 16)
-    loss, floor = encoding.problems(settings)[0].loss, _floor(encoding)
-    problem, unit, error = build_problem(encoding, loss, orders, tree, cp, tolerance)
+
+    def better_of(tree: Tree, candidate: CandidateTree) -> Tree:
+        trees = (tree, finish(statistics, statistics.sum([encoding.tree(candidate)])[0], settings))
+        return best_valid(statistics, trees, [objective(one, cp) for one in trees], settings)
+
+    problem, unit, error = build_problem(encoding, settings, orders, tree, n_splits)
     features = [encoding.mappers[order.feature].index for order in orders]
     roots = [index for index, one in enumerate(features) if settings.root_feature in (None, one)]
+    floor, n_searches = _floor(encoding), 0
     runner.stage("Proving")
     cost = (objective(tree, cp) - floor) * unit
     search = BranchAndBound(problem, settings.max_depth, n_splits, roots, cost, runner)
     while not search.is_finished and not runner.is_out_of_time():
+        # Beyond depth 3, the local search finds a better tree much sooner than bisection does.
+        is_deep = settings.localsearch and settings.max_depth > 3
+        if is_deep and search.effort >= _SEARCH_EFFORT * 4**n_searches:
+            n_searches += 1
+            restarts, seed = settings.restarts * 2**n_searches, settings.seed + n_searches
+            again = replace(settings, restarts=restarts, seed=seed)
+            tree = better_of(tree, MultiStartSearch(encoding, again, JobRunner(runner)).run()[0])
+            search.offer((objective(tree, cp) - floor) * unit)
         search.run_round()
         gap = (search.cost - search.lower_bound) / max(search.cost + floor * unit, 1.0)
         runner.note(f"gap {gap:.2%}")
     runner.note("")
     if search.tree is not None:
-        better = encoding.tree(as_candidate(search.tree, orders, encoding.cells))
-        trees = (tree, finish(statistics, statistics.sum([better])[0], settings))
-        tree = trees[first_best([objective(one, cp) for one in trees])]
-    value = objective(tree, cp)
-    bound = max(floor + search.lower_bound / unit - error - 4 * most_splits * tolerance, 0.0)
+        tree = better_of(tree, as_candidate(search.tree, orders, encoding.cells))
+    value, bound = objective(tree, cp), max(floor + search.lower_bound / unit - error, 0.0)
     return tree, value if value - bound <= PRECISION else bound
 
 

@@ -15,9 +15,9 @@ from duckopt_udfs.prove.branch_and_bound import list_intervals, search
 from duckopt_udfs.prove.layout import STACK, Problem, Workspace, new_workspace
 
 _JOBS_PER_ROUND = 64
-# A job's effort: some hundredths of a second, or this share of all effort so far. A job that stops
-# loses its children's lists, so jobs grow longer as the proof does.
-_LEAST_EFFORT, _EFFORT_SHARE = 50_000_000, 1 / 256
+# A job's effort is a share of all effort so far, from some hundredths of a second to two seconds.
+# A job that stops loses its children's lists, so jobs grow longer as the proof does.
+_LEAST_EFFORT, _EFFORT_SHARE, _MOST_EFFORT = 50_000_000, 1 / 16, 2_000_000_000
 # The room for intervals on each level. A job that fills it starts again with more.
 _CAPACITY_BYTES = 2**25
 
@@ -52,12 +52,12 @@ class BranchAndBound:
         runner: Runner,
     ) -> None:
         self._problem, self._runner = problem, runner
-        self._depth = min(depth, n_splits)
-        self._n_splits = min(n_splits, 2**self._depth - 1)
+        self._depth, self._n_splits = min(depth, n_splits), n_splits
         self.cost = cost
         # (heap node, 2): the features and thresholds of a better tree, once there is one.
         self.tree: Ints | None = None
-        self._effort = 0
+        # About the number of additions so far. Unlike time, it is the same on every run.
+        self.effort = 0
         self._spare: list[Workspace] = []
         self._open: list[_Interval] = []
         # A feature has an interval for each way to share out the splits.
@@ -86,9 +86,14 @@ class BranchAndBound:
         jobs, self._open = self._open[:_JOBS_PER_ROUND], self._open[_JOBS_PER_ROUND:]
         for outcome in self._runner.map(self._search, jobs):
             self._open += outcome.intervals
-            self._effort += outcome.effort
+            self.effort += outcome.effort
             if outcome.cost < self.cost:
                 self.cost, self.tree = outcome.cost, outcome.tree
+        self._drop_closed()
+
+    def offer(self, cost: float) -> None:
+        """Take note of a tree from elsewhere."""
+        self.cost = min(self.cost, cost)
         self._drop_closed()
 
     def _drop_closed(self) -> None:
@@ -97,7 +102,8 @@ class BranchAndBound:
         self._open.sort(key=lambda one: one.bound)
 
     def _search(self, interval: _Interval) -> _Outcome:
-        budget, halt = max(_LEAST_EFFORT, int(self._effort * _EFFORT_SHARE)), self._runner.halt
+        budget = max(_LEAST_EFFORT, min(int(self.effort * _EFFORT_SHARE), _MOST_EFFORT))
+        halt = self._runner.halt
         try:
             work = self._spare.pop()
         except IndexError:

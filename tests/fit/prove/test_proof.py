@@ -14,7 +14,7 @@ import duckopt
 import naive
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.multi_start import MultiStartSearch
-from duckopt.fit.prove import problem, rounds
+from duckopt.fit.prove import problem, proof, rounds
 from duckopt.fit.runner import Runner
 from duckopt_udfs.prove.layout import Resolutions
 
@@ -253,6 +253,15 @@ def test_threads_do_not_choose_among_equally_good_trees(monkeypatch):
     assert others == [one, one]
 
 
+def test_searching_again_during_a_deep_proof_leaves_the_optimum(monkeypatch):
+    x, y = noisy_table(11, 50)
+    expected = classifier(max_depth=4, localsearch=False).fit(x, y).objective_
+    monkeypatch.setattr(rounds, "_LEAST_EFFORT", 1000)
+    monkeypatch.setattr(proof, "_SEARCH_EFFORT", 1000)
+    tree = classifier(max_depth=4, ls_num_tree_restarts=1).fit(x, y)
+    assert (tree.status_, tree.objective_) == ("optimal", pytest.approx(expected, abs=1e-10))
+
+
 def test_the_proof_is_of_the_tuned_depth_and_cp():
     x, y = noisy_table(2, 60)
     tuned = classifier(max_depth=2, cp=None, minbucket=3).fit(x, y)
@@ -283,6 +292,7 @@ def test_the_bound_at_a_time_limit_is_true_and_rises(monkeypatch):
     for count in (0, 3, 5, 7):
         with monkeypatch.context() as patch:
             patch.setattr(rounds, "_LEAST_EFFORT", 0)
+            patch.setattr(rounds, "_MOST_EFFORT", 0)
             after_rounds(patch, count, expire)
             tree = classifier(localsearch=False, time_limit=1000).fit(x, y)
         assert tree.status_ == "time_limit"

@@ -34,9 +34,9 @@ from duckopt_udfs.prove.nodes import (
 )
 
 # A child's resolution, as a share of its parent's gap. One within `_CLOSE` times that will do.
-_CHILD_SHARE, _CLOSE = 0.4, 1.5
+_CHILD_SHARE, _CLOSE = 0.3, 1.5
 # Each pass over a node is at most this many times finer than the last.
-_STEP = 4.0
+_STEP = 8.0
 # A histogram is no quicker to fill for having fewer sums than about this share of its entries.
 _LEAST_SUMS = 0.3
 
@@ -88,13 +88,14 @@ def _set_resolution(
 ) -> None:
     """Approach the goal in steps, since a coarse pass spares the next most of its work."""
     node = work.nodes[level]
-    n_parts = _STEP
+    n_parts = 2.0
     if node["depth"] <= 2:
         n_entries = node["size"] * problem.slots.shape[1]
         n_parts = max(n_parts, np.sqrt(_LEAST_SUMS * n_entries / len(work.sums)))
     coarsest = max(node["mass"] / n_parts, problem.least_mass)
     step = min(last / _STEP, coarsest)
-    is_last = step < max(_CLOSE * goal, problem.least_mass)
+    # A step finer than one cell would cost as much as the goal does.
+    is_last = step <= max(_CLOSE * goal, node["mass"] / (node["size"] + 1), problem.least_mass)
     node["resolution"] = min(goal, coarsest) if is_last else step
 
 

@@ -104,7 +104,7 @@ def _subdivide(problem: Problem, work: Workspace, level: int, index: int) -> Non
             mass += problem.masses[cells[np.uint64(position)]]
             position += 1
             if mass > share:
-                code = np.int64(codes[cells[position - 1]])
+                code = int(np.int64(codes[cells[position - 1]]))
                 end = start + count_below(codes, cells[start:position], code)
                 _append_part(work, level, index, low, code, start, end)
                 while position < stop and codes[cells[np.uint64(position)]] == code:

@@ -8,7 +8,7 @@ from duckopt_udfs.common.losses import combine, fill_costs
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 
 # How far above a node's lowest bound its intervals are tightened, in resolutions.
-_MARGIN = 10.0
+_MARGIN, _DEPTH_TWO_MARGIN = 1.0, 10.0
 
 
 @kernel
@@ -188,7 +188,8 @@ def settle(problem: Problem, work: Workspace, level: int, index: int) -> None:
     """
     node, interval = work.nodes[level], work.intervals[level, index]
     if node["resolution"] > 0:
-        node["target"] = min(node["target"], interval["bound"] + _MARGIN * node["resolution"])
+        margin = _MARGIN if node["depth"] > 2 else _DEPTH_TWO_MARGIN
+        node["target"] = min(node["target"], interval["bound"] + margin * node["resolution"])
     else:
         node["target"] = min(node["target"], work.costs[level, node["side"]] - problem.tolerance)
         # The interval is solved, and rounding must not leave it open.
