@@ -55,7 +55,8 @@ def exact(options):
     is_reached, is_proved, search_times, proof_times, peer_times = np.array(results).T
     print(
         f"\nThe search reaches the optimum on {is_reached.sum():.0f} of {len(results)}, in "
-        f"{search_times.sum():.1f} s. {is_proved.sum():.0f} are proved in {proof_times.sum():.1f} s: "
+        f"{search_times.sum():.1f} s. {is_proved.sum():.0f} are proved in "
+        f"{proof_times.sum():.1f} s: "
         f"{peer_times.sum() / proof_times.sum():.1f} times faster than pycontree's "
         f"{peer_times.sum():.1f} s, and at most {max(*(proof_times - peer_times), 0):.2f} s slower "
         "on any table."

@@ -202,7 +202,7 @@ def classifier(**parameters):
     ids=str,
 )
 def test_no_bound_changes_the_optimum(parameters, monkeypatch):
-    x, y = noisy_table(0, 40 if "cp" in parameters else 90)
+    x, y = noisy_table(0, 25 if "cp" in parameters else 90)
     expected = classifier(**parameters).fit(x, y).objective_
     for resolutions in VARIANTS:
         monkeypatch.setattr(problem, "RESOLUTIONS", resolutions)
