@@ -63,7 +63,8 @@ def test_a_sampled_fit_fetches_only_aggregates_and_reports_all_rows(engine, monk
     tree = OptimalTreeClassifier(
         max_depth=3, max_cells=1_500, criterion="misclassification", **QUICK
     ).fit(table, "y", "w")
-    assert len(results) <= 9
+    # Histograms take at most two passes per level, and two more.
+    assert len(results) <= 9 + 2 * (3 + 1)
     assert max(len(result) for result in results if "x0" in result.column_names) <= 1_501
     single_leaf = OptimalTreeClassifier(max_depth=0, cp=0).fit(rows, "y", "w")
     wrong, baseline = (1 - one.score(rows, sample_weight="w") for one in (tree, single_leaf))

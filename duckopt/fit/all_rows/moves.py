@@ -35,7 +35,7 @@ class Move(NamedTuple):
     sums: Floats
     cost: float
     # What a cut inside one of the neighbouring bins stands to gain.
-    stake: float = 0.0
+    gain_bound: float = 0.0
 
 
 class _Cuts(NamedTuple):
@@ -118,8 +118,8 @@ class SplitFinder:
         split, is_swapped = split_of(mapper, counts, lower_codes, unseen_upper)
         least = dict(zip(cuts, np.minimum.reduceat(costs, starts).tolist(), strict=True))
         near = slice(max(best - 2, starts[part]), min(best + 3, starts[part] + sizes[part]))
-        stake = _stake(sums[near, :n_lower, WEIGHT].sum(axis=1), costs[near])
-        move = Move(split, is_swapped, is_stump, sums[best].copy(), float(costs[best]), stake)
+        gain_bound = _gain_bound(sums[near, :n_lower, WEIGHT].sum(axis=1), costs[near])
+        move = Move(split, is_swapped, is_stump, sums[best].copy(), float(costs[best]), gain_bound)
         return move, least
 
     def _cuts(self, mapper: BinMapper, histogram: Floats, leaves: Ints, n_lower: int) -> _Cuts:
@@ -160,18 +160,18 @@ def split_of(
     return mapper.split(Observed(sides, counts.astype(np.float64), low, high, unseen_upper))
 
 
-def _stake(weights: Floats, costs: Floats) -> float:
+def _gain_bound(weights: Floats, costs: Floats) -> float:
     """How far a convex loss can fall below its middle one of five edges, at these `weights`."""
     if len(costs) < 5 or costs.max() >= costs.min() + 1 or not (np.diff(weights) > 0).all():
         return 0.0
-    slopes, stakes = np.diff(costs) / np.diff(weights), [0.0]
+    slopes, gain_bounds = np.diff(costs) / np.diff(weights), [0.0]
     for left in (1, 2):
         # Within a bin, the loss lies above the lines through the bins on either side.
         falling, own, rising = slopes[left - 1 : left + 2]
         if falling < 0 < rising and falling <= own <= rising:
             width = (weights[left + 1] - weights[left]) * (rising - own) / (rising - falling)
-            stakes.append(costs[2] - costs[left] - falling * width)
-    return float(max(stakes))
+            gain_bounds.append(costs[2] - costs[left] - falling * width)
+    return float(max(gain_bounds))
 
 
 @cache

@@ -20,14 +20,16 @@ from duckopt.fit.thresholds import threshold
 from duckopt.model.splits import Split, Threshold
 from duckopt.model.tree import Tree
 from duckopt.predict.arrays.rows import find_leaves
-from duckopt.pushdown.histograms import Grouping, open_histograms
+from duckopt.pushdown.histograms import Grouping, Histograms, open_histograms
 from duckopt.pushdown.sums import scatter
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.task import COUNT, Task
 from duckopt_udfs.common.layout import Floats, Ints
 
 # Bins per feature: on DuckDB as many as fit a byte, and fewer where each returns as a row of SQL.
-_BINS, _REMOTE_BINS, _LEAST_BINS = 250, 48, 16
+_BINS, _LEAST_BINS = 250, 48
+# A pass must stand to add this share to what a tree saves. In another engine it costs far more.
+_LEAST_GAIN, _LEAST_REMOTE_GAIN = 1e-3, 5e-3
 # The first and the last bin are halved this many times, since rare extremes often matter.
 _TAIL_STEPS = 4
 # The histograms of one pass.
@@ -36,6 +38,11 @@ _PASS_BYTES = 96 * 2**20
 _SETTLED_ERRORS = 5
 # Asking the sample pays on a table that has this many rows per cell, at a node with so many cells.
 _SCREENED_ROWS_PER_CELL, _SCREENED_CELLS = 8, 4000
+
+
+def most_leaves(task: Task) -> int:
+    """Of a starting tree. Each of its thresholds is one more bin in each leaf's histogram."""
+    return math.isqrt(_PASS_BYTES // (8 * (len(task.searched) + 2)))
 
 
 class Passes:
@@ -56,7 +63,9 @@ class Passes:
         depth = settings.max_depth or 0
         n_leaves = min(2**depth, settings.max_leaves or math.inf, self.n_rows / settings.minbucket)
         room = int(_PASS_BYTES / (8 * self._n_sums * n_leaves * 2 * (depth + 1)))
-        n_bins = min(max(room, _LEAST_BINS), _BINS if training.source.relate else _REMOTE_BINS)
+        is_remote = training.source.relate is None
+        n_bins = _LEAST_BINS if is_remote else min(max(room, _LEAST_BINS), _BINS)
+        self.least_gain = _LEAST_REMOTE_GAIN if is_remote else _LEAST_GAIN
         cuts = [one for tree in trees for _, one in tree.splits() if isinstance(one, Threshold)]
         self.mappers = [
             fixed_bins(
@@ -75,7 +84,7 @@ class Passes:
         """The bytes of one leaf's histograms."""
         return 8 * self._n_sums * sum(self.mappers[place].n_codes for place in features)
 
-    def sum(self, groupings: Sequence[Grouping]) -> Sequence[Mapping[tuple[int, int], Floats]]:
+    def sum(self, groupings: Sequence[Grouping]) -> list[Histograms]:
         """Per grouping, (code, sum) by leaf and feature, all from one pass."""
         return self._source.sum(groupings)
 

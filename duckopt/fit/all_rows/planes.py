@@ -1,4 +1,4 @@
-"""Turning hyperplanes to fit all rows, on moments that the database sums.
+"""Refitting hyperplanes to all rows, on moments that the database sums.
 
 Near a plane, a row's regret (its loss on the lower side less that on the upper) changes sign where
 the plane ought to be. So the least-squares fit of the regret to the plane's inputs, over the rows
@@ -42,7 +42,7 @@ _MAX_DEPTH = 4
 _ROUNDING = 1e-3
 
 
-class PlaneTurner:
+class PlaneRefitter:
     """Proposes other weights for the planes of a tree with constant leaves."""
 
     def __init__(
@@ -51,14 +51,14 @@ class PlaneTurner:
         self._training, self._task, self._cells, self._settings = training, task, cells, settings
 
     def proposals(self, tree: Tree, runner: Runner) -> list[Tree]:
-        """The tree as a wide band turns it, and as narrow ones do. Either may be worse."""
+        """The tree as refitted to a wide band, and to narrow ones. Either may be worse."""
         trees = []
         for steps in ([(_WIDE_SHARE, 0.0)], [(0.0, n_cells) for n_cells in _NARROW_CELLS]):
-            turned = tree
+            refitted = tree
             for share, n_cells in steps:
-                if not runner.is_out_of_time() and (bands := self._bands(turned, share, n_cells)):
-                    turned = self._turn(turned, bands)
-            trees.append(turned)
+                if not runner.is_out_of_time() and (bands := self._bands(refitted, share, n_cells)):
+                    refitted = self._refit(refitted, bands)
+            trees.append(refitted)
         return trees
 
     def _bands(self, tree: Tree, share: float, n_cells: float) -> dict[int, Window]:
@@ -80,7 +80,7 @@ class PlaneTurner:
                     bands[index], inputs = band, inputs | {*plane.inputs}
         return bands
 
-    def _turn(self, tree: Tree, bands: dict[int, Window]) -> Tree:
+    def _refit(self, tree: Tree, bands: dict[int, Window]) -> Tree:
         planes = {i: one for i, one in tree.splits() if i in bands and isinstance(one, Hyperplane)}
         inputs = list(dict.fromkeys(term for one in planes.values() for term in one.inputs))
         values = np.array([formulas.input_value(self._cells.rows, term) for term in inputs])
@@ -101,8 +101,8 @@ class PlaneTurner:
             weights = shortest_within(slopes * factor, tolerance / units[own])
             value = shortest_within(weights @ centres[own] - fit[0] * factor, np.array(tolerance))
             if weights.all():
-                turned = replace(plane, weights=tuple(weights.tolist()), value=float(value))
-                tree = with_split(tree, index, turned)
+                refitted = replace(plane, weights=tuple(weights.tolist()), value=float(value))
+                tree = with_split(tree, index, refitted)
         return tree
 
     def _moments(

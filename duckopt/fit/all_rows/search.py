@@ -1,7 +1,7 @@
 """Growing and improving trees on the histograms of all rows.
 
 The greedy tree of all rows and the sample's best trees grow side by side, a level in each pass.
-Each further pass then scores a move at every node of each tree that is still in the running.
+Each further pass then scores a move at every node of each tree that may still become the best.
 """
 
 import math
@@ -19,23 +19,22 @@ from duckopt.fit.finalize.pruning import TOLERANCE
 from duckopt.fit.runner import Runner
 from duckopt.model.splits import Hyperplane, Split, complexity_of, features_of
 from duckopt.model.tree import Tree
-from duckopt.pushdown.histograms import Grouping
-from duckopt_udfs.common.layout import Floats
+from duckopt.pushdown.histograms import Grouping, Histograms
 
 Path = tuple[bool, ...]
-Histograms = Mapping[tuple[int, int], Floats]
 
-# Another pass must stand to add this share to what the tree saves, and more than the loss of this
-# many rows per leaf, which moves gain on pure noise.
-_WORTH_A_PASS, _CHANCE_ROWS = 1e-3, 0.5
-# Once a pass is made for one threshold, those with this many times less at stake share it.
+# A pass must stand to gain more than the loss of this many rows per leaf, as it would on noise.
+_CHANCE_ROWS = 0.5
+# Once a pass is made for one threshold, those with this many times less to gain share it.
 _SHARED_PASS = 20
 # A tree drops out once this many times the gain of its last pass would not put it ahead.
-_REACH = 2.0
+_CATCH_UP = 2.0
 # A branch stops growing after two splits in a row that each save less than this share of cp.
 _UNPROMISING = 0.25
 # Later passes try a node's best few features, and above subtrees only those with nearly its gain.
-_RIVALS, _CLOSE = 3, 0.8
+_ALTERNATIVES, _CLOSE = 3, 0.8
+# The key of the grouping that flips no split. The others go by the depth that they flip.
+_OWN = -1
 
 
 class Searched(NamedTuple):
@@ -45,7 +44,7 @@ class Searched(NamedTuple):
     sharp_nodes: set[int]
 
 
-class _Opening(NamedTuple):
+class _FirstSplit(NamedTuple):
     """A first split to try at a node, and the features to try below it."""
 
     split: Split
@@ -53,7 +52,7 @@ class _Opening(NamedTuple):
 
 
 @dataclass
-class _Contender:
+class _Candidate:
     """A tree under improvement. `best` is the best of its forms whose exact sums are known."""
 
     summed: SummedTree
@@ -63,8 +62,12 @@ class _Contender:
     nests_moves: bool = True
     # By a node's path: the gains of the best features for a stump there, best first.
     gains: dict[Path, dict[int, float]] = field(default_factory=dict)
-    # By a node's path: the `Move.stake` of its latest move, made or not.
-    stakes: dict[Path, float] = field(default_factory=dict)
+    # By a node's path: the `Move.gain_bound` of its latest move, made or not.
+    gain_bounds: dict[Path, float] = field(default_factory=dict)
+
+
+def _value(candidate: _Candidate) -> float:
+    return candidate.value
 
 
 class AllRowsSearch:
@@ -77,40 +80,40 @@ class AllRowsSearch:
 
     def run(self, starts: Sequence[Tree]) -> Searched:
         """The best tree that comes of `starts`. A single leaf grows into the greedy tree."""
-        trees = dict.fromkeys(starts)
-        blanks = [
-            SummedTree(t, np.zeros((len(t.nodes), len(self._objective.columns)))) for t in trees
-        ]
-        contenders = [_Contender(blank, blank) for blank in blanks]
-        self._grow(contenders)
-        for one in contenders:
+        width = len(self._objective.columns)
+        blanks = [SummedTree(t, np.zeros((len(t.nodes), width))) for t in dict.fromkeys(starts)]
+        candidates = [_Candidate(blank, blank) for blank in blanks]
+        self._grow(candidates)
+        for one in candidates:
             one.best, one.value = self._objective.cut_back(one.summed)
             one.summed, one.nests_moves = one.best, not self._settings.directions
-        running = contenders if self._settings.localsearch else []
-        if running and not (self._settings.directions or self._runner.is_out_of_time()):
-            self._look_ahead(min(running, key=lambda one: one.value))
+        active = candidates if self._settings.localsearch else []
+        if active and not (self._settings.directions or self._runner.is_out_of_time()):
+            self._look_ahead(min(active, key=_value))
         for _ in range(self._depth + 1):
-            running = [one for one in running if len(one.summed.tree.nodes) > 1]
-            if not running or self._runner.is_out_of_time():
+            active = [one for one in active if len(one.summed.tree.nodes) > 1]
+            if not active or self._runner.is_out_of_time():
                 break
-            gains = self._improve(running)
-            leader = min(contenders, key=lambda one: one.value)
-            saved = self._saved(leader)
-            chance = _CHANCE_ROWS * len(leader.best.tree.leaves()) / self._passes.n_rows
-            running = [
-                one
-                for one, gain in zip(running, gains, strict=True)
-                if gain > max(_WORTH_A_PASS * saved, chance)
-                and one.value - _REACH * gain < leader.value
+            gains = self._improve(active)
+            best = min(candidates, key=_value)
+            chance = _CHANCE_ROWS * len(best.best.tree.leaves()) / self._passes.n_rows
+            least = max(self._passes.least_gain * self._saved(best), chance)
+            pairs = zip(active, gains, strict=True)
+            active = [
+                one for one, g in pairs if g > least and one.value - _CATCH_UP * g < best.value
             ]
-        leader = min(contenders, key=lambda one: one.value)
-        saved, paths = self._saved(leader), _paths(leader.best.tree)
-        stakes = {i: leader.stakes.get(paths[i], 0.0) for i, _ in leader.best.tree.splits()}
-        least = _WORTH_A_PASS * max(min(saved, 1 - saved), 0)
-        least = least / _SHARED_PASS if max(stakes.values(), default=0) > least else math.inf
-        return Searched(leader.best.tree, {i for i, stake in stakes.items() if stake > least})
+        best = min(candidates, key=_value)
+        return Searched(best.best.tree, self._sharp_nodes(best))
 
-    def _saved(self, one: _Contender) -> float:
+    def _sharp_nodes(self, one: _Candidate) -> set[int]:
+        saved, paths = self._saved(one), _paths(one.best.tree)
+        bounds = {i: one.gain_bounds.get(paths[i], 0.0) for i, _ in one.best.tree.splits()}
+        least = self._passes.least_gain * max(min(saved, 1 - saved), 0)
+        if max(bounds.values(), default=0) <= least:
+            return set()
+        return {node for node, bound in bounds.items() if bound > least / _SHARED_PASS}
+
+    def _saved(self, one: _Candidate) -> float:
         return float(self._objective.costs(one.best.sums[0])) - one.value
 
     def _finder(self, objective: Objective, summed: SummedTree) -> SplitFinder:
@@ -122,46 +125,47 @@ class AllRowsSearch:
         root = self._settings.root_feature
         return [] if node or root is None else [self._passes.places[root]]
 
-    def _grow(self, contenders: list[_Contender]) -> None:
+    def _grow(self, candidates: list[_Candidate]) -> None:
         """Split every leaf greedily, down to the depth limit."""
         objective = self._objective.for_growing()
         if self._settings.directions:
-            self._sum_leaves(contenders)
+            self._sum_leaves(candidates)
         # The first pass also sums the leaves that cannot grow.
         wanted = [
             dict.fromkeys(one.summed.tree.leaves(), (0,)) | self._frontier(objective, one)
-            for one in contenders
+            for one in candidates
         ]
         while any(wanted):
-            finders = [self._finder(objective, one.summed) for one in contenders]
-            paths = [_paths(one.summed.tree) for one in contenders]
-            moves: list[dict[int, Move]] = [{} for _ in contenders]
-            trees = [one.summed.tree for one in contenders]
+            finders = [self._finder(objective, one.summed) for one in candidates]
+            paths = [_paths(one.summed.tree) for one in candidates]
+            moves: list[dict[int, Move]] = [{} for _ in candidates]
+            trees = [one.summed.tree for one in candidates]
             for which, leaf, histograms in self._passes.by_leaf(trees, wanted):
-                one, path = contenders[which], paths[which][leaf]
+                one, path = candidates[which], paths[which][leaf]
                 one.summed.sums[leaf] = next(iter(histograms.values())).sum(axis=0)
                 if len(path) < self._depth:
                     move, costs = finders[which].stump(leaf, histograms)
                     cost = float(objective.costs(one.summed.sums[leaf]))
-                    one.gains[path], one.stakes[path] = _best_gains(cost, costs), move.stake
+                    one.gains[path] = _best_gains(cost, costs)
+                    one.gain_bounds[path] = move.gain_bound
                     if move.cost < (math.inf if self._forced(leaf) else cost - TOLERANCE):
                         moves[which][leaf] = move
-            for one, own in zip(contenders, moves, strict=True):
+            for one, own in zip(candidates, moves, strict=True):
                 one.summed = apply_moves(one.summed, own)
             is_late = self._runner.is_out_of_time()
-            wanted = [] if is_late else [self._frontier(objective, one) for one in contenders]
+            wanted = [] if is_late else [self._frontier(objective, one) for one in candidates]
 
-    def _sum_leaves(self, contenders: list[_Contender]) -> None:
+    def _sum_leaves(self, candidates: list[_Candidate]) -> None:
         """Sum the starting trees, and put their leaves in order for new splits to keep to."""
-        trees = [one.summed.tree for one in contenders]
+        trees = [one.summed.tree for one in candidates]
         wanted = [dict.fromkeys(tree.leaves(), (0,)) for tree in trees]
         for which, leaf, histograms in self._passes.by_leaf(trees, wanted):
-            contenders[which].summed.sums[leaf] = histograms[0].sum(axis=0)
-        for one in contenders:
+            candidates[which].summed.sums[leaf] = histograms[0].sum(axis=0)
+        for one in candidates:
             one.summed.tree.add_up(one.summed.sums)
             one.summed = self._objective.cut_back(one.summed)[0]
 
-    def _frontier(self, objective: Objective, one: _Contender) -> dict[int, Sequence[int]]:
+    def _frontier(self, objective: Objective, one: _Candidate) -> dict[int, Sequence[int]]:
         """The leaves to split next, with their features in doubt."""
         tree, paths = one.summed.tree, _paths(one.summed.tree)
         best = {path: max(gains.values()) for path, gains in one.gains.items()}
@@ -182,19 +186,19 @@ class AllRowsSearch:
             return {0: self._forced(0)}
         return self._passes.features_in_doubt(objective, one.summed, leaves) if leaves else {}
 
-    def _look_ahead(self, one: _Contender) -> None:
+    def _look_ahead(self, one: _Candidate) -> None:
         """Regrow a tree's last two levels below other first splits, and keep what is better."""
         objective, paths = self._objective, _paths(one.summed.tree)
-        openings = self._openings(one.summed.tree)
-        tops = {path for opening in openings for path in opening}
-        trials = [_with_stumps(one.summed, opening) for opening in openings]
+        first_splits = self._first_splits(one.summed.tree)
+        tops = {path for by_path in first_splits for path in by_path}
+        trials = [_with_stumps(one.summed, by_path) for by_path in first_splits]
         wanted = [
             {
-                leaf: opening[path[:-1]].next_features
+                leaf: by_path[path[:-1]].next_features
                 for leaf, path in enumerate(_paths(trial.tree))
-                if path and path[:-1] in opening
+                if path and path[:-1] in by_path
             }
-            for trial, opening in zip(trials, openings, strict=True)
+            for trial, by_path in zip(trials, first_splits, strict=True)
         ]
         moves: list[dict[int, Move]] = [{} for _ in trials]
         for which, leaf, histograms in self._passes.by_leaf([t.tree for t in trials], wanted):
@@ -213,39 +217,41 @@ class AllRowsSearch:
         if value < one.value:
             one.summed, one.best, one.value = grafted, grafted, value
 
-    def _openings(self, tree: Tree) -> list[dict[Path, _Opening]]:
+    def _first_splits(self, tree: Tree) -> list[dict[Path, _FirstSplit]]:
         """Trials for the nodes with two levels left: either child's split, and each interaction."""
         paths, last = _paths(tree), self._depth - 2
         tops = {paths[leaf][:last] for leaf in tree.leaves()} if last >= 0 else set()
         tops -= {()} if self._forced(0) else set()
         pairs = self._passes.interactions(self._objective.task, tree) if tops else []
-        openings = [dict.fromkeys(tops, _Opening(split, [second])) for split, second in pairs]
+        first_splits = [
+            dict.fromkeys(tops, _FirstSplit(split, [second])) for split, second in pairs
+        ]
         splits = {paths[i]: one for i, one in tree.splits() if not isinstance(one, Hyperplane)}
         for side in (False, True):
-            openings.append(rotations := {})
+            first_splits.append(rotations := {})
             for top in tops:
                 below = [
                     splits[path] for path in (top, (*top, False), (*top, True)) if path in splits
                 ]
                 if (*top, side) in splits:
                     features = sorted({self._passes.places[split.feature] for split in below})
-                    rotations[top] = _Opening(splits[*top, side], features)
-        return openings
+                    rotations[top] = _FirstSplit(splits[*top, side], features)
+        return first_splits
 
-    def _improve(self, contenders: list[_Contender]) -> list[float]:
+    def _improve(self, candidates: list[_Candidate]) -> list[float]:
         """Make one pass's moves. Returns what each tree gained, or stands to gain."""
-        plans = [self._plan(one, self._passes.room // len(contenders)) for one in contenders]
+        plans = [self._plan(one, self._passes.room // len(candidates)) for one in candidates]
         groupings = [
-            _groupings(one.summed.tree, plan) for one, plan in zip(contenders, plans, strict=True)
+            _groupings(one.summed.tree, plan) for one, plan in zip(candidates, plans, strict=True)
         ]
         results = iter(self._passes.sum([one for own in groupings for one in own.values()]))
         return [
             self._move(one, plan, {depth: next(results) for depth in own})
-            for one, plan, own in zip(contenders, plans, groupings, strict=True)
+            for one, plan, own in zip(candidates, plans, groupings, strict=True)
         ]
 
-    def _plan(self, one: _Contender, room: int) -> dict[int, list[int]]:
-        """The features to try at each node: its own, and its rivals. Lower nodes come first."""
+    def _plan(self, one: _Candidate, room: int) -> dict[int, list[int]]:
+        """The features to try at each node: its own, and a few others. Lower nodes come first."""
         tree, plan = one.summed.tree, {}
         paths, ends = _paths(tree), tree.ends()
         # Every leaf has at least one histogram, which gives its sums.
@@ -256,20 +262,20 @@ class AllRowsSearch:
             own = [] if split is None or isinstance(split, Hyperplane) else [split.feature]
             own = [self._passes.places[feature] for feature in own]
             if size <= 3:
-                rivals = list(range(len(self._passes.mappers)) if gains is None else gains)
+                alternatives = list(range(len(self._passes.mappers)) if gains is None else gains)
             elif own and gains and not self._settings.directions:
                 bar = _CLOSE * gains.get(own[0], max(gains.values()))
-                rivals = [place for place, gain in gains.items() if gain >= bar]
+                alternatives = [place for place, gain in gains.items() if gain >= bar]
             else:
-                rivals = []
-            features = self._forced(node) or list(dict.fromkeys(own + rivals))
+                alternatives = []
+            features = self._forced(node) or list(dict.fromkeys(own + alternatives))
             cost = (size + 1) * self._passes.size(features)
             if features and len(paths[node]) < self._depth and cost <= room:
                 plan[node], room = features, room - cost
         return plan
 
     def _move(
-        self, one: _Contender, plan: dict[int, list[int]], results: dict[int, Histograms]
+        self, one: _Candidate, plan: dict[int, list[int]], results: dict[int, Histograms]
     ) -> float:
         objective, (tree, sums) = self._objective, one.summed
         for (leaf, _), histogram in results[_OWN].items():
@@ -298,14 +304,11 @@ class AllRowsSearch:
         nested = _choose(tree, gains, shifts)
         if one.nests_moves and len(kept.tree.nodes) == len(moved.tree.nodes) and nested - disjoint:
             one.summed = apply_moves(SummedTree(tree, sums), {node: moves[node] for node in nested})
-            return (
-                sum(gains[node] for node in nested - disjoint)
-                + min(gained, sum(gains.values())) / 2
-            )
+            return gained / 2 + sum(gains[node] for node in nested - disjoint)
         return gained
 
     def _score(
-        self, one: _Contender, plan: dict[int, list[int]], results: dict[int, Histograms]
+        self, one: _Candidate, plan: dict[int, list[int]], results: dict[int, Histograms]
     ) -> tuple[dict[int, Move], dict[int, float]]:
         """The moves that pay, by node, and what each would gain alone."""
         tree, finder = one.summed.tree, self._finder(self._objective, one.summed)
@@ -313,9 +316,10 @@ class AllRowsSearch:
         costs = self._objective.costs(one.summed.sums)
         stumps = [i for i, _ in tree.splits() if ends[i] == i + 3]
         # At the leaf budget, a new split must be worth more than the one that it would displace.
-        price = self._cp
+        split_penalty = self._cp
         if len(leaves) == self._settings.max_leaves:
-            price = max(price, min(costs[i] - costs[i + 1] - costs[i + 2] for i in stumps))
+            weakest = min(costs[i] - costs[i + 1] - costs[i + 2] for i in stumps)
+            split_penalty = max(split_penalty, weakest)
         moves, gains, own = {}, {}, results[_OWN]
         for node, features in plan.items():
             below, split = leaves[(node <= leaves) & (leaves < ends[node])], tree.nodes[node].split
@@ -334,15 +338,11 @@ class AllRowsSearch:
                     for f in features
                 }
                 move = finder.node_move(node, below, histograms)
-            one.stakes[paths[node]] = move.stake
-            penalty = price if split is None else self._cp * (1 - complexity_of(split))
+            one.gain_bounds[paths[node]] = move.gain_bound
+            penalty = split_penalty if split is None else self._cp * (1 - complexity_of(split))
             if (gain := float(costs[below].sum() - move.cost - penalty)) > TOLERANCE:
                 moves[node], gains[node] = move, gain
         return moves, gains
-
-
-# The key of the grouping that flips no split.
-_OWN = -1
 
 
 def _groupings(tree: Tree, plan: Mapping[int, Sequence[int]]) -> dict[int, Grouping]:
@@ -364,12 +364,12 @@ def _groupings(tree: Tree, plan: Mapping[int, Sequence[int]]) -> dict[int, Group
     }
 
 
-def _with_stumps(summed: SummedTree, openings: Mapping[Path, _Opening]) -> SummedTree:
-    """The tree with each opening's split above two leaves, which are not yet summed."""
+def _with_stumps(summed: SummedTree, first_splits: Mapping[Path, _FirstSplit]) -> SummedTree:
+    """The tree with each first split above two leaves, which are not yet summed."""
     blank = np.zeros((2, summed.sums.shape[1]))
-    paths = {node: path for node, path in enumerate(_paths(summed.tree)) if path in openings}
+    paths = {node: path for node, path in enumerate(_paths(summed.tree)) if path in first_splits}
     stumps = {
-        node: Move(openings[path].split, False, True, blank, 0) for node, path in paths.items()
+        node: Move(first_splits[path].split, False, True, blank, 0) for node, path in paths.items()
     }
     return apply_moves(summed, stumps)
 
@@ -379,7 +379,8 @@ def _paths(tree: Tree) -> list[Path]:
 
 
 def _best_gains(cost: float, costs: Mapping[int, float]) -> dict[int, float]:
-    return {place: cost - costs[place] for place in sorted(costs, key=costs.__getitem__)[:_RIVALS]}
+    best = sorted(costs, key=costs.__getitem__)[:_ALTERNATIVES]
+    return {place: cost - costs[place] for place in best}
 
 
 def _choose(tree: Tree, gains: Mapping[int, float], shifts: Container[int] = ()) -> set[int]:

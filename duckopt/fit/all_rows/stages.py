@@ -8,8 +8,8 @@ from functools import cached_property
 
 from duckopt.fit.all_rows.cart import cart_tree
 from duckopt.fit.all_rows.objective import Objective
-from duckopt.fit.all_rows.passes import Passes
-from duckopt.fit.all_rows.planes import PlaneTurner
+from duckopt.fit.all_rows.passes import Passes, most_leaves
+from duckopt.fit.all_rows.planes import PlaneRefitter
 from duckopt.fit.all_rows.search import AllRowsSearch, Searched
 from duckopt.fit.all_rows.tuning import Holdout, Retune
 from duckopt.fit.all_rows.windows import ThresholdRefiner
@@ -29,7 +29,7 @@ _CHANCE_CELLS = 20
 # A sample settles a tree whose splits together owe less than this share of their gain to chance.
 _NEGLIGIBLE = 0.01
 # Beyond this share, the sample is searched only for what stands out from chance, with less effort.
-_FAINT, _FAINT_EFFORT = 0.05, 0.3
+_WEAK_SIGNAL, _LIGHT_EFFORT = 0.05, 0.3
 _LEAF = Tree((Node(),))
 
 
@@ -48,8 +48,8 @@ class AllRows:
     def search_sample(self, starts: Sequence[CandidateTree]) -> list[CandidateTree]:
         """The sample's best trees. Where it cannot settle the tree, a light search is enough."""
         settings = self.settings
-        if not self._task.linear and not self._stands_out(self._greedy, _FAINT):
-            cp, restarts = max(settings.cp or 0.0, self._chance), settings.restarts * _FAINT_EFFORT
+        if not self._task.linear and not self._stands_out(self._greedy, _WEAK_SIGNAL):
+            cp, restarts = max(settings.cp or 0.0, self._chance), settings.restarts * _LIGHT_EFFORT
             light = dataclasses.replace(settings, cp=cp, restarts=math.ceil(restarts))
             ranking = MultiStartSearch(self._encoding, light, self._jobs).run(starts)
             if not self.is_settled(self._encoding.tree(ranking[0])):
@@ -63,16 +63,17 @@ class AllRows:
         if not (self._encoding.mappers and self.settings.max_depth) or runner.is_out_of_time():
             return [best]
         runner.stage("Searching all rows")
-        best = self._turn_planes(best)
+        best = self._refit_planes(best)
         if self.is_settled(best):
             return [self.refine(best), *([best] if self._task.linear or directions else [])]
         if self._task.linear:
-            # Histograms score constant leaves, so they only supply a rival.
+            # Histograms score constant leaves, so they only supply an alternative.
             return [self.refine(best), best, self._search_with_cart([]).tree]
         searched, nodes = self.search(best, retune)
         nodes |= {index for index, split in searched.splits() if isinstance(split, Hyperplane)}
-        # The sample's search is the stronger at keeping many leaves in order.
-        keeps_sample = directions or runner.was_cut_short
+        # The sample's search is the stronger at keeping many leaves in order, and at deep trees.
+        is_deep = len(best.leaves()) > most_leaves(self._task)
+        keeps_sample = directions or is_deep or runner.was_cut_short
         is_clean = self._stands_out(self._estimate(best), _NEGLIGIBLE)
         refined = self.refine(searched, None if is_clean else nodes)
         return [refined, searched, *([best] if keeps_sample else [])]
@@ -125,6 +126,11 @@ class AllRows:
     ) -> Searched:
         """The best of `starts` and the greedy tree, which grows on from `greedy`, once improved."""
         runner = self._jobs.runner
+        most = most_leaves(self._task)
+        if len(greedy.leaves()) > most:
+            return Searched(_splits_of(greedy, greedy.depth()), set())
+        top = most.bit_length() - 1
+        starts = [_splits_of(one, top) if len(one.leaves()) > most else one for one in starts]
         starts = [*(starts if settings.localsearch else ()), greedy]
         starts = [_splits_of(tree, settings.max_depth or 0) for tree in starts]
         if runner.is_out_of_time():
@@ -141,12 +147,12 @@ class AllRows:
                 cart = cart_tree(training, self._task, settings, self._cells.total, runner)
         return self._search(training, settings, starts, cart or _LEAF)
 
-    def _turn_planes(self, tree: Tree) -> Tree:
+    def _refit_planes(self, tree: Tree) -> Tree:
         """The tree with the weights of its hyperplanes fitted to all rows, if that is better."""
         if self._task.linear or not self._encoding.planes.inputs:
             return tree
-        turner = PlaneTurner(self._training, self._task, self._cells, self.settings)
-        trees = list(dict.fromkeys([tree, *turner.proposals(tree, self._jobs.runner)]))
+        refitter = PlaneRefitter(self._training, self._task, self._cells, self.settings)
+        trees = list(dict.fromkeys([tree, *refitter.proposals(tree, self._jobs.runner)]))
         if len(trees) == 1:
             return tree
         exact = NodeStatistics(self._training, self._task, self._cells)

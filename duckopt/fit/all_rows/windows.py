@@ -146,7 +146,7 @@ class ThresholdRefiner:
         regrets_of = self._regrets(tree, key, by_leaf)
         pairs = ordered_pairs(tree, self._training.features, self._settings.directions)
         pairs = pairs[np.isin(pairs, tree.leaves()).all(axis=1)]
-        stake, ends, following = 0.0, tree.ends(), {}
+        gain_bound, ends, following = 0.0, tree.ends(), {}
         # Lower splits go first, since they can mend a small leaf by moving fewer rows.
         for index, window in sorted(windows.items(), reverse=True):
             own, split = histograms[index], cast(Cut, tree.nodes[index].split)
@@ -168,8 +168,8 @@ class ThresholdRefiner:
                 finer, gain = _follow(window, own, costs, start, left)
             if finer:
                 following[index] = finer
-                stake += math.inf if shortfalls[start] else gain
-        if stake <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum():
+                gain_bound += math.inf if shortfalls[start] else gain
+        if gain_bound <= _WORTH_A_PASS * task.losses(by_leaf[tree.leaves()]).sum():
             following = {}
         if self._refits_leaves:
             return _without_idle(task, tree, by_leaf, following)
