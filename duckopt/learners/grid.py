@@ -225,7 +225,7 @@ class GridSearch:
             )
             for index, trial in trials
         ]
-        return learners[winner]._adopt(learners[winner]._stamp(model)), points
+        return learners[winner]._adopt(learners[winner]._stamp(model, training)), points
 
     def _search_by_refitting(
         self,

@@ -13,7 +13,6 @@ from typing import Any
 import ibis
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from duckopt.model.splits import Split
 from duckopt.model.tree import Node, Tree, assemble
@@ -36,7 +35,7 @@ from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.dialects import builtin
 from duckopt.sqlgen.expressions import aggregate, cases, extend, project, switch
 from duckopt.sqlgen.literals import double, integer, literal
-from duckopt.tasks.rows import floats
+from duckopt.tasks.rows import floats, label_positions
 from duckopt.tasks.task import Statistic, Task
 from duckopt_udfs.common.layout import Floats, Indices
 
@@ -129,7 +128,7 @@ class HistogramSource(ABC):
         if statistic.levels is None:
             return start
         keys = result[f"key{index}"]
-        places = pc.index_in(keys, statistic.levels.cast(keys.type))
+        places = label_positions(keys, statistic.levels)
         if places.null_count:
             raise disagreement("a label appeared that an earlier pass did not see")
         return start + places.to_numpy()

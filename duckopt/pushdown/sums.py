@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from duckopt.predict.formulas import Vector
 from duckopt.pushdown.consistency import check_count, disagreement
@@ -15,7 +14,7 @@ from duckopt.sqlgen.expressions import (
     literal_value,
     project,
 )
-from duckopt.tasks.rows import Rows, floats
+from duckopt.tasks.rows import Rows, floats, label_positions
 from duckopt.tasks.task import COUNT, Statistic, Task
 from duckopt_udfs.common.layout import Floats, Ints
 
@@ -62,7 +61,7 @@ def read_slots(task: Task, result: pa.Table) -> Ints:
     for index, statistic in enumerate(task.all_statistics):
         if statistic.levels is not None:
             keys = result[f"key{index}"]
-            places = pc.index_in(keys, statistic.levels.cast(keys.type))
+            places = label_positions(keys, statistic.levels)
             if places.null_count:
                 raise disagreement("a label appeared that an earlier pass did not see")
             slots[index] += places.to_numpy()

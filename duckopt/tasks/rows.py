@@ -136,13 +136,18 @@ class Rows:
             raise UnsupportedTypeError(f"Column {target.name!r} has type {dtype}: not a label.")
         groups = self.table.aggregate(by=[target.column.name("key")], weight=self.total())
         result = self.fetch(groups.limit(MAX_CLASSES + 1)).sort_by("key")
-        keys = result["key"].combine_chunks()
+        keys = _without_negative_zero(result["key"]).combine_chunks()
         weights = result["weight"].to_numpy().astype(np.float64)
         if target.name in self.shared_labels:
             shared = self.shared_labels[target.name].cast(keys.type)
             places = pc.index_in(keys, shared).to_numpy()
             keys, weights = shared, np.bincount(places, weights, len(shared)).astype(np.float64)
-        values = [key if isinstance(key, Level) else str(key) for key in keys.to_pylist()]
+        try:
+            values = [key if isinstance(key, Level) else str(key) for key in keys.to_pylist()]
+        except OverflowError:
+            raise DuckoptError(
+                f"Column {target.name!r} has a date outside the years 1 to 9999, which is no label."
+            ) from None
         _check_labels(target, values, advice)
         name = "string" if dtype.is_string() else str(dtype.copy(nullable=True))
         return Labels(name, keys, tuple(values), weights)
@@ -240,3 +245,13 @@ def _check_labels(target: Target, values: list[Level], advice: str) -> None:
 def floats(column: pa.ChunkedArray) -> Floats:
     """A numeric column of a query's result."""
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), np.float64)
+
+
+def label_positions(keys: Any, labels: pa.Array) -> Any:
+    """Where each key of a query's result stands among the labels, or NULL."""
+    return pc.index_in(_without_negative_zero(keys), labels.cast(keys.type))
+
+
+def _without_negative_zero(keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Keys in which -0.0 is 0.0. An engine groups the two together, and returns either."""
+    return pc.add(keys, pa.scalar(0, keys.type)) if pa.types.is_floating(keys.type) else keys

@@ -81,3 +81,11 @@ def test_frames_made_from_arrays_keep_all_their_features():
     x = np.random.default_rng(0).random((50, 2))
     tree = duckopt.OptimalTreeMultiRegressor(**QUICK).fit(pd.DataFrame(x), pd.DataFrame(2 * x))
     assert tree.n_features_in_ == len(tree.model_.features) == 2
+
+
+@pytest.mark.parametrize("kind", [OptimalTreeClassifier, duckopt.DecisionTreeClassifier])
+def test_a_negative_zero_is_the_label_zero(kind):
+    x, y = [[0], [1], [2], [3]] * 5, np.array([-0.0, 0.0, 1.0, 1.0] * 5)
+    tree = kind(max_depth=1).fit(x, y)
+    assert tree.predict_table(x).column_names[-3:-1] == ["proba_0.0", "proba_1.0"]
+    assert tree.score(x, y) == 1

@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.greedy.bins import Bins
@@ -26,7 +25,7 @@ from duckopt.pushdown.row_store import RowStore
 from duckopt.pushdown.sums import level_keys
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.regression import Regression
-from duckopt.tasks.rows import floats, number
+from duckopt.tasks.rows import floats, label_positions, number
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.binning import mix_in
 from duckopt_udfs.common.layout import Floats, Indices, Ints
@@ -208,7 +207,7 @@ def _fill(
         for name, array in zip(columns, rows.arrays()[1:], strict=True):
             column = batch[name]
             if name == "y" and labels is not None:
-                column = pc.index_in(column, labels.cast(column.type))
+                column = label_positions(column, labels)
             # A class that is new since the labels were listed is a null here.
             check_count(training.rows.n_rows - column.null_count, training.rows.n_rows)
             # Adding zero turns -0.0 into 0.0.

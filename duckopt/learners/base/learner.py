@@ -464,7 +464,7 @@ class Learner(Predictor):
         """The constraints on a head's `monotonic_score`, for a fit or for the fitted model."""
         return monotonic_directions(getattr(self, "monotonic_cst", None), features)
 
-    def _stamp(self, model: Model, training: "TrainingData | None" = None) -> Model:
+    def _stamp(self, model: Model, training: "TrainingData") -> Model:
         """A model from `fit/`, with this learner's name, parameters and constraints."""
         from duckopt.report.constraints import constraint_notes
 
