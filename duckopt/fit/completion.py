@@ -5,8 +5,10 @@ import dataclasses
 from msgspec.structs import replace
 
 from duckopt.fit.finalize.constraints import conform
+from duckopt.fit.finalize.monotonic import enforce_monotonicity
 from duckopt.fit.finalize.node_statistics import NodeStatistics
 from duckopt.fit.finalize.pruning import objective
+from duckopt.fit.finalize.shrinkage import with_shrinkage
 from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
 from duckopt.model.model import Model
@@ -20,7 +22,7 @@ from duckopt.tasks.task import Task
 def complete_model(
     model: Model, training: TrainingData, task: Task, settings: Settings, runner: Runner
 ) -> Model:
-    """The model with its exact leaves, their formulas, and the task's own estimates."""
+    """The model with its exact leaves, their formulas, the task's own estimates, and shrinkage."""
     model = replace(model, inputs=task.linear.inputs if task.linear else ())
     if exact := task.exact_leaves(model.trees[0], training.rows, training.columns):
         model = with_tree(model, exact, settings, training.rows.weight_unit)
@@ -33,7 +35,15 @@ def complete_model(
         model = replace(model, trees=(tree,), summary=summary)
     if settings.refitter is not None:
         model = _with_refitted_formulas(model, training, task, settings, runner)
-    return task.add_estimates(model, training.rows, training.columns)
+    model = task.add_estimates(model, training.rows, training.columns)
+    model = replace(model, summary=replace(model.summary, shrinkage=settings.shrinkage or 0.0))
+    if not settings.shrinkage:
+        return model
+    tree = with_shrinkage(model.trees[0], task, settings.shrinkage)
+    # Shrinkage can put leaves of different branches out of order.
+    if enforce_monotonicity(tree, model.features, settings.directions, task.ordered_score) is tree:
+        return replace(model, trees=(tree,))
+    return with_tree(model, tree, settings, training.rows.weight_unit)
 
 
 def with_tree(model: Model, tree: Tree, settings: Settings, weight_unit: float = 1.0) -> Model:

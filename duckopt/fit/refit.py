@@ -49,6 +49,8 @@ def refit_leaves(
     )
     # The splits stay, and a leaf may get few of the new rows.
     settings = dataclasses.replace(settings, minbucket=1, min_weight=0.0, root_feature=None)
+    if (settings := settings.for_task(task)).shrinkage is None:
+        settings = dataclasses.replace(settings, shrinkage=model.summary.shrinkage)
     refitted = replace(model, heads=task.heads, summary=summary)
     refitted = with_tree(refitted, statistics.annotate(summed), settings)
     return with_thresholds_of(model, complete_model(refitted, training, task, settings, runner))

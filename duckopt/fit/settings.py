@@ -1,5 +1,6 @@
 """A learner's parameters as the training reads them: checked, and with features resolved."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from duckopt.errors import DuckoptError
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.spellings import warn_of_markers
+from duckopt.tasks.task import Task
 
 
 class FeatureRule(NamedTuple):
@@ -91,8 +94,10 @@ class Settings:
     planes: PlaneSettings = field(default_factory=PlaneSettings)
     max_cells: int | None = None
     se_tolerance: float = 0.0
-    # Whether tuning may raise `minbucket`, which the user left open.
-    tunes_minbucket: bool = False
+    # Whether the splits are chosen on an ensemble's predictions, and not on the labels.
+    teacher: bool | None = False
+    # In rows.
+    shrinkage: float | None = 0.0
     # The model to stay close to, and what each change to its splits must save of the objective.
     earlier_model: Model | None = field(default=None, hash=False)
     change_penalty: float = 0.0
@@ -104,3 +109,23 @@ class Settings:
     def directions(self) -> dict[int, int]:
         """The monotonic constraints, by feature."""
         return {index: rule.direction for index, rule in enumerate(self.rules) if rule.direction}
+
+    def for_task(self, task: Task) -> "Settings":
+        """The settings with an open `teacher` or `shrinkage` off wherever it cannot apply."""
+        shared = {
+            f"the criterion {task.criterion!r}": not task.predicts_means,
+            "regression_features": task.linear,
+        }
+        obstacles = {
+            "teacher": shared | {"prove": self.prove, "warm_start": self.earlier_model},
+            "shrinkage": shared | {"refit_learner": self.refitter},
+        }
+        closed: dict[str, Any] = {}
+        if self.earlier_model and self.shrinkage is None:
+            closed["shrinkage"] = self.earlier_model.summary.shrinkage
+        for name, off in (("teacher", False), ("shrinkage", 0.0)):
+            if obstacle := next((one for one, holds in obstacles[name].items() if holds), None):
+                if given := getattr(self, name):
+                    raise DuckoptError(f"{name}={given} cannot be used with {obstacle}.")
+                closed[name] = off
+        return dataclasses.replace(self, **closed)

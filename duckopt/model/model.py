@@ -43,6 +43,8 @@ class Summary(Record, frozen=True):
     has_vector_target: bool = False
     # No tree under the same limits has a lower objective than this.
     lower_bound: float | None = None
+    # In rows: how far predictions are drawn towards those of their parents.
+    shrinkage: float = 0.0
 
     def of_other_tree(self, objective: float) -> "Summary":
         """The summary for another tree than the search returned, which keeps no proof."""

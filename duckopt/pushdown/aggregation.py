@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from duckopt.predict.formulas import Vector, total
-from duckopt.pushdown.cells import CellTable, RawCells, arrange
+from duckopt.pushdown.cells import CellTable, RawCells, arrange, by_name
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import fraction
 from duckopt.pushdown.sampling_plan import SamplingPlan, plan_sample
@@ -50,7 +50,7 @@ def cell_budget(training: TrainingData, task: Task) -> int:
 def aggregate(training: TrainingData, task: Task, max_cells: int | None = None) -> CellTable:
     """All cells if there are at most `max_cells`, and otherwise a sample of about that many."""
     budget = max_cells or cell_budget(training, task)
-    keys = {f"x{index}": training.columns.column(index) for index in range(len(training.features))}
+    keys = {f"x{index}": training.columns.column(index) for index in by_name(training.features)}
     keys |= level_keys(task) | ({} if training.fold is None else {"fold": training.fold})
     if training.rows.n_rows <= budget:
         return _distinct_rows(training, task, keys)

@@ -1,5 +1,6 @@
 """The cells of a table, in an order that depends only on their values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -86,6 +87,11 @@ class CellTable:
         return scatter(places, n_places, self.slots, values, self.n_sums)
 
 
+def by_name(features: Sequence[Feature]) -> list[int]:
+    """The features' positions, in an order that the order of the columns does not change."""
+    return sorted(range(len(features)), key=lambda at: (len(features[at].name), features[at].name))
+
+
 def arrange(
     features: tuple[Feature, ...],
     raw: RawCells,
@@ -104,7 +110,8 @@ def arrange(
     folds = None if raw.folds is None else _rank_values(raw.folds, None)
     variants = [np.unique(one, return_inverse=True)[1] for one in raw.variants]
     keys = np.zeros(ranks.shape[1], np.uint64)
-    for part in (*ranks, *raw.slots, *variants, *([folds[1]] if folds else [])):
+    varying = [ranks[index] for index in by_name(features) if np.ptp(ranks[index])]
+    for part in (*varying, *raw.slots, *variants, *([folds[1]] if folds else [])):
         keys = (keys ^ (keys >> np.uint64(29)) ^ part.astype(np.uint64)) * np.uint64(
             0x9E3779B97F4A7C15
         ) + np.uint64(1)

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from duckopt.model.limits import MAX_LEVELS
 from duckopt.predict.formulas import Vector
+from duckopt.pushdown.cells import by_name
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.hashing import digest
 from duckopt.pushdown.identifiers import too_many_levels
@@ -68,7 +69,7 @@ def plan_sample(
 ) -> SamplingPlan:
     """Count the rows, given the columns that tell cells apart."""
     features = list(training.features)
-    categoric = [index for index, one in enumerate(features) if one.scale != "numeric"]
+    categoric = [index for index in by_name(features) if features[index].scale != "numeric"]
     keys = list({expression_key(key): key for key in level_keys(task).values()}.values())
     columns = [*map(training.columns.column, categoric), *keys]
     few = _few_numbers(training)
@@ -117,7 +118,8 @@ def plan_sample(
 
 def _few_numbers(training: TrainingData) -> list[Vector]:
     """Numeric features from across the table, or none if they would be much of it."""
-    numeric = [index for index, one in enumerate(training.features) if one.scale == "numeric"]
+    features = training.features
+    numeric = [index for index in by_name(features) if features[index].scale == "numeric"]
     count = min(max(len(numeric) // 4, _FEWEST_HASHED), _MOST_HASHED)
     if len(numeric) < 2 * count:
         return []

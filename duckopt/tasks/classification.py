@@ -23,6 +23,7 @@ class Classification(Task):
     """With `costs[true][predicted]`, a leaf predicts its cheapest class."""
 
     ordered_score = -1
+    predicts_means = True
 
     def __init__(
         self, target: Target, labels: Labels, criterion: str, costs: Floats | None = None
@@ -53,8 +54,11 @@ class Classification(Task):
         return np.array([np.arange(self.n_classes), np.ones(self.n_classes)], float)
 
     def predict(self, sums: Floats) -> Node:
-        shares = self._shares(sums[None])
-        return Node(scores=tuple(shares[0].tolist()), choices=(int(self._choose(shares)[0]),))
+        [shares] = self._shares(sums[None])
+        return Node(scores=tuple(shares.tolist()), choices=self.choices(shares))
+
+    def choices(self, scores: Floats) -> tuple[int, ...]:
+        return (int(self._choose(scores[None])[0]),)
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         shares, held = self._shares(fitted), held[:, : self.n_classes]

@@ -37,7 +37,7 @@ class Hinge(Regression):
 
     criterion = validation_criterion = "hinge"
     # Scans see only the candidates, so they prove nothing.
-    is_concave = False
+    is_concave = predicts_means = False
 
     def __init__(self, rows: Rows, target: Target, epsilon: float) -> None:
         super().__init__(rows, target)

@@ -26,6 +26,7 @@ class MultiTask(Task):
         self.validation_criterion = first.validation_criterion
         self.ordered_score = first.ordered_score
         self.is_concave = all(part.is_concave for part in parts)
+        self.predicts_means = all(part.predicts_means for part in parts)
         self.heads = tuple(head for part in parts for head in part.heads)
         self.statistics = tuple(one for part in parts for one in part.statistics)
         self._starts = list(accumulate((len(part.searched) for part in parts), initial=0))
@@ -105,6 +106,10 @@ class MultiTask(Task):
             scores=tuple(score for node in nodes for score in node.scores),
             choices=tuple(choice for node in nodes for choice in node.choices),
         )
+
+    def choices(self, scores: Floats) -> tuple[int, ...]:
+        by_part = np.split(scores, np.cumsum([head.width for head in self.heads[:-1]], dtype=int))
+        return tuple(part.choices(own)[0] for part, own in zip(self.parts, by_part, strict=True))
 
     def exact_leaves(self, tree: Tree, rows: Rows, columns: TableRows) -> Tree | None:
         parts = []

@@ -21,6 +21,7 @@ class Regression(Task):
     """Squared error. The search sums a centred target: raw squares cancel at large offsets."""
 
     criterion = warm_criterion = validation_criterion = "mse"
+    predicts_means = True
 
     def __init__(self, rows: Rows, target: Target, scale: Scale | None = None) -> None:
         self.scale = scale or rows.scale(target)

@@ -34,6 +34,9 @@ _PRIOR = 0.5
 class Survival(Task):
     """Its leaves predict the hazard ratio. With `curves`, they also get Kaplan-Meier curves."""
 
+    predicts_means = True
+    n_observed_scores = 1
+
     def __init__(
         self, timeline: Timeline, criteria: Sequence[str], least_deaths: int, curves: Curves | None
     ) -> None:

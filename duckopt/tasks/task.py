@@ -83,6 +83,10 @@ class Task(ABC):
     ordered_score: int = 0
     # Whether caps on the treatments tie the leaves together.
     is_capped: bool = False
+    # Whether a leaf predicts means of its rows, which a teacher can estimate and shrinkage blend.
+    predicts_means: bool = False
+    # How many of a shrunk node's scores it also keeps as observed. None: all.
+    n_observed_scores: int | None = None
     # Set if each leaf is to have a formula. The sums then give only its counts and its mean.
     linear: LinearLeaves | None = None
 
@@ -112,6 +116,10 @@ class Task(ABC):
     def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
         """Add to a finished model what the sums do not give, such as curves or standard errors."""
         return model
+
+    def choices(self, scores: Floats) -> tuple[int, ...]:
+        """The `choices` of a node with these scores, if the task `predicts_means`."""
+        return (0,)
 
     def matrix(self) -> Floats:
         """(action, sum): the table that a COST_MATRIX term reads."""

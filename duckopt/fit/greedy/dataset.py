@@ -19,7 +19,7 @@ from duckopt.predict.arrays.rows import Array
 from duckopt.predict.formulas import Vector
 from duckopt.pushdown.aggregation import aggregate, cell_budget
 from duckopt.pushdown.binned_rows import code_type, read_codes
-from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.cells import CellTable, by_name
 from duckopt.pushdown.consistency import check_count
 from duckopt.pushdown.row_store import RowStore
 from duckopt.pushdown.sums import level_keys
@@ -188,8 +188,8 @@ def _mappers(
     cells: CellTable, settings: GreedySettings, binner: Binner
 ) -> tuple[tuple[Feature, ...], list[Bins]]:
     """The features, and the bins of those that can be split."""
-    rules = settings.rules
-    mappers = [binner(cells, index, rule) for index, rule in enumerate(rules) if rule.can_split]
+    rules, order = settings.rules, by_name(cells.features)
+    mappers = [binner(cells, index, rules[index]) for index in order if rules[index].can_split]
     features = tuple(map(FeatureRule.applied_to, rules, cells.features))
     warn_of_levels(features, rules)
     return features, [mapper for mapper in mappers if mapper.n_codes > 1]

@@ -15,7 +15,7 @@ from duckopt.fit.optimal.leaf_models import LeafModels, leaf_rules
 from duckopt.fit.settings import PlaneSettings, Settings
 from duckopt.model.splits import Split
 from duckopt.model.tree import Node, Tree, assemble
-from duckopt.pushdown.cells import CellTable
+from duckopt.pushdown.cells import CellTable, by_name
 from duckopt.pushdown.sums import scatter
 from duckopt.tasks.task import COUNT, WEIGHT, Minimum, Task
 from duckopt_udfs.common.layout import (
@@ -48,9 +48,8 @@ class Encoding:
             )
         ]
         self.features = tuple(mapper.rule.applied_to(mapper.feature) for mapper in mappers)
-        self.mappers = [
-            mapper for mapper in mappers if mapper.rule.can_split and mapper.n_codes > 1
-        ]
+        ordered = [mappers[index] for index in by_name(table.features)]
+        self.mappers = [one for one in ordered if one.rule.can_split and one.n_codes > 1]
         self.is_monotone = any(mapper.rule.direction for mapper in self.mappers)
         if self.is_monotone and task.ratio_coefficients() is None:
             raise DuckoptError(

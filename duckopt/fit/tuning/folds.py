@@ -1,5 +1,6 @@
 """Dividing cells or rows between fitting and validation."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from duckopt_udfs.common.layout import Flags, Floats, Ints
 # Below this many rows one holdout is too noisy to choose by, and folds are cheap.
 _SMALL_TABLE = 20_000
 _FOLDS = 5
+# Copies matter from this share of the cells on. A feature with this many values may be continuous.
+_COPIED_SHARE, _CONTINUOUS = 0.03, 30
 _GOLDEN = 0.6180339887498949
 
 
@@ -35,6 +38,25 @@ def default_plan(plan: Validation, n_rows: int) -> Validation:
     """The plan, with folds for a small table if it names neither folds nor a holdout."""
     is_open = plan.n_folds is None and plan.holdout is None
     return plan._replace(n_folds=_FOLDS) if is_open and n_rows < _SMALL_TABLE else plan
+
+
+def has_copies(cells: CellTable) -> bool:
+    """Whether the repeated rows are copies, as in a bootstrap sample, and not equal by chance.
+
+    Chance seldom repeats a continuous value, and where it does, the targets often differ.
+    """
+    size, n_repeated = len(cells), int((cells.n_rows > 1).sum())
+    pairs = zip(cells.features, cells.distinct, strict=True)
+    finest = max((len(values) for one, values in pairs if one.scale == "numeric"), default=0)
+    if n_repeated < _COPIED_SHARE * size or finest < max(_CONTINUOUS, size / 10):
+        return False
+    n_disagreeing = size - np.unique(cells.ranks, axis=1).shape[1]
+    return bool(n_disagreeing < n_repeated / 4)
+
+
+def without_copies(cells: CellTable) -> CellTable:
+    """The cells, with the copies of a row as one row of greater weight."""
+    return replace(cells, n_rows=np.ones_like(cells.n_rows)) if has_copies(cells) else cells
 
 
 def make_folds(cells: CellTable, plan: Validation) -> list[Fold]:

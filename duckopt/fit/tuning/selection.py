@@ -15,17 +15,12 @@ from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.search import SearchResult, fit_tree
 from duckopt.fit.optimal.warm_start import WarmStart
-from duckopt.fit.settings import Settings, warn_of_levels
+from duckopt.fit.settings import PlaneSettings, Settings, warn_of_levels
+from duckopt.fit.teacher.search import fit_taught_tree
+from duckopt.fit.teacher.soft_labels import Teacher
+from duckopt.fit.tuning.choice import split_penalty
 from duckopt.fit.tuning.folds import Validation, default_plan
-from duckopt.fit.tuning.tuner import (
-    MAX_TUNED_DEPTH,
-    Trial,
-    Tuner,
-    best_trial,
-    gain,
-    least_cp,
-    tuning_curves,
-)
+from duckopt.fit.tuning.tuner import MAX_TUNED_DEPTH, Trial, Tuner, best_trial, tuning_curves
 from duckopt.model.model import Model
 from duckopt.pushdown.aggregation import aggregate
 from duckopt.pushdown.cells import CellTable
@@ -41,11 +36,9 @@ RESUMING = ContextVar("resuming", default=False)
 _TUNING_SHARE = 0.6
 # Automatic tuning also tries doing without the features that have more levels than this.
 _MANY_LEVELS = 12
-# Where a tree saves less than this share of a single leaf's held-out loss, small leaves are mostly
-# chance. Much larger ones are then preferred, if they keep this share of the saving.
-_NOISY, _NEARLY_AS_GOOD = 0.3, 0.9
 # Tuning may find that no split pays at a cap's multiplier, although the cap needs one.
 _MOST_TUNED_CAPPED_CP = 0.01
+_TAUGHT = "Splits were chosen on a teacher ensemble's predictions; all counts are of real rows"
 
 
 class Candidate(NamedTuple):
@@ -77,7 +70,7 @@ def fit_optimal(
 
     With no `plan`, a lone candidate that leaves nothing open is not validated.
     """
-    settings, winner = candidates[0].settings, 0
+    settings, winner = candidates[0].settings.for_task(candidates[0].task), 0
     if plan is not None or settings.max_depth is None or settings.cp is None:
         folds = default_plan(plan or Validation(), training.rows.n_rows)
         training = with_numbered_folds(training, folds.n_folds, folds.holdout, settings.seed)
@@ -94,7 +87,7 @@ def fit_optimal(
         elif settings.max_depth is None or settings.cp is None:
             trials, best, notes = selector.tune(candidates[0])
             most_depth = MAX_TUNED_DEPTH if settings.max_depth is None else None
-            retune = Retune(most_depth, least_cp if settings.cp is None else None)
+            retune = Retune(most_depth, split_penalty if settings.cp is None else None)
     if best is not None:
         encoding, settings = best.encoding, best.settings
     warn_of_levels(encoding.features, settings.rules)
@@ -105,9 +98,11 @@ def fit_optimal(
     settings = replace(settings, max_depth=result.max_depth, cp=result.cp)
     if jobs.checkpoint:
         jobs.checkpoint.finish()
+    notes += [_TAUGHT] if settings.teacher and result.tree.depth() else []
     facts = {
         "status": result.status,
         "objective": result.objective,
+        "lower_bound": result.lower_bound,
         "cp": result.cp,
         "max_depth": settings.max_depth,
         "minbucket": settings.minbucket,
@@ -130,6 +125,12 @@ def _search(
 ) -> SearchResult:
     """The final search, on all rows."""
     starts, earlier = best.candidates if best else [], settings.earlier_model
+    if settings.teacher and encoding.mappers:
+        taught = best.taught if best else None
+        taught = taught or Teacher(encoding, settings, jobs.runner).encode_all
+        with jobs.runner.time_share(_TUNING_SHARE):
+            predictions = taught()
+        return fit_taught_tree(training, encoding, predictions, settings, jobs, starts)
     if not encoding.task.is_capped:
         warm = None if earlier is None else WarmStart(earlier, settings.change_penalty)
         return fit_tree(training, encoding, settings, jobs, starts, warm, retune)
@@ -168,6 +169,10 @@ class _Selector:
                 "or than another minimum for a leaf."
             )
         encoding = Encoding(cells, task, settings)
+        if settings.prove:
+            from duckopt.fit.prove.proof import check_provable
+
+            check_provable(encoding, settings)
         if task.is_capped:
             from duckopt.fit.policy.caps import with_pilot_multipliers
 
@@ -186,41 +191,45 @@ class _Selector:
         trials = []
         for family in families.values():
             first = next(iter(family.values()))
-            encoding, settings = self.encode(candidates[first]), candidates[first].settings
-            tuner = Tuner(encoding, plan._replace(se_tolerance=settings.se_tolerance), self._jobs)
-            for trial in tuner.trials(settings, [one for one in family if one is not None] or None):
+            encoding = self.encode(candidates[first])
+            settings = candidates[first].settings.for_task(encoding.task)
+            own = plan._replace(se_tolerance=settings.se_tolerance)
+            tuner = Tuner(encoding, settings, own, self._jobs)
+            for trial in tuner.trials([one for one in family if one is not None] or None):
                 trials.append((family.get(trial.settings.max_depth, first), trial))
             if self._jobs.runner.is_out_of_time():
                 break
         return trials
 
     def tune(self, candidate: Candidate) -> tuple[Trials, Trial, list[str]]:
-        """Automatic tuning, with its notes. With cp open, it tries two guards on overfitting."""
-        (task, settings), encoding = candidate, self.encode(candidate)
-        candidates, wide = [candidate], _wide_features(encoding, settings)
-        if wide and settings.cp is None:
-            pairs = zip(settings.rules, encoding.features, strict=True)
-            rules = [
-                rule._replace(can_split=False) if f.name in wide else rule for rule, f in pairs
-            ]
-            candidates.append(Candidate(task, replace(settings, rules=tuple(rules))))
-        trials = self.validate(candidates, Validation())
-        winner, best = _best_of(trials)
-        n_rows, saved = encoding.table.counts.sum(), gain(best.curve) if best.curve else 1.0
-        large = round(min(2 * n_rows**0.5, n_rows / 20))
-        is_open = settings.cp is None and settings.tunes_minbucket and large > settings.minbucket
-        if is_open and saved < _NOISY and not self._jobs.runner.halt[0]:
-            larger = Candidate(task, replace(candidates[winner].settings, minbucket=large))
-            other = _best_of(others := self.validate([larger], Validation()))[1]
-            if other.curve and gain(other.curve) >= _NEARLY_AS_GOOD * saved:
-                trials, best = others, other
-        notes = [f"Not used, since their many levels overfit: {', '.join(wide)}"]
-        return trials, best, notes if winner else []
+        """Automatic tuning, with its notes. With cp open, simpler models are tried as well."""
+        settings = candidate.settings
+        options = {"": candidate}
+        if settings.cp is None:
+            options |= _simplifications(candidate, self.encode(candidate))
+        trials = self.validate(list(options.values()), Validation())
+        is_free = settings.max_depth is None and settings.max_leaves is None
+        winner, best = _best_of(trials, is_free and settings.cp is None)
+        return trials, best, [list(options)[winner]] if winner else []
 
 
-def _best_of(trials: Trials) -> tuple[int, Trial]:
-    best = best_trial([trial for _, trial in trials])
+def _best_of(trials: Trials, is_free: bool = False) -> tuple[int, Trial]:
+    best = best_trial([trial for _, trial in trials], is_free)
     return next(pair for pair in trials if pair[1] is best)
+
+
+def _simplifications(candidate: Candidate, encoding: Encoding) -> dict[str, Candidate]:
+    """The candidate without parts that overfit easily, each under the note that reports it."""
+    (task, settings), simpler = candidate, {}
+    if wide := _wide_features(encoding, settings):
+        pairs = zip(settings.rules, encoding.features, strict=True)
+        rules = [rule._replace(can_split=False) if f.name in wide else rule for rule, f in pairs]
+        note = f"Not used, since their many levels overfit: {', '.join(wide)}"
+        simpler[note] = Candidate(task, replace(settings, rules=tuple(rules)))
+    if settings.planes.families:
+        note = "No hyperplanes, since splits on single features validated better"
+        simpler[note] = Candidate(task, replace(settings, planes=PlaneSettings()))
+    return simpler
 
 
 def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:

@@ -60,6 +60,13 @@ _REFITTER = Kind(
 PATH = Kind("text", "a path", lambda value: isinstance(value, str | os.PathLike))
 
 
+def _or_auto(kind: Kind) -> Kind:
+    return structure(
+        f"{kind.description}, or 'auto'",
+        lambda value: value == "auto" if isinstance(value, str) else kind.accepts(value),
+    )
+
+
 def _is_model(value: Any) -> bool:
     return (
         is_flag(value)
@@ -114,6 +121,16 @@ class OptimalTreeLearner(Learner):
     cp_tuning_se_tolerance: float = parameter(
         0.0, number(0), "Tuning takes the largest cp within this many standard errors of the best."
     )
+    teacher: bool | str = parameter(
+        "auto",
+        _or_auto(FLAG),
+        "Choose the splits on an ensemble's predictions. 'auto': tuned if cp is unset, else off.",
+    )
+    shrinkage: float | str = parameter(
+        "auto",
+        _or_auto(number(0)),
+        "Draws predictions towards their parents', in rows. 'auto': tuned if cp is unset, else 0.",
+    )
     localsearch: bool = parameter(True, FLAG, "If false, grow one greedy tree and prune it.")
     prove: bool = parameter(
         False, FLAG, "Go on with branch and bound until the tree is proved optimal, or time_limit."
@@ -158,6 +175,11 @@ class OptimalTreeLearner(Learner):
         number(0),
         "What changing one split must save of the objective. None: 10 / rows, or at least 0.002.",
     )
+
+    @property
+    def shrinkage_(self) -> float:
+        """The shrinkage that was given or tuned."""
+        return self.model_.summary.shrinkage
 
     def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
         """Keep the splits, and fit the leaves to new rows. Targets default to the same columns.
@@ -302,11 +324,18 @@ class OptimalTreeLearner(Learner):
             planes=PlaneSettings(families, int(self.ls_num_hyper_restarts), bool(self.normalize_X)),
             max_cells=self.max_cells,
             se_tolerance=self.cp_tuning_se_tolerance,
-            tunes_minbucket=self.minbucket is None and self.estimator_type is not None,
+            teacher=self._given_or_auto(self.teacher, bool),
+            shrinkage=self._given_or_auto(self.shrinkage, float),
             earlier_model=earlier,
             change_penalty=max(10 / rows.n_rows, 0.002) if penalty is None else penalty,
             **self._refit_settings(training),
         )
+
+    def _given_or_auto(self, given: Any, kind: type) -> Any:
+        """A parameter whose 'auto' is None, for tuning, or off in a pure optimisation."""
+        if given != "auto":
+            return kind(given)
+        return None if self.cp is None and not self.prove else kind(0)
 
     def _earlier_model(self) -> Model | None:
         """The model that `warm_start` stands for."""

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_iris
+from sklearn.tree import DecisionTreeClassifier
 
 import duckopt
 import naive
@@ -31,9 +32,9 @@ def test_iris_at_depth_one_tunes_to_a_quarter():
     assert tree.fit(*load_iris(return_X_y=True)).cp_ == pytest.approx(0.25)
 
 
-def test_defaults_find_a_planted_tree_and_next_to_none_in_noise():
+def test_defaults_find_a_planted_tree_and_none_in_noise():
     assert OptimalTreeClassifier().fit(planted(), "y").get_n_leaves() == 4
-    assert OptimalTreeClassifier().fit(planted(noise=0.5), "y").get_n_leaves() <= 2
+    assert OptimalTreeClassifier().fit(planted(noise=0.5), "y").get_n_leaves() == 1
     assert OptimalTreeRegressor().fit(planted(), "y").get_n_leaves() == 4
 
 
@@ -46,11 +47,62 @@ def test_a_feature_with_many_levels_is_dropped_only_if_it_is_noise():
     assert quick().fit(frame.assign(y=np.arange(800) % 90 % 7 < 3), "y").get_n_leaves() == 2
 
 
-def test_a_noisy_target_gets_large_leaves_unless_its_signal_is_in_a_small_one():
-    assert quick().fit(planted(1600, noise=0.3), "y").model_.summary.minbucket == 80
-    assert quick().fit(planted(1600, noise=0.05), "y").model_.summary.minbucket == 6
+def test_a_small_pocket_of_signal_in_a_noisy_target_gets_its_own_leaf():
     pocket = planted(1600, noise=0.5).eval("y = y + 2 * (c > 0.98)")
-    assert OptimalTreeRegressor(max_depth=2).fit(pocket, "y").model_.summary.minbucket == 6
+    tree = OptimalTreeRegressor(max_depth=2, ls_num_tree_restarts=10).fit(pocket, "y")
+    assert tree.predict(pocket)[pocket.c > 0.98].min() > 2
+
+
+def test_depths_that_do_not_validate_hide_no_deeper_one():
+    random = np.random.default_rng(0)
+    bits = random.integers(2, size=(800, 6))
+    tree = quick().fit(bits, bits[:, :4].sum(axis=1) % 2 ^ (random.random(800) < 0.1))
+    assert (tree.predict(bits) == bits[:, :4].sum(axis=1) % 2).all()
+
+
+@pytest.mark.parametrize("learner", [OptimalTreeClassifier, OptimalTreeRegressor])
+def test_pure_noise_gives_one_leaf(learner):
+    frames = [planted(200, seed, noise=0.5) for seed in range(5)]
+    trees = [learner(ls_num_tree_restarts=10).fit(frame, "y") for frame in frames]
+    assert [tree.get_n_leaves() for tree in trees] == [1] * 5
+    assert "proved optimal" not in str(trees[0])
+
+
+def test_copied_rows_give_about_the_tree_that_weights_give():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(400, 4))
+    y = random.random(400) < np.where(x[:, 0] > 0, 0.75, 0.25)
+    counts = np.bincount(random.integers(400, size=400), minlength=400)
+    copied = quick().fit(x.repeat(counts, axis=0), y.repeat(counts))
+    weighted = quick().fit(x[counts > 0], y[counts > 0], counts[counts > 0])
+    assert 2 <= copied.get_n_leaves() <= weighted.get_n_leaves() + 2
+
+
+def test_a_small_table_of_many_classes_gets_a_leaf_for_each():
+    random = np.random.default_rng(0)
+    centres, y = random.normal(size=(15, 8)) * 1.5, np.arange(1240) % 15
+    x = centres[y] + random.normal(size=(1240, 8))
+    tree = quick().fit(x[:240], y[:240])
+    cart = DecisionTreeClassifier(random_state=0).fit(x[:240], y[:240])
+    assert len(set(tree.predict(x))) == 15
+    assert tree.score(x[240:], y[240:]) > cart.score(x[240:], y[240:])
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [
+        quick(),
+        quick(max_depth=3, cp=0, criterion="misclassification"),
+        quick(max_depth=2, cp=0, max_cells=100),
+        duckopt.RandomForestClassifier(n_estimators=3),
+    ],
+)
+def test_the_order_of_columns_and_a_constant_one_change_nothing(learner, penguins):
+    frame = penguins.to_pandas().dropna()
+    tables = frame, frame[frame.columns[::-1]]
+    tables += () if getattr(learner, "max_cells", None) else (frame.assign(unused=1),)
+    first, *others = (clone(learner).fit(table, "sex").predict_proba(table) for table in tables)
+    assert all(np.array_equal(first, other) for other in others)
 
 
 def test_sorted_labels_reach_every_fold_and_rows_with_none_are_counted():

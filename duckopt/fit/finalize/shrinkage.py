@@ -1,0 +1,42 @@
+"""Hierarchical shrinkage (Agarwal et al., 2022): each split's effect is damped by its rows."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.model.tree import Tree
+from duckopt.tasks.task import Task
+from duckopt_udfs.common.layout import Floats, Ints
+
+
+def shrink(values: Floats, parents: Ints, n_rows: Floats, strengths: Floats) -> Floats:
+    """(strength, node, value), from each node's observed values. Parents come before children.
+
+    A node differs from its parent by the observed difference, times `n / (n + strength)` for the
+    parent's n rows. That is a weighted mean of the values on its path, so it stays in their range.
+    """
+    # Per node, the weight of its own value, and the weighted sum of its ancestors' values.
+    totals = n_rows[parents] + strengths[:, None]
+    own = np.divide(n_rows[parents], totals, out=np.ones(totals.shape), where=totals > 0)[..., None]
+    own[:, 0] = 1.0
+    above = np.zeros((len(strengths), *values.shape))
+    for node, parent in enumerate(parents.tolist()[1:], 1):
+        above[:, node] = above[:, parent] + (own[:, parent] - own[:, node]) * values[parent]
+    return np.asarray((above + own * values).clip(values.min(axis=0), values.max(axis=0)))
+
+
+def with_shrinkage(tree: Tree, task: Task, strength: float) -> Tree:
+    """A finished tree with shrunk predictions. Each node keeps its own as `observed`."""
+    observed = np.array([node.scores for node in tree.nodes])
+    parents = np.array([path[-1][0] if path else 0 for path in tree.paths()])
+    n_rows = np.array([node.n_rows for node in tree.nodes], float)
+    [shrunk] = shrink(observed, parents, n_rows, np.array([strength]))
+    nodes = [
+        replace(
+            node,
+            scores=tuple(scores.tolist()),
+            choices=task.choices(scores),
+            details=(node.details or {}) | {"observed": node.scores[: task.n_observed_scores]},
+        )
+        for node, scores in zip(tree.nodes, shrunk, strict=True)
+    ]
+    return replace(tree, nodes=tuple(nodes))

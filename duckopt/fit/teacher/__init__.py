@@ -1,0 +1,1 @@
+"""Choosing splits on an ensemble's predictions in place of noisy labels (distillation)."""
