@@ -8,14 +8,15 @@ import pyarrow as pa
 
 from duckopt.fit.greedy.bins import Bins
 from duckopt.fit.greedy.dataset import CodedRows
-from duckopt.fit.greedy.gradient_trees import NodeFitter
-from duckopt.fit.greedy.grower import find_leaves
+from duckopt.fit.greedy.gradient_trees import NodeFitter, RowSample
 from duckopt.fit.greedy.impurities import limited_loss
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.runner import Runner
+from duckopt.pushdown.binned_rows import code_type
+from duckopt.pushdown.row_store import RowStore
 from duckopt.tasks.task import Term
 from duckopt_udfs.common import losses
-from duckopt_udfs.common.layout import Floats, Indices
+from duckopt_udfs.common.layout import Floats, Indices, Ints
 from duckopt_udfs.greedy.layout import GrowthLimits
 
 
@@ -56,11 +57,9 @@ class Response(NamedTuple):
 
     def sums(self, means: Floats, exposures: Floats) -> Floats:
         """The term's (sum, cell) of cells with these means."""
-        if len(means) > 1:
-            return means * exposures
-        return (
-            np.vstack([1 - means if self.has_classes else np.ones_like(means), means]) * exposures
-        )
+        if len(means) == 1:
+            means = np.vstack([1 - means if self.has_classes else np.ones_like(means), means])
+        return means * exposures
 
     def link(self, means: Floats) -> Floats:
         """Means as scores: the identity, the logarithm or the log-odds."""
@@ -101,42 +100,41 @@ def coded_rows(encoding: Encoding, ranks: Indices) -> CodedRows:
         values = pa.array(table.distinct[mapper.index])
         by_rank = mapper.encode(pa.concat_arrays([pa.nulls(1, values.type), values]))
         codes.append(by_rank[ranks[mapper.index]])
-    kind = np.min_scalar_type(max(mapper.n_codes for mapper in mappers) - 1)
-    return CodedRows(table.features, mappers, np.array(codes, kind), np.zeros(ranks.shape[1]), None)
+    binned, size = np.array(codes, code_type(mappers)), ranks.shape[1]
+    return CodedRows(table.features, mappers, binned, np.zeros(size), None, RowStore(size))
 
 
 def boost(
-    rows: CodedRows, response: Response, shares: Floats, member: Member, seed: int, runner: Runner
+    rows: CodedRows, response: Response, shares: Floats, member: Member, seed: int, halt: Ints
 ) -> Floats:
     """(output, row): the means that a model of a share of each cell predicts for all the rows.
 
     The cells are the first rows. With several outputs, each round grows one tree on a random
     projection of their gradients, and every output then takes its own Newton step in each leaf.
     """
-    cells = np.flatnonzero(shares * response.exposures > 0).astype(np.uint32)
+    cells = np.flatnonzero(shares * response.exposures > 0)
     exposures, totals = (shares * response.exposures)[cells], (shares * response.totals)[:, cells]
     start = totals.sum(axis=1, keepdims=True) / max(exposures.sum(), _TINY)
-    scores = np.repeat(response.link(start), len(rows), axis=1)
     if not len(cells) or not response.variances(start).any():
         return np.repeat(start, len(rows), axis=1)
+    scores = np.repeat(response.link(start), len(rows), axis=1)
     ridge, random = _ridge(response, start, exposures, totals), np.random.default_rng(seed)
-    fitter, everyone = _fitter(rows, member, len(cells), ridge, runner), np.arange(len(rows))
-    derivatives, unused = np.zeros((2, len(rows)), np.float32), np.empty(len(rows), np.uint32)
+    fitter = _fitter(rows, member, len(cells), ridge, halt)
+    projected, leaves = np.zeros((2, len(rows)), np.float32), np.empty(len(rows), np.uint32)
     for _ in range(_ROUNDS):
-        if runner.halt[0]:
+        if halt[0]:
             break
-        picks = np.flatnonzero(random.random(len(cells)) < _SUBSAMPLE)
-        if not len(picks):
-            continue
-        members, means = cells[picks], response.means(scores[:, cells[picks]])
+        picks = np.sort(random.permutation(len(cells))[: math.ceil(_SUBSAMPLE * len(cells))])
+        drawn, is_drawn = cells[picks], np.zeros(len(rows), bool)
+        means, is_drawn[drawn] = response.means(scores[:, drawn]), True
         gradients = totals[:, picks] - exposures[picks] * means
         hessians = exposures[picks] * response.variances(means)
         signs = random.permutation(np.resize([1.0, -1.0], len(means)))
-        derivatives[:, members] = hessians.sum(axis=0), (signs[:, None] * gradients).sum(axis=0)
-        grid = fitter.steps(np.abs(derivatives).max(axis=1))
-        tree = fitter.fit((*derivatives, grid), members, int(random.integers(2**63)), unused)
-        leaves = find_leaves(rows.table, tree, everyone.astype(np.uint32))
-        own, size = leaves[members], len(tree.nodes)
+        projected[:, drawn] = hessians.sum(axis=0), (signs[:, None] * gradients).sum(axis=0)
+        fitted = projected[0], projected[1], fitter.steps(np.abs(projected).max(axis=1))
+        sample = RowSample(len(rows), is_drawn)
+        size = len(fitter.fit(fitted, sample, int(random.integers(2**63)), leaves).nodes)
+        own = leaves[drawn]
         for score, gradient, hessian in zip(scores, gradients, hessians, strict=True):
             steps = np.bincount(own, gradient, size) / (np.bincount(own, hessian, size) + ridge)
             if response.kind != losses.SQUARED:
@@ -152,13 +150,12 @@ def _ridge(response: Response, start: Floats, exposures: Floats, totals: Floats)
     return float(max(_RIDGE_CELLS * hessians.mean(), by_events))
 
 
-def _fitter(
-    rows: CodedRows, member: Member, n_cells: int, ridge: float, runner: Runner
-) -> NodeFitter:
+def _fitter(rows: CodedRows, member: Member, n_cells: int, ridge: float, halt: Ints) -> NodeFitter:
     least = min(_LEAF_CELLS, math.ceil(n_cells**0.5 / 2))
     n_features = math.ceil(member.feature_share * len(rows.mappers))
     limits = GrowthLimits(
         member.depth, 2**member.depth, 2 * least, 0.0, n_features, member.has_random_splits
     )
     loss = limited_loss(Term(losses.SQUARED, 0, 2, parameter=ridge), 1, least, 0.0)
-    return NodeFitter(rows, loss, limits, runner)
+    # The models run side by side, so each keeps to its own thread.
+    return NodeFitter(rows, loss, limits, Runner(1, show_progress=False), halt)

@@ -61,8 +61,8 @@ class Teacher:
         def fit(job: tuple[int, int, int]) -> Floats:
             fold, term, member = job
             seed = int(np.random.SeedSequence([self._settings.seed, *job]).generate_state(1)[0])
-            response = self._responses[term]
-            return boost(self._rows, response, shares[fold], MEMBERS[member], seed, self._runner)
+            response, halt = self._responses[term], self._runner.halt
+            return boost(self._rows, response, shares[fold], MEMBERS[member], seed, halt)
 
         def mean(fold: int, term: int) -> Floats:
             return np.asarray(sum(results[fold, term, one] for one in members) / len(members))
@@ -113,7 +113,7 @@ def _with_synthetic_cells(encoding: Encoding, seed: int) -> tuple[Ints, Indices]
     count = max(min(_FILLED_CELLS - size, _MOST_COPIES * size), 0)
     sources = np.r_[np.arange(size), np.resize(random.permutation(size), count)]
     donors = random.choice(size, count, p=table.weights / table.weights.sum())
-    ranks = table.ranks.take(sources, axis=1)
+    ranks: Indices = np.ascontiguousarray(table.ranks[:, sources])
     for mapper in encoding.mappers:
         swapped = np.flatnonzero(random.random(count) < _SWAPPED)
         ranks[mapper.index, size + swapped] = table.ranks[mapper.index, donors[swapped]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt.fit.tuning.cp_path import Curve
-from duckopt_udfs.common.layout import Floats
+from duckopt_udfs.common.layout import Flags, Floats
 
 # Where nothing else limits a tree's size, each split must save this much of a single leaf's
 # validation loss, or else this share of what the whole tree saves. Otherwise, trees would grow to
@@ -102,7 +102,7 @@ def choose(curve: Curve, cp: float | None, rule: Rule) -> Choice:
     return at(float(starts[other] + ends[other]) / 2) if is_other else best
 
 
-def _is_least(values: Floats) -> np.ndarray:
+def _is_least(values: Floats) -> Flags:
     """Which values equal the least but for rounding."""
     return np.asarray(values <= values.min() + 1e-9 * np.abs(values[values < np.inf]).max())
 

@@ -15,6 +15,7 @@ from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.search import SearchResult, fit_tree
 from duckopt.fit.optimal.warm_start import WarmStart
+from duckopt.fit.prove.proof import check_provable
 from duckopt.fit.settings import PlaneSettings, Settings, warn_of_levels
 from duckopt.fit.teacher.search import fit_taught_tree
 from duckopt.fit.teacher.soft_labels import Teacher
@@ -169,10 +170,7 @@ class _Selector:
                 "or than another minimum for a leaf."
             )
         encoding = Encoding(cells, task, settings)
-        if settings.prove:
-            from duckopt.fit.prove.proof import check_provable
-
-            check_provable(encoding, settings)
+        check_provable(encoding, settings)
         if task.is_capped:
             from duckopt.fit.policy.caps import with_pilot_multipliers
 

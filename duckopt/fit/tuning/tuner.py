@@ -18,6 +18,7 @@ from duckopt.fit.teacher.soft_labels import Teacher
 from duckopt.fit.tuning.choice import Choice, Rule, choose, split_penalty, standard_error
 from duckopt.fit.tuning.cp_path import Curve, FoldProblem, average, validation_curve
 from duckopt.fit.tuning.folds import Validation, make_folds, without_copies
+from duckopt_udfs.common.layout import Floats
 
 MAX_TUNED_DEPTH = 10
 # All of these are tried, since a depth that fails to validate says nothing of a greater one.
@@ -140,8 +141,8 @@ class Tuner:
             # The curve knows nothing of a cp below that of the search.
             rule = Rule(cp, penalty, self._plan.se_tolerance, self._n_held, bool(taught))
             choice = choose(curve, settings.cp, rule)
-            start = min(curve.starts[curve.interval(choice.cp)], _CHANCE_ROWS * self._row_cp)
-            search_cp = max(_SEARCH * float(start), self._least_cp(is_free))
+            start = min(float(curve.starts[curve.interval(choice.cp)]), _CHANCE_ROWS * self._row_cp)
+            search_cp = max(_SEARCH * start, self._least_cp(is_free))
             shrinkage = float(self._shrinkages[choice.shrinkage])
             chosen = replace(at_depth, cp=choice.cp, shrinkage=shrinkage)
             leaders = [ranking[0] for ranking in rankings]
@@ -194,7 +195,7 @@ def best_trial(trials: Sequence[Trial], is_free: bool) -> Trial:
     gain = max((curve.gain() for curve in curves), default=0.0)
     penalty = is_free * single * split_penalty(gain)
 
-    def values(trial: Trial) -> np.ndarray:
+    def values(trial: Trial) -> Floats:
         return trial.choice.parts + penalty * trial.choice.size
 
     def best(own: Sequence[Trial]) -> Trial | None:

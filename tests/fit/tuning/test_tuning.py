@@ -83,7 +83,9 @@ def test_a_small_table_of_many_classes_gets_a_leaf_for_each():
     centres, y = random.normal(size=(15, 8)) * 1.5, np.arange(1240) % 15
     x = centres[y] + random.normal(size=(1240, 8))
     tree = quick().fit(x[:240], y[:240])
-    cart = DecisionTreeClassifier(random_state=0).fit(x[:240], y[:240])
+    cart = DecisionTreeClassifier(max_leaf_nodes=tree.get_n_leaves(), random_state=0).fit(
+        x[:240], y[:240]
+    )
     assert len(set(tree.predict(x))) == 15
     assert tree.score(x[240:], y[240:]) > cart.score(x[240:], y[240:])
 
