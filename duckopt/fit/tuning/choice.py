@@ -17,7 +17,7 @@ _NOISE_FREE = 0.9
 # To beat a single leaf, a tree needs this likelihood-ratio statistic on the validation rows, and
 # must lead by this many standard errors between their parts. A far steadier lead is enough alone,
 # since an outlier can make every other row's loss look small.
-_LEAST_STATISTIC, _LEAST_ERRORS, _ENOUGH_ERRORS = 6.0, 1.5, 6.0
+_LEAST_STATISTIC, _LEAST_ERRORS, _ENOUGH_ERRORS = 8.0, 1.5, 6.0
 # A teacher estimates what a split saves better than a few validation rows do. So its tree is only
 # pruned further where that is better by this many standard errors of the difference.
 _TAUGHT_ERRORS = 2.0

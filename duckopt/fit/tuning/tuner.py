@@ -153,8 +153,9 @@ class Tuner:
 
     @property
     def _row_cp(self) -> float:
-        """One row's part of the loss that the best tree leaves."""
-        return (1 - self._gain) / self._n_rows
+        """One row's part of the loss that the best tree leaves, or less with many outputs."""
+        n_outputs = max(len(self._encoding.task.searched) - 1, 1)
+        return (1 - self._gain) / self._n_rows / math.sqrt(n_outputs)
 
     def _least_cp(self, is_free: bool) -> float:
         return max(split_penalty(self._gain) * is_free, _LEAST_ROWS * self._row_cp)

@@ -102,7 +102,7 @@ def test_a_small_table_of_many_classes_gets_a_leaf_for_each():
 def test_the_order_of_columns_and_a_constant_one_change_nothing(learner, penguins):
     frame = penguins.to_pandas().dropna()
     tables = frame, frame[frame.columns[::-1]]
-    tables += () if getattr(learner, "max_cells", None) else (frame.assign(unused=1),)
+    tables += (frame.assign(unused=1),) if learner.get_params().get("max_cells", 0) is None else ()
     first, *others = (clone(learner).fit(table, "sex").predict_proba(table) for table in tables)
     assert all(np.array_equal(first, other) for other in others)
 
