@@ -30,6 +30,8 @@ class LinearLeaves(NamedTuple):
     normalises_targets: bool = True
     # The rows that a leaf needs of every treatment, since any may be prescribed to one of its rows.
     treatment_rows: int = 0
+    # Whether discriminants allow for correlated inputs, with a ridge penalty.
+    has_ridge: bool = False
 
 
 def shortest_within(values: ArrayLike, reaches: ArrayLike) -> Floats:

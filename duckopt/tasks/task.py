@@ -1,6 +1,7 @@
 """What a learner tells the push-down and the search."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -89,6 +90,8 @@ class Task(ABC):
     n_observed_scores: int | None = None
     # Set if each leaf is to have a formula. The sums then give only its counts and its mean.
     linear: LinearLeaves | None = None
+    # Then also the same task with constant leaves.
+    constant: "Task | None" = None
 
     @abstractmethod
     def terms(self, criterion: str) -> list[Term]:
@@ -116,6 +119,13 @@ class Task(ABC):
     def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
         """Add to a finished model what the sums do not give, such as curves or standard errors."""
         return model
+
+    def with_linear_leaves(self, linear: LinearLeaves) -> "Task":
+        """The same task with a formula in each leaf."""
+        task = copy(self)
+        task.linear, task.constant = linear, self
+        task.heads = tuple(head.with_formulas() for head in self.heads)
+        return task
 
     def choices(self, scores: Floats) -> tuple[int, ...]:
         """The `choices` of a node with these scores, if the task `predicts_means`."""

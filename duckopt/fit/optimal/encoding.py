@@ -85,7 +85,7 @@ class Encoding:
     def _formulas(self) -> Formulas | None:
         if not self.has_formulas:
             return None
-        regressors, rules = np.zeros((len(self.table), 0)), leaf_rules(self.task, 0.0)
+        regressors, rules = np.zeros((len(self.table), 0)), leaf_rules(self.task, 0.0, True)
         if self.task.linear:
             regressors = self.leaf_models.regressors
         return Formulas(self.planes.matrix, regressors, self.planes.rules, rules)
@@ -141,7 +141,7 @@ class Encoding:
             table.total if shares is None else table.sum_by(np.zeros(len(table), int), 1, shares)[0]
         )
         if cells.formulas and self.task.linear:
-            leaves = leaf_rules(self.task, total[WEIGHT])
+            leaves = leaf_rules(self.task, total[WEIGHT], for_search=True)
             cells = cells._replace(formulas=cells.formulas._replace(leaves=leaves))
         baseline, fraction = self.task.baseline(total), total[COUNT] / table.total[COUNT]
         tolerance = max(TOLERANCE * baseline, 1e-14 * total[WEIGHT])

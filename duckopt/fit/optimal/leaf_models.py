@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duckopt.fit.optimal.discriminant import ridge_discriminants
 from duckopt.predict import formulas
 from duckopt.predict.formulas import Algebra, Vector
 from duckopt.pushdown.cells import CellTable
@@ -48,7 +49,7 @@ def parts_of(task: Task) -> list[Part]:
     return parts
 
 
-def leaf_rules(task: Task, total_weight: float) -> LeafRules:
+def leaf_rules(task: Task, total_weight: float, for_search: bool = False) -> LeafRules:
     """The kernels' rules, for rows of this weight."""
     linear, empty = task.linear, np.zeros(0)
     if linear is None:
@@ -59,6 +60,7 @@ def leaf_rules(task: Task, total_weight: float) -> LeafRules:
         size = deviation if linear.normalises_targets else deviation**2 * abs(part.unit)
         strengths[part.slots], zeros[part.slots] = linear.strength * size, -part.centre / part.unit
     origin = np.r_[1.0, -np.array([term.fill for term in linear.inputs]) / linear.units, zeros]
+    has_gram = linear.has_ridge and not for_search
     return LeafRules(
         strengths=strengths,
         factors=np.r_[
@@ -66,7 +68,7 @@ def leaf_rules(task: Task, total_weight: float) -> LeafRules:
         ],
         total_weight=0.0 if linear.is_weighted else float(total_weight),
         origin=empty if linear.has_intercept else origin,
-        n_grams=max((len(part.slots) for part in numeric), default=0),
+        n_grams=max((len(part.slots) for part in numeric), default=int(has_gram)),
         is_naive=linear.is_naive,
     )
 
@@ -98,6 +100,10 @@ def fit_moments(task: Task, moments: Floats) -> tuple[Floats, Floats]:
     fit_models(
         cells, task.kernel_loss(), new_leaf_workspace(n_sums, width, 0), moments, models, penalties
     )
+    if task.linear and task.linear.has_ridge:
+        for part in (one for one in parts_of(task) if not one.is_numeric):
+            firsts, grams = moments[:, part.slots], moments[:, n_sums + 1 :]
+            models[:, part.slots] = ridge_discriminants(firsts, grams)
     return models, penalties
 
 

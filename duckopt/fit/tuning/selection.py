@@ -227,6 +227,9 @@ def _simplifications(candidate: Candidate, encoding: Encoding) -> dict[str, Cand
     if settings.planes.families:
         note = "No hyperplanes, since splits on single features validated better"
         simpler[note] = Candidate(task, replace(settings, planes=PlaneSettings()))
+    if task.constant and task.predicts_means:
+        note = "No formulas in the leaves, since constants validated better"
+        simpler[note] = Candidate(task.constant, settings)
     return simpler
 
 

@@ -19,8 +19,11 @@ class LassoLearner(OptimalTreeLearner):
     """An optimal learner whose leaves may be lasso regressions."""
 
     regression_features: Any = parameter(None, FEATURE_SET, REGRESSION_FEATURES_DOC)
-    regression_lambda: float = parameter(
-        0.01, number(0), "What the objective pays for the summed sizes of each leaf's slopes."
+    regression_lambda: float | None = parameter(
+        None,
+        number(0),
+        "The penalty on the summed sizes of each leaf's slopes. "
+        "None: 0.01 if cp is given, else 0.05 over the square root of the rows.",
     )
     regression_cd_algorithm: str = parameter(
         "covariance",
@@ -49,8 +52,9 @@ class LassoLearner(OptimalTreeLearner):
             raise DuckoptError(
                 f"regression_features fits squared error, not the criterion {task.criterion!r}."
             )
+        default = 0.05 / training.rows.n_rows**0.5 if self.cp is None else 0.01
         return linear._replace(
-            strength=float(self.regression_lambda),
+            strength=default if self.regression_lambda is None else float(self.regression_lambda),
             is_weighted=bool(self.regression_weighted_betas),
             has_intercept=bool(self.regression_intercept),
             is_naive=self.regression_cd_algorithm == "naive",

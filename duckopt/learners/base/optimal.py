@@ -279,9 +279,8 @@ class OptimalTreeLearner(Learner):
         from duckopt.fit.tuning.selection import Candidate
 
         settings, task = self._settings(training), self._task(training.rows)
-        task.linear = self._linear_leaves(training, task)
-        if task.linear:
-            task.heads = tuple(head.with_formulas() for head in task.heads)
+        if linear := self._linear_leaves(training, task):
+            task = task.with_linear_leaves(linear._replace(has_ridge=self.cp is None))
         return Candidate(task, settings)
 
     def _settings(self, training: "TrainingData") -> "Settings":
