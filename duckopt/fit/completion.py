@@ -5,7 +5,6 @@ import dataclasses
 from msgspec.structs import replace
 
 from duckopt.fit.finalize.constraints import conform
-from duckopt.fit.finalize.monotonic import enforce_monotonicity
 from duckopt.fit.finalize.node_statistics import NodeStatistics
 from duckopt.fit.finalize.pruning import objective
 from duckopt.fit.finalize.shrinkage import with_shrinkage
@@ -36,14 +35,11 @@ def complete_model(
     if settings.refitter is not None:
         model = _with_refitted_formulas(model, training, task, settings, runner)
     model = task.add_estimates(model, training.rows, training.columns)
-    model = replace(model, summary=replace(model.summary, shrinkage=settings.shrinkage or 0.0))
-    if not settings.shrinkage:
-        return model
-    tree = with_shrinkage(model.trees[0], task, settings.shrinkage)
-    # Shrinkage can put leaves of different branches out of order.
-    if enforce_monotonicity(tree, model.features, settings.directions, task.ordered_score) is tree:
-        return replace(model, trees=(tree,))
-    return with_tree(model, tree, settings, training.rows.weight_unit)
+    if settings.shrinkage:
+        model = replace(
+            model, trees=(with_shrinkage(model.trees[0], model.features, task, settings),)
+        )
+    return replace(model, summary=replace(model.summary, shrinkage=settings.shrinkage or 0.0))
 
 
 def with_tree(model: Model, tree: Tree, settings: Settings, weight_unit: float = 1.0) -> Model:

@@ -1,8 +1,13 @@
 """Hierarchical shrinkage (Agarwal et al., 2022): each split's effect is damped by its rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.finalize.monotonic import ordered_pairs
+from duckopt.fit.settings import Settings
+from duckopt.model.schema import Feature
 from duckopt.model.tree import Tree
 from duckopt.tasks.task import Task
 from duckopt_udfs.common.layout import Floats, Ints
@@ -24,12 +29,14 @@ def shrink(values: Floats, parents: Ints, n_rows: Floats, strengths: Floats) -> 
     return np.asarray((above + own * values).clip(values.min(axis=0), values.max(axis=0)))
 
 
-def with_shrinkage(tree: Tree, task: Task, strength: float) -> Tree:
+def with_shrinkage(tree: Tree, features: Sequence[Feature], task: Task, settings: Settings) -> Tree:
     """A finished tree with shrunk predictions. Each node keeps its own as `observed`."""
     observed = np.array([node.scores for node in tree.nodes])
     parents = np.array([path[-1][0] if path else 0 for path in tree.paths()])
     n_rows = np.array([node.n_rows for node in tree.nodes], float)
-    [shrunk] = shrink(observed, parents, n_rows, np.array([strength]))
+    [shrunk] = shrink(observed, parents, n_rows, np.array([settings.shrinkage]))
+    pairs = ordered_pairs(tree, features, settings.directions)
+    shrunk = _in_order(shrunk, pairs[np.isin(pairs, tree.leaves()).all(axis=1)], task.ordered_score)
     nodes = [
         replace(
             node,
@@ -40,3 +47,16 @@ def with_shrinkage(tree: Tree, task: Task, strength: float) -> Tree:
         for node, scores in zip(tree.nodes, shrunk, strict=True)
     ]
     return replace(tree, nodes=tuple(nodes))
+
+
+def _in_order(scores: Floats, pairs: Ints, score: int) -> Floats:
+    """Scores in which the first node of no pair exceeds the second.
+
+    Leaves of different branches can cross when they are shrunk. Raising every second node as far
+    as needed puts them in order, as does lowering every first, and so does the mean of the two.
+    """
+    raised, lowered = scores.copy(), scores.copy()
+    for own, source in ((raised, 0), (lowered, 1)):
+        while len(wrong := pairs[own[pairs[:, 0], score] > own[pairs[:, 1], score]]):
+            own[wrong[:, 1 - source]] = own[wrong[:, source]]
+    return np.asarray(raised / 2 + lowered / 2)

@@ -90,7 +90,7 @@ class Teacher:
         others[COUNT] = table.counts[sources] * is_real
         slots, values = [], []
         for places, response, means in zip(self._places, self._responses, predictions, strict=True):
-            sums = response.sums(means, response.exposures[sources] * self._masses)
+            sums = response.sums(means, response.exposures[sources] * self._masses)[-len(places) :]
             sums[:, : len(table)] += _LABEL_SHARE * self._dense(places)
             positions, entries = _sparse(sums, self._settings.seed)
             slots.append(places[positions])

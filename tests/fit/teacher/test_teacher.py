@@ -112,6 +112,12 @@ def test_several_targets_share_the_teachers_splits():
     assert tree.score(frame) > 0.8
 
 
+def test_a_constant_target_leaves_nothing_to_teach():
+    frame, _ = smooth(40)
+    for learner in (OptimalTreeClassifier, OptimalTreeRegressor):
+        assert learner(teacher=True).fit(frame, np.ones(40, int)).get_n_leaves() == 1
+
+
 def test_dropping_the_least_likely_classes_biases_no_sum():
     sums = np.tile(np.array([[0.4], [0.05], [0.3], [0.1], [0.15]]), 20_000)
     positions, values = _sparse(sums, 0)

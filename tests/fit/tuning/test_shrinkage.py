@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 import duckopt
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
@@ -72,6 +73,8 @@ def test_monotonic_constraints_hold(seed):
     tree = OptimalTreeRegressor(max_depth=4, cp=0, shrinkage=200, **parameters)
     a, b = np.mgrid[0:1:30j, 0:1:30j]
     grid = tree.fit(steps(seed=seed), "y").predict(pd.DataFrame({"a": a.ravel(), "b": b.ravel()}))
+    unshrunk = clone(tree).set_params(shrinkage=0).fit(steps(seed=seed), "y")
+    assert tree.get_n_leaves() == unshrunk.get_n_leaves()
     assert min(np.diff(grid.reshape(30, 30), axis=axis).min() for axis in (0, 1)) > -1e-9
 
 
