@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import duckdb
 from duckdb import DuckDBPyRelation as Relation
@@ -15,6 +16,8 @@ from duckopt.sqlgen.quoting import quoted, string
 
 # Among this many rows, the last may be the sum of the others by chance.
 _FEW_ROWS = 10
+# So many columns show a row of sums, and DuckDB plans thousands of aggregates slowly.
+_MAX_SUMMED = 200
 # DuckDB's name for a column that the header leaves blank.
 _UNNAMED = re.compile(r"column\d+|C\d+")
 _READER_ERRORS = (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.BinderException)
@@ -112,6 +115,7 @@ def _check_sums(rows: Relation, last: dict[str, str | None], file: CsvFile) -> N
     """Refuse a last row in which most numbers are the sums of those above."""
     kinds = dict(zip(rows.columns, map(str, rows.types), strict=True))
     numbers = {n: float(v) for n, v in last.items() if v and kinds[n] in ("BIGINT", "DOUBLE")}
+    numbers = dict(islice(numbers.items(), _MAX_SUMMED))
     metrics = [f"[sum({c}::DOUBLE), count_if({c} <> 0)]" for c in map(quoted, numbers)]
     totals = rows.aggregate(", ".join(metrics)).fetchall()[0] if metrics else ()
     sums = [

@@ -57,10 +57,10 @@ class CsvReader:
         self.query = f"SELECT {columns} FROM ({reader})"
         self.rows = rows.project(columns)
         if delimiter == ";" and "decimal_separator" not in self._options:
-            self._check_raw_text(rows, ("DOUBLE",), checks.check_decimal_points)
+            self._check_raw_text(("DOUBLE",), checks.check_decimal_points)
         if "thousands" in self._options:
             check = partial(checks.check_thousands, separator=self._options["thousands"])
-            self._check_raw_text(rows, ("BIGINT", "DOUBLE"), check)
+            self._check_raw_text(("BIGINT", "DOUBLE"), check)
         self._warn_of_spaces(self._features)
         for name in header:
             if self._features.get(name) == "text":
@@ -105,6 +105,7 @@ class CsvReader:
         with layout.reader_errors(self._file.path):
             self._cursor.execute(f"CREATE OR REPLACE TEMP TABLE {_TABLE} AS {query}").fetchall()
         rows = self._cursor.table(_TABLE)
+        self._types = dict(zip(rows.columns, map(str, rows.types), strict=True))
         is_filled = " OR ".join(f"{quoted(name)} IS NOT NULL" for name in rows.columns)
         if len(rows.filter(f"NOT ({is_filled})")):
             query, rows = f"{query} WHERE {is_filled}", rows.filter(is_filled)
@@ -113,9 +114,9 @@ class CsvReader:
             return f"{query} LIMIT {size}", rows.limit(size)
         return query, rows
 
-    def _check_raw_text(self, rows: Relation, kinds: Iterable[str], check: _Check) -> None:
+    def _check_raw_text(self, kinds: Iterable[str], check: _Check) -> None:
         """Check how the first values of the columns of some types were written."""
-        if names := [name for name in rows.columns if _type_of(rows, name) in kinds]:
+        if names := [name for name, kind in self._types.items() if kind in kinds]:
             call = self._call("read_csv", self._file.path, all_varchar=True)
             head = self._cursor.sql(f"FROM {call} LIMIT {_HEAD_ROWS}").to_arrow_table()
             for name in names:
@@ -123,13 +124,13 @@ class CsvReader:
 
     def _is_lossy(self, rows: Relation, name: str) -> bool:
         """Whether a column that scoring only passes on would change by being given a type."""
-        if _type_of(rows, name) == "DOUBLE":
+        if self._types[name] == "DOUBLE":
             return bool(checks.least(rows, name, "isfinite(value) AND abs(value) >= 2 ** 53"))
         return self._ambiguous_format(rows, name) is not None
 
     def _ambiguous_format(self, rows: Relation, name: str) -> str | None:
         """The format that DuckDB guessed for a column's dates, if another would fit as well."""
-        kind = _type_of(rows, name)
+        kind = self._types[name]
         guess = self._formats.get(kind)
         if guess is None or f"{kind.lower()}format" in self._options or guess.startswith("%Y"):
             return None
@@ -137,7 +138,7 @@ class CsvReader:
 
     def _column(self, rows: Relation, name: str) -> str:
         """A column's values: in the feature's type if a model reads it."""
-        column, kind, wanted = quoted(name), _type_of(rows, name), self._features.get(name)
+        column, kind, wanted = quoted(name), self._types[name], self._features.get(name)
         if guess := self._ambiguous_format(rows, name):
             raise checks.ambiguous_dates(name, kind, guess)
         checks.check_years(rows, name, self._options.get(f"{kind.lower()}format", ""))
@@ -177,10 +178,6 @@ class CsvReader:
                 f"{padded[0]!r}. Set the CSV option trim to say whether that is right.",
                 stacklevel=2,
             )
-
-
-def _type_of(rows: Relation, name: str) -> str:
-    return str(rows.types[rows.columns.index(name)])
 
 
 def _columns_named(header: list[str], names: Iterable[str]) -> Iterable[str]:
