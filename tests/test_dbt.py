@@ -155,21 +155,34 @@ def test_from_git_with_odd_text_and_failing_bounds(project):
 
 
 @pytest.fixture
-def run(project, monkeypatch):
-    """Runs dbt in this process, which is quicker, on a split by date with no seed."""
+def build(project, monkeypatch):
+    """`dbt build` in this process, which is quicker, on a project with no models yet."""
     from dbt.adapters.duckdb.connections import DuckDBConnectionManager
     from dbt.cli.main import dbtRunner
 
     for name in ("models", "seeds"):
         shutil.rmtree(project.path / name)
     (project.path / "models").mkdir()
+    monkeypatch.chdir(project.path)
+    monkeypatch.setenv("DO_NOT_TRACK", "1")
+    assert dbtRunner().invoke(["deps", "-q"]).success
+
+    def build():
+        done = dbtRunner().invoke(["build", "-q"])
+        DuckDBConnectionManager.close_all_connections()
+        assert done.exception is None
+        return {one.node.name: one for one in done.result}
+
+    return build
+
+
+@pytest.fixture
+def run(project, build):
+    """Builds a model whose holdout is split off by date, and so is no parent of the scores."""
     project.rows("""CREATE TABLE loans AS SELECT i // 100 AS month, i % 2 AS part, i % 10 AS x,
         hash(i) % 7 AS noise, i % 10 > 6 AS bad FROM range(600) r(i)""")
     project.write("models/recent.sql", "select * from loans where month >= 4")
     project.write("models/scores.sql", "{{ duckopt.predict(ref('tree'), 'loans') }}")
-    monkeypatch.chdir(project.path)
-    monkeypatch.setenv("DO_NOT_TRACK", "1")
-    assert dbtRunner().invoke(["deps", "-q"]).success
 
     def run(label="bad", header="-- depends_on: {{ ref('recent') }}", **meta):
         """Each node's status, and the message of the model."""
@@ -177,10 +190,7 @@ def run(project, monkeypatch):
         config = f"{{{{ config(materialized='duckopt_model', meta={meta!r}) }}}}"
         rows = f"select * replace ({label} as bad) from loans where month < 4"
         project.write("models/tree.sql", f"{config}\n{header}\n{rows}")
-        done = dbtRunner().invoke(["build", "-q"])
-        DuckDBConnectionManager.close_all_connections()
-        assert done.exception is None
-        results = {one.node.name: one for one in done.result}
+        results = build()
         return {name: one.status for name, one in results.items()}, results["tree"].message
 
     return run
@@ -238,10 +248,56 @@ def test_tables_of_the_first_release_still_work_under_any_settings(project, run)
         [model],
     )
     project.rows("CREATE TABLE tree__versions AS FROM tree")
-    options = {"max_leaf_nodes": 2, "groups": "month", "group": "risk"}
+    options = {"max_leaf_nodes": 2, "prove": True, "teacher": False, "shrinkage": 5}
+    options |= {"groups": "month", "group": "risk"}
     assert run(**options)[1] == "TRAINED"
     query = "SELECT version, rejected, lower_bound FROM tree__versions ORDER BY 1"
-    assert project.rows(query) == [(1, False, None), (2, False, None)]
+    assert project.rows(query) == [(1, False, None), (2, False, 0)]
     assert run(**options, version="1.2.0")[1] == "REUSED"
     assert run(**options, version=1)[1] == "PINNED"
     assert project.rows("SELECT model FROM tree") == [(model,)]
+
+
+def test_the_guide_builds_warns_of_drift_and_keeps_its_champion(project, build):
+    guide = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
+    project.rows(re.search(r"```sql\n(.*?)```", guide, re.DOTALL)[1])
+    for text, name in re.findall(r"```\w+\n((?:--|#) (models/\S+).*?)```", guide, re.DOTALL):
+        project.write(name, text)
+    for name, call in {
+        "refitted": "refit(ref('pd_model'), 'live')",
+        "held": "rules(ref('refitted'), holdout='live', confidence=0.9)",
+        "lift": "calibration(ref('pd_model'), 'live', bands=2)",
+        "monthly": "evaluate(ref('pd_model'), 'live', by='month')",
+    }.items():
+        table = "{{ config(materialized='table') }}"
+        project.write(f"models/{name}.sql", f"{table}{{{{ duckopt.{call} }}}}")
+    project.rows("CREATE VIEW unlabelled AS SELECT * EXCLUDE (defaulted) FROM out_of_time")
+    tests = [
+        {
+            "duckopt.drift": {
+                "name": f"on_{data}",
+                "arguments": {"data": data, "max_psi": None, "min_p_value": 1e-3},
+                "config": {"severity": "warn"},
+            }
+        }
+        for data in ("out_of_time", "live", "unlabelled")
+    ]
+    project.edit(
+        "models/schema.yml",
+        "    data_tests:\n",
+        "    data_tests:\n" + "".join(f"      - {json.dumps(one)}\n" for one in tests),
+    )
+
+    results = build()
+    flagged = {name for name, one in results.items() if one.status not in ("success", "pass")}
+    assert flagged == {"pd_drift", "on_live", "on_unlabelled"}
+    assert {results[name].status for name in flagged} == {"warn"}
+    months = """SELECT DISTINCT month(month) FROM duckopt_drift('pd_model', 'loans', by := 'month')
+        WHERE kind <> 'leaf' AND metric = 'psi' AND value > 0.25 ORDER BY 1"""
+    assert project.rows(months) == [(10,), (11,), (12,)]
+    assert project.rows("SELECT sum(holdout_n_rows) FROM held") == [(3000,)]
+
+    scores = project.rows("FROM pd_scores ORDER BY loan_id")
+    project.rows("UPDATE loans SET defaulted = hash(loan_id) % 9 = 0 WHERE month < '2024-07-01'")
+    assert "below the floor of 0.7; the current model's is 0.7" in build()["pd_model"].message
+    assert project.rows("FROM pd_scores ORDER BY loan_id") == scores

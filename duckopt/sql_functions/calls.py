@@ -18,6 +18,8 @@ from duckopt.sqlgen.quoting import string
 
 Row = Mapping[str, Any]
 
+WEIGHT = Kind("text", "a column's name, or false", lambda v: v is False or isinstance(v, str))
+
 # The checks of a CSV file compare its text, and look at its last rows.
 _CURSOR_SETTINGS = """SET enable_progress_bar = false; SET python_enable_replacements = false;
     SET SESSION default_collation = ''; SET SESSION preserve_insertion_order = true;"""
@@ -65,8 +67,13 @@ class Call(NamedTuple):
             check(name, value, kind)
         return value
 
+    def checked(self, kinds: Mapping[str, Kind]) -> dict[str, Any]:
+        """The given ones of some named arguments."""
+        values = {name: self.option(name, kind) for name, kind in kinds.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
     def options(self, forms: Mapping[str, Form]) -> dict[str, Any]:
-        """The given ones of some named arguments, as Python values. The callee checks them."""
+        """The same, for a callee that checks them itself and takes None as a value."""
         given = [name for name in forms if name in self.arguments]
         return {name: _decode(name, self.arguments[name], forms[name]) for name in given}
 

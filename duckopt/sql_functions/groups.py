@@ -15,6 +15,9 @@ from duckopt.sqlgen.quoting import quoted
 
 Result = TypeVar("Result")
 
+# In a result: the list of a row's keys, as text.
+KEYS = "__duckopt_keys"
+
 
 class Group(NamedTuple):
     """The rows that share their keys."""
@@ -40,6 +43,22 @@ def split(source: Source, names: Sequence[str]) -> list[Group]:
         Group(tuple(values), rows.slice(start, size))
         for start, (size, *values) in zip(starts, counts, strict=False)
     ]
+
+
+def with_typed_keys(result: str, names: Sequence[str], source: str) -> str:
+    """A query's `KEYS` as its first columns, in the types that they have in the source."""
+    keys = "".join(
+        f"cast_to_type({KEYS}[{index}], (SELECT __duckopt_row.{name} "
+        f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
+        for index, name in enumerate(map(quoted, names), 1)
+    )
+    return f"SELECT {keys}* EXCLUDE ({KEYS}) FROM ({result})"
+
+
+def group_text(names: Sequence[str], values: Values) -> str:
+    """A group as an error names it."""
+    pairs = zip(names, values, strict=True)
+    return ", ".join(f"{name} = {'NULL' if key is None else key}" for name, key in pairs)
 
 
 def for_each(

@@ -5,14 +5,21 @@ from functools import partial
 
 import pyarrow as pa
 
+from duckopt.errors import DuckoptError
 from duckopt.io.backends.duckdb import private_cursor
+from duckopt.io.sources import Source
 from duckopt.learners.base.learner import Learner
+from duckopt.learners.parameters.declaration import PART
 from duckopt.predict.sql.groups import GROUP
+from duckopt.report.holdout import rules_schema
 from duckopt.report.importance import importances
-from duckopt.sql_functions.calls import Call, TableFunction
+from duckopt.sql_functions.calls import WEIGHT, Call, Row, TableFunction
 from duckopt.sql_functions.models import read_models
-from duckopt.sql_functions.results import encode_rows, rows_sql
+from duckopt.sql_functions.per_model import plan_per_model, planned_models, run_per_model
+from duckopt.sql_functions.results import Columns, encode_rows, rows_sql
 from duckopt.sqlgen.quoting import string
+
+_HOLDOUT_OPTIONS = {"sample_weight": WEIGHT, "confidence": PART}
 
 
 def _plan(describe: Callable[[Learner], pa.Table], call: Call) -> str:
@@ -23,11 +30,31 @@ def _plan(describe: Callable[[Learner], pa.Table], call: Call) -> str:
         for index, table in enumerate(map(describe, models.learners))
     ]
     table = pa.concat_tables(tables, promote_options="permissive")
-    with private_cursor() as cursor:
-        types = cursor.from_arrow(table).types
-    columns = dict(zip(table.column_names, map(str, types), strict=True))
+    columns = _columns_of(table.schema)
     rows = rows_sql(string(encode_rows(table.to_pylist(), columns)), columns)
     return models.guard(models.labelled(rows))
+
+
+def _columns_of(schema: pa.Schema) -> Columns:
+    with private_cursor() as cursor:
+        types = cursor.from_arrow(schema.empty_table()).types
+    return dict(zip(schema.names, map(str, types), strict=True))
+
+
+def _plan_rules(call: Call) -> str:
+    if "holdout" not in call.arguments:
+        if given := next((name for name in call.arguments if name != "model"), None):
+            raise DuckoptError(f"{given} applies only with a holdout.")
+        return _plan(lambda fitted: fitted.rules(), call)
+    models = read_models(call)
+    schemas = [rules_schema(one.model_) for one in models.learners]
+    columns = _columns_of(pa.unify_schemas(schemas, promote_options="permissive"))
+    return plan_per_model(call.with_arguments(source=call.text("holdout")), models, columns)
+
+
+def _run_rules(call: Call, source: Source) -> list[Row]:
+    models, options = planned_models(call), call.checked(_HOLDOUT_OPTIONS)
+    return run_per_model(models, source, lambda m, rows: m.rules(rows, **options).to_pylist(), [])
 
 
 def _importance(fitted: Learner) -> pa.Table:
@@ -37,6 +64,8 @@ def _importance(fitted: Learner) -> pa.Table:
 
 
 FUNCTIONS = [
-    TableFunction("duckopt_rules", ("model",), (), partial(_plan, lambda fitted: fitted.rules())),
+    TableFunction(
+        "duckopt_rules", ("model",), ("holdout", *_HOLDOUT_OPTIONS, "csv"), _plan_rules, _run_rules
+    ),
     TableFunction("duckopt_importance", ("model",), (), partial(_plan, _importance)),
 ]

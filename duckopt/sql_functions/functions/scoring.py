@@ -38,8 +38,7 @@ _OPTIONS = {
 
 
 def _plan(call: Call) -> str:
-    models, kinds = read_models(call), _OPTIONS[call.function]
-    given = {name: v for name in kinds if (v := call.option(name, kinds[name])) is not None}
+    models, given = read_models(call), call.checked(_OPTIONS[call.function])
     source, explains = source_sql(call, models.features), call.function == _EXPLAIN
     return models.guard(_compile(models, models.learners, source, explains, json.dumps(given)))
 

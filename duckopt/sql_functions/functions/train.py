@@ -1,4 +1,4 @@
-"""`duckopt_train`."""
+"""`duckopt_train` and `duckopt_refit`, whose rows are models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,32 +6,31 @@ from typing import Any
 
 import pyarrow as pa
 
-from duckopt.catalog.recipe import COLUMNS, Recipe, all_parameters, as_names, choose
+from duckopt.catalog.recipe import COLUMNS, WEIGHTS, Recipe, all_parameters, as_names, choose
+from duckopt.catalog.storage import from_json
 from duckopt.errors import DuckoptError
 from duckopt.io.inputs import MultiColumn, column_named, open_inputs
 from duckopt.io.sources import Source
 from duckopt.learners.base.learner import Learner
+from duckopt.learners.base.optimal import OptimalTreeLearner
 from duckopt.learners.parameters.declaration import FLAG, Form
+from duckopt.predict.sql.groups import GROUP
 from duckopt.pushdown.training_data import usable_rows
 from duckopt.report import text
-from duckopt.sql_functions.calls import Call, TableFunction
+from duckopt.sql_functions.calls import Call, Row, TableFunction
 from duckopt.sql_functions.external_options import pop_external_options, with_warm_start_models
-from duckopt.sql_functions.groups import Group, for_each, split
-from duckopt.sql_functions.models import GROUP_BY, MODEL, Values
+from duckopt.sql_functions.groups import KEYS, Group, for_each, group_text, split, with_typed_keys
+from duckopt.sql_functions.models import GROUP_BY, MODEL, Values, read_models
+from duckopt.sql_functions.per_model import plan_per_model, planned_models, run_per_model
 from duckopt.sql_functions.row_transfer import result_sql
 from duckopt.sql_functions.sources import source_sql
-from duckopt.sqlgen.quoting import quoted
-
-Row = dict[str, Any]
 
 # A parameter that learners declare in several forms is passed as JSON.
 _OPTIONS: dict[str, Form] = {
     name: ones[0].kind.form if len({one.kind.form for one in ones}) == 1 else "json"
     for name, ones in all_parameters().items()
 }
-_KEYS = "__duckopt_keys"
 _COLUMNS = {
-    _KEYS: "VARCHAR[]",
     MODEL: "JSON",
     "learner": "VARCHAR",
     "status": "VARCHAR",
@@ -63,14 +62,9 @@ def _group_columns(call: Call) -> list[str]:
 def _plan(call: Call) -> str:
     names = _group_columns(call)
     source = source_sql(call) if names else ""
-    keys = [
-        f"cast_to_type({_KEYS}[{index}], (SELECT __duckopt_row.{name} "
-        f"FROM {source} AS __duckopt_row LIMIT 0)) AS {name}, "
-        for index, name in enumerate(map(quoted, names), 1)
-    ]
     call, guard = with_warm_start_models(call, names)
-    models = result_sql(call, _COLUMNS)
-    return guard(f"SELECT {''.join(keys)}* EXCLUDE ({_KEYS}) FROM ({models})")
+    models = result_sql(call, {KEYS: "VARCHAR[]", **_COLUMNS})
+    return guard(with_typed_keys(models, names, source))
 
 
 def _run(call: Call, source: Source) -> list[Row]:
@@ -83,7 +77,7 @@ def _run(call: Call, source: Source) -> list[Row]:
     def fit(rows: Source, group: Values = (), **parameters: Any) -> Row:
         fitted = recipe.fit(rows, **for_group(group), **parameters)
         metrics = _metrics(fitted, rows) if has_metrics else None
-        return _describe(fitted) | {"metrics": metrics}
+        return {**_describe(fitted), "metrics": metrics}
 
     return _fit_groups(fit, recipe, source, names) if names else [fit(source)]
 
@@ -108,11 +102,10 @@ def _fit_groups(
     def fit_group(group: Group, rows: Source) -> Row:
         rows = replace(rows, shared_labels=labels)
         row = fit(rows, group.values, n_jobs=n_jobs, show_progress=False)
-        return row | {_KEYS: group.values, GROUP_BY: names}
+        return {**row, KEYS: group.values, GROUP_BY: names}
 
     def describe(group: Group) -> str:
-        pairs = zip(names, group.values, strict=True)
-        return ", ".join(f"{name} = {'NULL' if key is None else key}" for name, key in pairs)
+        return group_text(names, group.values)
 
     return for_each(groups, fit_group, describe, threads, learner.show_progress)
 
@@ -148,5 +141,35 @@ def _describe(fitted: Learner) -> Row:
     }
 
 
+def _plan_refit(call: Call) -> str:
+    return plan_per_model(call, read_models(call), _COLUMNS)
+
+
+def _refit(call: Call, source: Source) -> list[Row]:
+    models, has_metrics = planned_models(call), call.option("metrics", FLAG)
+    weight = call.checked({"sample_weight": WEIGHTS})
+
+    def refit(learner: Learner, rows: Source) -> list[Row]:
+        # Refitting changes a learner, and the one given is cached.
+        own = from_json(learner.to_json())
+        if not isinstance(own, OptimalTreeLearner):
+            raise DuckoptError(f"Only optimal trees can be refitted, not a {own.model_.learner}.")
+        own.refit_leaves(rows, **weight)
+        return [{**_describe(own), "metrics": _metrics(own, rows) if has_metrics else None}]
+
+    refitted = {row[GROUP]: row for row in run_per_model(models, source, refit, [])}
+    names = [key.name for key in models.keys] or None
+    # A group with no labelled rows keeps its model.
+    return [
+        {**(refitted.get(index) or _describe(learner)), GROUP: index, GROUP_BY: names}
+        for index, learner in enumerate(models.learners)
+    ]
+
+
 _NAMED = (*_OPTIONS, GROUP_BY, "metrics")
-FUNCTIONS = [TableFunction("duckopt_train", ("source", "target"), _NAMED, _plan, _run)]
+FUNCTIONS = [
+    TableFunction("duckopt_train", ("source", "target"), _NAMED, _plan, _run),
+    TableFunction(
+        "duckopt_refit", ("model", "source"), ("sample_weight", "metrics"), _plan_refit, _refit
+    ),
+]

@@ -153,3 +153,26 @@ def test_a_large_ensemble_is_traversed_to_the_columns_of_its_sql(
     traversed = con.sql(query.format("other", odd, function)).to_arrow_table()
     assert sum(len(rows) for _, rows in calls) == len(expected)
     assert_same(traversed, expected.to_pydict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_leaf_nodes": 2, "cp": 0, "shrinkage": 2.5},
+        {"teacher": True, "shrinkage": "auto", "cp": 0.01},
+        {"teacher": "auto", "groups": "months"},
+        {"prove": True, "cp": 0},
+    ],
+)
+def test_the_search_parameters_and_groups_give_pythons_model(con, options):
+    options = options | {"max_depth": 2, "ls_num_tree_restarts": 2}
+    [fitted] = train(con, "label", options | {"features": ["x", "g"]})
+    arguments = {"features": ["x", "g"], "groups": options.pop("groups", None)}
+    own = duckopt.OptimalTreeClassifier(**options).fit(con.table("t"), "label", **arguments)
+    assert fitted.to_json() == own.to_json()
+    [(status, bound, objective)] = con.sql(
+        "SELECT status, lower_bound, objective FROM m"
+    ).fetchall()
+    assert bound == own.lower_bound_
+    if "prove" in options:
+        assert (status, bound) == ("optimal", pytest.approx(objective))
