@@ -1,7 +1,7 @@
 """Changing a fitted optimal tree: new leaves for new data, and pruning."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -48,7 +48,9 @@ def refit_leaves(
         weight_column=training.weight_column,
     )
     # The splits stay, and a leaf may get few of the new rows.
-    settings = dataclasses.replace(settings, minbucket=1, min_weight=0.0, root_feature=None)
+    settings = dataclasses.replace(
+        settings, minbucket=1, min_weight=0.0, root_feature=None, fixed_splits=()
+    )
     if (settings := settings.for_task(task)).shrinkage is None:
         settings = dataclasses.replace(settings, shrinkage=model.summary.shrinkage)
     refitted = replace(model, heads=task.heads, summary=summary)
@@ -59,7 +61,7 @@ def refit_leaves(
 def prune_model(
     model: Model,
     directions: Mapping[int, int],
-    keeps_root: bool,
+    kept: Collection[int],
     cp: float | None,
     max_depth: int | None = None,
 ) -> Model:
@@ -69,7 +71,7 @@ def prune_model(
         tree = collapse(tree, {i for i, path in enumerate(tree.paths()) if len(path) >= max_depth})
         summary = replace(summary, max_depth=min(max_depth, summary.max_depth or 0))
     if cp is not None:
-        tree = prune(tree, cp, keeps_root=keeps_root)
+        tree = prune(tree, cp, kept)
         summary = replace(summary, cp=float(cp))
         model = replace(model, parameters=model.parameters | {"cp": float(cp)})
     tree = enforce_monotonicity(tree, model.features, directions, model.heads[0].monotonic_score)
@@ -78,7 +80,10 @@ def prune_model(
 
 
 def prune_by_score(
-    model: Model, directions: Mapping[int, int], keeps_root: bool, score: Callable[[Model], float]
+    model: Model,
+    directions: Mapping[int, int],
+    kept: Collection[int],
+    score: Callable[[Model], float],
 ) -> Model:
     """The smallest of the best-scoring trees on the weakest-link path."""
     steps = np.array([model.summary.cp, *pruning_path(model.trees[0])[0]])
@@ -86,4 +91,4 @@ def prune_by_score(
     middles = np.r_[steps[0], (steps[1:-1] + steps[2:]) / 2, 2 * steps[-1]]
     picks = np.unique(np.linspace(0, len(middles) - 1, _MOST_STEPS).round().astype(int))
     cps = middles[picks][::-1].tolist()
-    return max((prune_model(model, directions, keeps_root, cp) for cp in cps), key=score)
+    return max((prune_model(model, directions, kept, cp) for cp in cps), key=score)

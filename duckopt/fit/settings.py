@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from duckopt.errors import DuckoptError
+from duckopt.fit.path_constraints import FixedSplit
 from duckopt.model.model import Model
 from duckopt.model.schema import Feature
 from duckopt.model.spellings import warn_of_markers
@@ -90,6 +91,9 @@ class Settings:
     scan_reversed: bool = False
     warm_criterion: str | None = None
     root_feature: int | None = None
+    fixed_splits: tuple[FixedSplit, ...] = ()
+    # Unless empty, the features on each path come from one of these groups.
+    interactions: tuple[frozenset[int], ...] = ()
     seed: int = 0
     planes: PlaneSettings = field(default_factory=PlaneSettings)
     max_cells: int | None = None
@@ -104,6 +108,29 @@ class Settings:
     # The checked `refit_learner`, and the features of its formulas.
     refitter: Any = field(default=None, hash=False)
     refit_features: tuple[int, ...] = ()
+
+    @property
+    def kept_nodes(self) -> set[int]:
+        """The heap numbers of the splits that are never pruned."""
+        return {one.node for one in self.fixed_splits} | (
+            {1} if self.root_feature is not None else set()
+        )
+
+    @property
+    def forced_features(self) -> set[int]:
+        """The features that the tree must split on."""
+        given = [self.root_feature, *(one.feature for one in self.fixed_splits)]
+        return {feature for feature in given if feature is not None}
+
+    @property
+    def fixed_depth(self) -> int:
+        """The depth of the fixed splits."""
+        return max((one.node.bit_length() for one in self.fixed_splits), default=0)
+
+    @property
+    def constrains_paths(self) -> bool:
+        """Whether there are constraints that only the local search knows how to keep."""
+        return bool(self.fixed_splits or self.interactions)
 
     @property
     def directions(self) -> dict[int, int]:

@@ -175,12 +175,10 @@ class OptimalTreeSurvivalLearner(OptimalTreeLearner):
         ]
         return leaves.cases(*known or [(-1, double(0))]).name("median_time")
 
-    def refit_leaves(self, data: Any, *targets: Any, **arguments: Any) -> Self:
-        """Keep the splits and horizons, and fit the leaves to new rows, with their curves."""
+    def _refit_defaults(self) -> dict[str, Any]:
+        """A refit or an edit keeps the horizons, and fits the curves."""
         kept = {"horizons": list(self._head.horizons)} if self._head.has_curve else {}
-        return super().refit_leaves(
-            data, *targets, **{"skip_curve_fitting": False} | kept | arguments
-        )
+        return {"skip_curve_fitting": False} | kept
 
     def with_horizons(self, horizons: Any) -> Self:
         """The same fitted tree, with `survival_at_` columns for other times."""

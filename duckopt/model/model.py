@@ -10,7 +10,7 @@ from duckopt.model.schema import Feature, Input, Record
 from duckopt.model.splits import features_of
 from duckopt.model.tree import Tree
 
-LEAF_ID = "leaf_id"
+LEAF_ID, GRADE = "leaf_id", "grade"
 Status = Literal["optimal", "local_optimum", "greedy", "time_limit"]
 
 
@@ -60,6 +60,18 @@ class Column(NamedTuple):
     score: int | None
 
 
+class Grades(Record, frozen=True):
+    """Groups of a single tree's leaves, which share a prediction. They are numbered from 1."""
+
+    leaves: tuple[tuple[int, ...], ...]
+    # What each leaf predicted before, by rising id. Scoring never reads it.
+    leaf_scores: tuple[tuple[float, ...], ...]
+
+    def by_leaf(self) -> dict[int, int]:
+        """Each leaf's grade."""
+        return {leaf: grade for grade, own in enumerate(self.leaves, 1) for leaf in own}
+
+
 class Model(Record, frozen=True, dict=True):
     """A row's scores are `base` plus the sum of its leaves' scores, divided by `divisor`."""
 
@@ -76,6 +88,7 @@ class Model(Record, frozen=True, dict=True):
     inputs: tuple[Input, ...] = ()
     # The next best different trees that the search met, best first. Scoring never reads them.
     alternatives: tuple[Tree, ...] = ()
+    grades: Grades | None = None
 
     @property
     def is_lookup(self) -> bool:
@@ -87,7 +100,7 @@ class Model(Record, frozen=True, dict=True):
         return list(accumulate((head.width for head in self.heads), initial=0))
 
     def columns(self) -> list[Column]:
-        """The output columns but `leaf_id`. SQL ignores case, so names that would clash differ."""
+        """The heads' output columns. SQL ignores case, so names that would clash differ."""
         columns: list[Column] = []
         taken: set[str] = set()
         for index, head in enumerate(self.heads):

@@ -12,6 +12,8 @@ from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_
 from duckopt.model.tree import Node, Tree
 
 FORMAT_VERSION = 1
+# Only a model with grades has this one, so that older readers open all others.
+GRADED_FORMAT_VERSION = 2
 
 
 class _Version(msgspec.Struct):
@@ -36,9 +38,10 @@ def decode(text: str | bytes) -> Model:
         raise DuckoptError(f"A model can take at most {MAX_MODEL_BYTES:,} bytes.")
     try:
         version = msgspec.json.decode(text, type=_Version).format_version
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, GRADED_FORMAT_VERSION):
             raise ValueError(
-                f"its format_version is {version}, and this duckopt reads {FORMAT_VERSION}"
+                f"its format_version is {version}, and this duckopt reads up to "
+                f"{GRADED_FORMAT_VERSION}"
             )
         model = msgspec.json.decode(text, type=Model)
         for fault in _faults(model):
@@ -67,6 +70,13 @@ def _faults(model: Model) -> Iterator[str]:
         yield from _input_faults(model.features, term)
     for tree in (*model.trees, *model.alternatives):
         yield from _tree_faults(model, tree)
+    if (model.grades is not None) != (model.format_version == GRADED_FORMAT_VERSION):
+        yield f"its format_version is {model.format_version}, which does not fit its grades"
+    if grades := model.grades:
+        leaves, sizes = model.trees[0].leaves(), [len(one) for one in grades.leaf_scores]
+        is_partition = sorted(leaf for own in grades.leaves for leaf in own) == leaves
+        if not (model.is_lookup and is_partition and sizes == [model.starts()[-1]] * len(leaves)):
+            yield "its grades do not fit its leaves"
 
 
 def _input_faults(features: tuple[Feature, ...], term: Input) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from duckopt.model.model import Model
@@ -43,7 +44,11 @@ def with_outputs(model: Model, batch: Any, rows: ArrayRows, prefix: str) -> Any:
     values = scorer.outputs(rows, [(column.head, column.score) for column in columns])
     kinds = [arrow_type(model, column) for column in columns]
     if not model.is_ensemble:
-        values, kinds = [*values, scorer.leaves(rows)], [*kinds, pa.int32()]
+        leaves = [scorer.leaves(rows)]
+        if model.grades:
+            grades, ids = model.grades.by_leaf(), range(len(model.trees[0].nodes))
+            leaves.insert(0, np.array([grades.get(leaf, 0) for leaf in ids])[leaves[0]])
+        values, kinds = [*values, *leaves], kinds + [pa.int32()] * len(leaves)
     for name, own, kind in zip(names, values, kinds, strict=True):
         batch = batch.append_column(name, pa.array(own, kind))
     return batch

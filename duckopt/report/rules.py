@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from duckopt.model.model import LEAF_ID, Model
+from duckopt.model.model import GRADE, LEAF_ID, Model
 from duckopt.predict.conditions import SqlWording, steps_to
 from duckopt.predict.sql.compiler import arrow_type
 from duckopt.report.nodes import (
@@ -36,6 +36,8 @@ def _tree_rules(model: Model) -> pa.Table:
         "rule": pa.array([wording.rule(paths[leaf]) for leaf in leaves]),
         "n_rows": pa.array([node.n_rows for node in nodes], pa.int64()),
     }
+    if model.grades:
+        columns[GRADE] = pa.array(map(model.grades.by_leaf().get, leaves), pa.int32())
     values, observed = output_values(model, nodes), observed_values(model, nodes)
     for column in model.columns():
         columns[column.name] = pa.array(values[column.name], arrow_type(model, column))

@@ -79,7 +79,7 @@ def test_a_damaged_model_is_refused_or_still_works(penguins, path, data):
     [
         ("", "truncated"),
         ("species,island", "malformed"),
-        ('{"format_version": 2}', "format_version is 2"),
+        ('{"format_version": 3}', "format_version is 3"),
         ('{"format_version": 1}', "missing required field"),
         ("[" * 100_000, "not a valid duckopt model"),
     ],

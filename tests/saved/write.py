@@ -1,4 +1,4 @@
-"""Save a model of each learner in the current format, with its scores and pickle. Never rewrite old ones."""
+"""Save a model of each learner, with its scores and pickle. Never rewrite old ones."""
 
 import json
 import pickle
@@ -46,17 +46,24 @@ FITS = {
     "adaboost": (duckopt.AdaBoostClassifier(**FEW), "species"),
 }
 
+
+def save(learner, path):
+    path.write_text(json.dumps(json.loads(learner.to_json())) + "\n")
+    scored = learner.predict_table(PENGUINS[::43]).drop_columns(PENGUINS.column_names)
+    path.with_suffix(".scores").write_text(json.dumps(scored.to_pydict()) + "\n")
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(duckopt.read_json(path)))
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, (learner, *targets) in FITS.items():
         path = FOLDER / f"{name}.json"
         if not path.exists():
-            learner.fit(ROWS, *targets, features=FEATURES)
-            path.write_text(json.dumps(json.loads(learner.to_json())) + "\n")
-            scored = learner.predict_table(PENGUINS[::43]).drop_columns(PENGUINS.column_names)
-            path.with_suffix(".scores").write_text(json.dumps(scored.to_pydict()) + "\n")
-        if not path.with_suffix(".pickle").exists():
-            path.with_suffix(".pickle").write_bytes(pickle.dumps(duckopt.read_json(path)))
+            save(learner.fit(ROWS, *targets, features=FEATURES), path)
+    if not (path := HERE / "v2" / "graded.json").exists():
+        path.parent.mkdir(exist_ok=True)
+        graded = duckopt.OptimalTreeClassifier(**SMALL).fit(ROWS, "sex", features=FEATURES)
+        save(graded.set_grades(2), path)
     if not (path := FOLDER / "others.pickle").exists():
         chosen = [duckopt.Between("island", "bill_length_mm"), duckopt.Not(duckopt.All())]
         tree = duckopt.OptimalTreeClassifier(**SMALL, split_features=chosen)

@@ -94,8 +94,8 @@ class AllRows:
         Splits that the sample may owe to chance are dropped first, and grown again on all rows.
         """
         settings, best = self.settings, self._estimate(best)
-        cp, keeps_root = max(settings.cp or 0.0, self._chance), settings.root_feature is not None
-        start, greedy = (prune(tree, cp, keeps_root) for tree in (best, self._greedy))
+        cp = max(settings.cp or 0.0, self._chance)
+        start, greedy = (prune(tree, cp, settings.kept_nodes) for tree in (best, self._greedy))
         # The search of a sample gains about half of chance per split over the greedy tree on noise.
         lead = objective(greedy, cp) - objective(start, cp) - self._chance * len(start.leaves()) / 2
         starts = [start] if lead > 0 or settings.directions or self._encoding.planes.inputs else []

@@ -230,7 +230,7 @@ def _without_idle(
     losses = task.losses(sums) / max(task.baseline(sums[0]), 1e-300)
     # A node's `n_rows` carries its old id through the pruning.
     costed = (replace(node, loss=losses[i], n_rows=i) for i, node in enumerate(tree.nodes))
-    kept = prune(Tree(tuple(costed)), 0, keeps_root=True)
+    kept = prune(Tree(tuple(costed)), 0, kept={1})
     moved = {
         i: windows[kept.nodes[i].n_rows]
         for i, _ in kept.splits()

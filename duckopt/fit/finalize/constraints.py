@@ -6,6 +6,7 @@ import numpy as np
 
 from duckopt.errors import DuckoptError
 from duckopt.fit.finalize.monotonic import enforce_monotonicity, violating_pairs
+from duckopt.fit.path_constraints import path_violations
 from duckopt.fit.settings import FeatureRule, Settings
 from duckopt.model.schema import Feature
 from duckopt.model.splits import Hyperplane, MissingOnly, Split, Subset, Threshold, features_of
@@ -76,6 +77,7 @@ def violations(
         limits = "max_depth, max_leaf_nodes, the leaf minimums, cut_points and monotonic_cst"
         name = features[settings.root_feature].name
         yield f"root_feature={name!r}: the first split cannot be on it and keep to {limits}"
+    yield from path_violations(tree, features, settings.fixed_splits, settings.interactions)
     for _, split in tree.splits():
         if option := forbidding_option(split, settings):
             names = ", ".join(repr(features[index].name) for index in features_of(split))

@@ -140,9 +140,8 @@ def finish(node_statistics: NodeStatistics, summed: SummedTree, settings: Settin
 
 def cut_back(tree: Tree, features: Sequence[Feature], settings: Settings, score: int) -> Tree:
     """An annotated tree, pruned to its cp and leaf budget, and with its leaves in order."""
-    keeps_root = settings.root_feature is not None
     while True:
-        pruned = prune(tree, settings.cp or 0.0, keeps_root, settings.max_leaves)
+        pruned = prune(tree, settings.cp or 0.0, settings.kept_nodes, settings.max_leaves)
         tree = enforce_monotonicity(pruned, features, settings.directions, score)
         # A merge can leave a split above it that no longer pays.
         if tree is pruned:

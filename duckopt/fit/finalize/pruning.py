@@ -1,10 +1,11 @@
 """Cost-complexity pruning. `collapse_points` is the one pruner; the rest apply it to a `Tree`."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
+from duckopt.fit.path_constraints import heap_numbers
 from duckopt.model.splits import Split, complexity_of
 from duckopt.model.tree import Tree
 from duckopt_udfs.common.layout import Floats, Ints
@@ -25,29 +26,32 @@ def first_best(objectives: Sequence[float]) -> int:
     return next(index for index, value in enumerate(objectives) if value <= least + TOLERANCE)
 
 
-def prune(tree: Tree, cp: float, keeps_root: bool = False, max_leaves: int | None = None) -> Tree:
-    """The best subtree of an annotated tree for this cp, among those with at most `max_leaves`."""
+def prune(tree: Tree, cp: float, kept: Collection[int] = (), max_leaves: int | None = None) -> Tree:
+    """The best subtree of an annotated tree for this cp, among those with at most `max_leaves`.
+
+    The splits with the heap numbers `kept` stay.
+    """
     children, gains, sizes = _arrays(tree)
-    if keeps_root:
-        gains[0] = np.inf
+    gains[[number in kept for number in heap_numbers(tree)]] = np.inf
     is_dropped = collapse_points(children, gains, sizes) <= cp + TOLERANCE
     tree = collapse(tree, set(np.flatnonzero(is_dropped).tolist()))
     if max_leaves is None or len(tree.leaves()) <= max_leaves:
         return tree
-    return _within_budget(tree, cp, keeps_root, max_leaves)
+    return _within_budget(tree, cp, kept, max_leaves)
 
 
-def _within_budget(tree: Tree, cp: float, keeps_root: bool, max_leaves: int) -> Tree:
+def _within_budget(tree: Tree, cp: float, kept: Collection[int], max_leaves: int) -> Tree:
     """A knapsack over the subtrees. Weakest-link pruning skips sizes, and so wastes the budget."""
     # Per node, by its number of leaves less one: the least cost, and the lower child's share.
     costs = [np.array([node.loss]) for node in tree.nodes]
     shares: dict[int, Ints] = {}
+    numbers = heap_numbers(tree)
     for index, split in reversed(list(tree.splits())):
         lower, upper = (costs[child] for child in tree.children(index))
         table = np.full((len(lower), len(lower) + len(upper)), np.inf)
         for share, cost in enumerate(lower.tolist()):
             table[share, share + 1 :][: len(upper)] = cost + upper + cp * complexity_of(split)
-        table[0, 0] = np.inf if keeps_root and not index else tree.nodes[index].loss
+        table[0, 0] = np.inf if numbers[index] in kept else tree.nodes[index].loss
         costs[index], shares[index] = table.min(axis=0)[:max_leaves], table.argmin(axis=0)
     sizes, dropped = {0: first_best(costs[0].tolist())}, set()
     for index, _ in tree.splits():

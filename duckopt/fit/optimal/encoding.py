@@ -10,6 +10,7 @@ from duckopt.fit.bin_mapper import BinMapper, Observed
 from duckopt.fit.finalize.constraints import SLACK, leaf_minimums
 from duckopt.fit.finalize.pruning import TOLERANCE
 from duckopt.fit.optimal.candidate_tree import UNSEEN, CandidateTree, NodeCodes
+from duckopt.fit.optimal.fixed_splits import path_rules
 from duckopt.fit.optimal.hyperplanes import PlaneInputs
 from duckopt.fit.optimal.leaf_models import LeafModels, leaf_rules
 from duckopt.fit.settings import PlaneSettings, Settings
@@ -57,6 +58,7 @@ class Encoding:
                 "probability of one of two classes."
             )
         self.planes = PlaneInputs(table, self.mappers, settings.planes)
+        self._frozen = {one.node: one for one in settings.fixed_splits if one.is_frozen}
         self.n_free = max((mapper.n_free for mapper in self.mappers), default=0)
         self._minimums = [self._through_searched(one) for one in leaf_minimums(task, settings)]
         # The kernels' sums: the searched ones, then any that only a minimum reads.
@@ -163,11 +165,16 @@ class Encoding:
             categoric_restarts=settings.categoric_restarts,
             scan_reversed=settings.scan_reversed,
             directions=np.array([mapper.rule.direction for mapper in self.mappers], np.int64),
+            **path_rules(table, self.mappers, self.planes.inputs, settings),
         )
-        warm = self._loss(settings.warm_criterion or self.task.warm_criterion, total, fraction)
+        criterion, warm_cells = settings.warm_criterion or self.task.warm_criterion, cells
+        if criterion != self.task.criterion and not self.task.heads[0].is_classification:
+            # The lower bounds are those of the task's own loss. Only classes' losses share theirs.
+            warm_cells = cells._replace(lower_bounds=np.full(len(cells.weights), -np.inf))
+        warm = self._loss(criterion, total, fraction)
         return (
             Problem(cells, self._loss(self.task.criterion, total, fraction), rules),
-            Problem(cells, warm, rules._replace(penalty=2 * rules.tolerance)),
+            Problem(warm_cells, warm, rules._replace(penalty=2 * rules.tolerance)),
         )
 
     def _loss(self, criterion: str, total: Floats, fraction: float) -> Loss:
@@ -205,6 +212,15 @@ class Encoding:
             if feature == PLANE:
                 picks, is_upper = _cells_below(leaves, int(candidate.ids[place]))
                 split, is_swapped = self.planes.split(candidate.planes[place], picks, is_upper)
+            elif fixed := self._frozen.get(int(candidate.ids[place])):
+                mapper, is_swapped = self.mappers[feature], False
+                side = mapper.rule.forced_upper
+                if side is None and fixed.threshold is not None:
+                    has_missing = not self.table.ranks[mapper.index].all() and seen[place, 0]
+                    side = bool(
+                        candidate.sides[place, 0] if has_missing else upper_is_heavier[place]
+                    )
+                split = fixed.split(mapper.feature, side is not False)
             else:
                 is_heavier = bool(upper_is_heavier[place])
                 observed = Observed(candidate.sides[place], seen[place], low, high, is_heavier)

@@ -71,6 +71,9 @@ class MultiStartSearch:
         job_runner: JobRunner,
         shares: Floats | None = None,
     ) -> None:
+        if settings.max_depth is not None:
+            # Tuning may try depths that the fixed splits exceed.
+            settings = replace(settings, max_depth=max(settings.max_depth, settings.fixed_depth))
         if settings.max_leaves and settings.max_depth:
             settings = replace(settings, max_depth=min(settings.max_depth, settings.max_leaves - 1))
         self._encoding, self._settings, self._job_runner = encoding, settings, job_runner

@@ -12,15 +12,16 @@ from duckopt.fit.finalize.node_statistics import NodeStatistics, finish
 from duckopt.fit.finalize.pruning import objective, with_split
 from duckopt.fit.optimal.candidate_tree import CandidateTree
 from duckopt.fit.optimal.encoding import Encoding
+from duckopt.fit.optimal.fixed_splits import coded_split
 from duckopt.fit.optimal.jobs import JobRunner, JobSpec
 from duckopt.fit.optimal.multi_start import FULL
+from duckopt.fit.path_constraints import path_violations, with_value
 from duckopt.fit.runner import Runner
 from duckopt.fit.settings import Settings
 from duckopt.model.model import Model
 from duckopt.model.schema import NUMBERS, Level
-from duckopt.model.splits import Hyperplane, Split, Subset, features_of, surrogates_of
+from duckopt.model.splits import Hyperplane, Split, Subset, Threshold, features_of, surrogates_of
 from duckopt.model.tree import Node, Tree
-from duckopt.predict import formulas
 
 Path = tuple[bool, ...]
 
@@ -33,7 +34,7 @@ class WarmStart(NamedTuple):
 
 
 class PreviousTree:
-    """The earlier tree on this fit's features, less any split that this fit's settings forbid."""
+    """The earlier tree on this fit's features, and its cut points, less any forbidden split."""
 
     def __init__(
         self, start: WarmStart, estimates: NodeStatistics, encoding: Encoding, settings: Settings
@@ -91,7 +92,9 @@ class PreviousTree:
     def _value(self, tree: Tree) -> float:
         """A tree's objective on the cells, with its penalty."""
         finished = finish(self._estimates, self._estimates.sum([tree])[0], self.settings)
-        if not is_allowed_root(finished.nodes[0].split, self._settings):
+        settings, features = self._settings, self._encoding.features
+        breaches = path_violations(finished, features, settings.fixed_splits, settings.interactions)
+        if any(breaches) or not is_allowed_root(finished.nodes[0].split, settings):
             return np.inf
         return objective(finished, self._settings.cp or 0) + self.penalty(finished)
 
@@ -104,7 +107,11 @@ class PreviousTree:
             new = self._translate_plane(split, dict(zip(features_of(split), places, strict=True)))
         elif places[0] is not None:
             new = replace(split, feature=places[0])
-            if isinstance(new, Subset):
+            rule = self._settings.rules[new.feature]
+            if isinstance(new, Threshold) and rule.cut_points:
+                nearest = np.abs(np.subtract(rule.cut_points, new.value)).argmin()
+                new = with_value(new, rule.cut_points[nearest], rule.special_codes)
+            elif isinstance(new, Subset):
                 levels = _among(new.levels, self._encoding.features[new.feature].levels)
                 new = replace(new, levels=levels) if levels else None
             new = replace(new, surrogates=()) if new and surrogates_of(new) else new
@@ -136,7 +143,7 @@ class PreviousTree:
 
     def _candidate(self) -> CandidateTree:
         """The earlier tree for the kernels. A hyperplane ends its branch."""
-        encoding, cells = self._encoding, self._encoding.cells
+        encoding = self._encoding
         columns = {mapper.index: column for column, mapper in enumerate(encoding.mappers)}
         splits: dict[int, Split | None] = {1: None}
         for path, old in sorted(self._splits.items(), key=lambda item: len(item[0])):
@@ -149,13 +156,10 @@ class PreviousTree:
         for place, split in enumerate(map(splits.get, candidate.ids.tolist())):
             if split is not None and not isinstance(split, Hyperplane):
                 column = columns[split.feature]
-                codes, n_free = cells.codes[column], cells.n_free[column]
-                is_upper = formulas.departs(encoding.table.rows, split) != split.missing_upper
                 candidate.nodes["feature"][place] = column
-                candidate.nodes["cut"][place] = max(
-                    int(codes[~is_upper].max(initial=0)), n_free - 1
+                candidate.nodes["cut"][place] = coded_split(
+                    encoding.table, encoding.mappers[column], split, candidate.sides[place]
                 )
-                candidate.sides[place, codes[is_upper & (codes < n_free)]] = 1
         return candidate
 
 

@@ -23,6 +23,7 @@ from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.optimal.jobs import JobRunner
 from duckopt.fit.optimal.multi_start import MultiStartSearch
 from duckopt.fit.optimal.search import SAMPLE_SHARE, SearchResult, search_status
+from duckopt.fit.path_constraints import heap_numbers
 from duckopt.fit.policy.threshold_shifts import ThresholdShifter
 from duckopt.fit.prove.proof import check_provable
 from duckopt.fit.settings import Settings
@@ -172,7 +173,8 @@ def _allocate(task: Policy, summed: SummedTree, settings: Settings) -> tuple[Sum
     costs = np.take_along_axis(task.regrets(sums), options, axis=1)
     costs = costs / max(task.baseline(sums[0]), 1e-14 * sums[0, WEIGHT]) + (cp or 0)
     may_end = np.array([cp is not None or node.split is None for node in tree.nodes])
-    may_end[0] &= settings.root_feature is None or len(may_end) == 1
+    numbers = heap_numbers(tree)
+    may_end[[one for one, _ in tree.splits() if numbers[one] in settings.kept_nodes]] = False
     room = task.caps[task.caps < 1] * sums[0, WEIGHT] * _SLACK
     picks = _solve(tree, costs, may_end, sums[:, WEIGHT], room, settings.max_leaves or np.inf)
     choices = np.where(picks >= 0, options[np.arange(len(free)), picks], -1)

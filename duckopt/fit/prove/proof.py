@@ -48,6 +48,8 @@ def _obstacles(encoding: Encoding, settings: Settings) -> Iterator[str]:
         yield f"with the criterion {task.criterion!r}: its bounds do not hold for that loss."
     if encoding.is_monotone:
         yield "with monotonic_cst, which makes each subtree depend on the others."
+    if settings.constrains_paths:
+        yield "with fixed_splits or interaction_cst, which its bounds know nothing of."
     if task.is_capped:
         yield "with max_treatment_share, which makes each leaf depend on the others."
     if settings.earlier_model is not None:
@@ -76,6 +78,7 @@ def certify(
     if settings.prove:
         return _prove(statistics, encoding, settings, tree, runner)
     is_searched = settings.localsearch and not runner.was_cut_short and not settings.earlier_model
+    is_searched &= not settings.fixed_splits
     is_optimal = is_searched and _is_plainly_optimal(encoding, settings, tree)
     return tree, objective(tree, settings.cp) if is_optimal else None
 

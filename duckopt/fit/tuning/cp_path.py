@@ -155,6 +155,7 @@ def validation_curve(
         nodes = _ConstantLeaves(encoding, on.fold, tree, leaves[: len(on.fold.fit)], shrinkages)
         gains = decreases(task.losses(sums))
     gains /= max(task.baseline(sums[0]), 1e-300)
+    gains[np.isin(tree.ids, np.flatnonzero(problem.rules.fixed["feature"] >= 0))] = np.inf
     points = collapse_points(np.c_[lowers, lowers + 1], gains, tree.complexities)
     if problem.rules.root_feature >= 0 and len(splits):
         points[0] = np.inf

@@ -90,7 +90,8 @@ def fit_optimal(
             most_depth = MAX_TUNED_DEPTH if settings.max_depth is None else None
             retune = Retune(most_depth, split_penalty if settings.cp is None else None)
     if best is not None:
-        encoding, settings = best.encoding, best.settings
+        depth = max(best.settings.max_depth or 0, settings.fixed_depth)
+        encoding, settings = best.encoding, replace(best.settings, max_depth=depth)
     warn_of_levels(encoding.features, settings.rules)
     if encoding.task.is_capped and candidates[winner].settings.cp is None:
         settings = replace(settings, cp=min(settings.cp or 0.0, _MOST_TUNED_CAPPED_CP))
@@ -240,7 +241,7 @@ def _wide_features(encoding: Encoding, settings: Settings) -> list[str]:
         for mapper in encoding.mappers
         if mapper.feature.scale == "categoric"
         and len(mapper.feature.levels) > _MANY_LEVELS
-        and mapper.index != settings.root_feature
+        and mapper.index not in settings.forced_features
     ]
 
 

@@ -1,10 +1,12 @@
 """What the optimal learners share. Each adds only its task."""
 
+import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -23,6 +25,7 @@ from duckopt.learners.parameters.declaration import (
     is_flag,
     is_number,
     is_whole,
+    json_form,
     number,
     parameter,
     structure,
@@ -34,11 +37,21 @@ from duckopt.learners.parameters.hyperplanes import (
     plane_families,
     usable,
 )
+from duckopt.learners.parameters.paths import (
+    FIXED_SPLITS,
+    GRADES,
+    INTERACTION_CST,
+    check_room,
+    fixed_splits,
+    given_split,
+    interaction_groups,
+)
 from duckopt.model.limits import MAX_OPTIMAL_DEPTH
 from duckopt.model.model import Model
 from duckopt.model.schema import find_column
 from duckopt.model.serial import decode, encode
 from duckopt.model.storage import read_model
+from duckopt.model.tree import Node
 
 if TYPE_CHECKING:
     from duckopt.fit.runner import Runner
@@ -46,9 +59,12 @@ if TYPE_CHECKING:
     from duckopt.fit.tuning.folds import Validation
     from duckopt.fit.tuning.selection import Candidate, Selection
     from duckopt.pushdown.training_data import TrainingData
+    from duckopt.report.stability import Stability
     from duckopt.tasks.linear import LinearLeaves
     from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
+
+Result = TypeVar("Result")
 
 CRITERION_DOC = "The loss that the tree minimises."
 REGRESSION_FEATURES_DOC = "The features of a linear formula in each leaf. None: constant leaves."
@@ -113,6 +129,14 @@ class OptimalTreeLearner(Learner):
         None, POSITIVE, "The least weight in a leaf, or below 1, the least share of all weight."
     )
     root_feature: Any = parameter(None, FEATURE, "The feature that the first split must use.")
+    fixed_splits: Any = parameter(
+        None,
+        FIXED_SPLITS,
+        "The top of the tree, as in {'feature': 'score', 'threshold': 650, 'upper': {...}}.",
+    )
+    interaction_cst: Any = parameter(
+        None, INTERACTION_CST, "Lists of the features that may share a path, as in scikit-learn."
+    )
     monotonic_cst: Any = parameter(
         None,
         feature_mapping("1, -1 or 0", lambda sign: is_whole(sign) and abs(sign) <= 1),
@@ -187,24 +211,101 @@ class OptimalTreeLearner(Learner):
         Takes the arguments of `fit`, and parameters to change, such as `criterion`. A leaf that no
         row reaches predicts as its parent does.
         """
-        from duckopt.fit.refit import refit_leaves, with_model_features
-        from duckopt.io.sources import open_source
-        from duckopt.predict.outputs import feature_types, match_columns
+        from duckopt.fit.refit import refit_leaves
 
-        own = {one.name: arguments.pop(one.name) for one in declared(self) if one.name in arguments}
-        changed, model = self.with_params(**own), self.model_
-        given, weight, _ = self._bind(targets, arguments)
-        data, names = match_columns(model, data), [feature.name for feature in model.features]
-        types = feature_types(model)
-        if weight is None and (column := model.summary.weight_column):
-            with open_source(data, types=types) as source:
-                weight = find_column(source.table.columns, column)
-        given = self._or_fitted(given) | {"groups": given.get("groups")}
-        opened = changed._training(data, given, weight, names, types=types)
-        with opened as (training, runner), changed._prepare(training, runner) as training:
-            training = with_model_features(training, model)
-            model = refit_leaves(model, training, *changed._candidate(training), runner)
-        return self.set_params(**own)._adopt(replace(model, **changed._identity()))
+        return self._edit(refit_leaves, data, targets, arguments)
+
+    def set_split(
+        self,
+        node_id: int,
+        data: Any,
+        *targets: Any,
+        feature: Any = None,
+        threshold: Any = None,
+        levels: Any = None,
+        **arguments: Any,
+    ) -> Self:
+        """Set one split, or split a leaf, and refit the nodes' figures. No other split changes.
+
+        Parameters
+        ----------
+        node_id : int
+            A node, as `nodes()` numbers it.
+        data, targets, arguments
+            As for `refit_leaves`.
+        feature : name or index
+            None: the node's own. With no threshold or levels, the node gets its best split.
+        threshold, levels
+            The greatest number or date, or the list of levels, that goes to the lower child.
+        """
+        from duckopt.fit.edit.splits import Editor
+
+        split = self._node(node_id).split
+        if feature is None and (feature := getattr(split, "feature", None)) is None:
+            raise DuckoptError(
+                f"set_split needs a feature, since node {node_id} has no single one."
+            )
+        given = given_split(self.model_.features, feature, threshold, levels, "set_split")
+        return self._edit(
+            lambda *on: Editor(*on).set_split(node_id, given), data, targets, arguments
+        )
+
+    def regrow(self, node_id: int, data: Any, *targets: Any, **arguments: Any) -> Self:
+        """Search again below a node. The other splits stay. Arguments are as for `refit_leaves`."""
+        from duckopt.fit.edit.splits import Editor
+
+        self._node(node_id)
+        return self._edit(lambda *on: Editor(*on).regrow(node_id), data, targets, arguments)
+
+    def collapse(self, node_id: int) -> Self:
+        """Make a node a leaf."""
+        from duckopt.fit.edit.grades import without_grades
+        from duckopt.fit.edit.splits import collapse_node
+
+        self._node(node_id)
+        model = without_grades(self.model_)
+        directions = self._directions(model.features)
+        return self._adopt_edit(collapse_node(model, node_id, directions, self._kept_nodes()))
+
+    def set_grades(self, n_or_lists: Any) -> Self:
+        """Merge the leaves into grades, which each predict one mean. Scoring adds `grade`.
+
+        A number of grades goes in order of rising risk. Grades count from 1.
+        """
+        from duckopt.fit.edit.grades import with_grades
+
+        check("n_or_lists", n_or_lists, GRADES)
+        directions = self._directions(self.model_.features)
+        return self._adopt(with_grades(self.model_, json_form(n_or_lists), directions))
+
+    def stability(  # type: ignore[override]
+        self,
+        data: Any = None,
+        *targets: Any,
+        tolerance: float = 0.05,
+        n_resamples: int = 20,
+        **arguments: Any,
+    ) -> "Stability":
+        """How often each feature and split appears among the near-best trees, and the next best.
+
+        With data, also the best tree without each feature, the range that each threshold can move
+        over, and the features that bootstrap samples choose.
+        """
+        from duckopt.fit.edit.sensitivity import measure_sensitivity
+        from duckopt.report.stability import measure_stability
+
+        if is_number(data):
+            data, tolerance = None, data
+        if data is None and (targets or arguments):
+            raise DuckoptError("stability takes targets and other arguments only with data.")
+        check("n_resamples", n_resamples, whole(0))
+        measured = None
+        if data is not None:
+            measure = partial(measure_sensitivity, n_resamples=n_resamples)
+            measured = self._on_rows(measure, data, targets, arguments)[0]
+        return measure_stability(
+            self.model_, tolerance, lambda one: self.with_params()._adopt(one), measured
+        )
 
     def prune(
         self,
@@ -218,6 +319,7 @@ class OptimalTreeLearner(Learner):
 
         With validation data and the other arguments of `score`, prune as far as scores best.
         """
+        from duckopt.fit.edit.grades import without_grades
         from duckopt.fit.refit import prune_by_score, prune_model
 
         if is_number(data):
@@ -227,16 +329,79 @@ class OptimalTreeLearner(Learner):
         check("cp", cp or 0, number(0))
         check("max_depth", max_depth or 0, whole(0))
         directions = self._directions(self.model_.features)
-        keeps_root = self.root_feature is not None
-        model = prune_model(self.model_, directions, keeps_root, cp, max_depth)
+        kept = self._kept_nodes()
+        if max_depth is not None and any(node >> max_depth for node in kept):
+            raise DuckoptError(f"max_depth={max_depth} would cut off root_feature or fixed_splits.")
+        model = prune_model(without_grades(self.model_), directions, kept, cp, max_depth)
 
         def score(pruned: Model) -> float:
             return self.with_params()._adopt(pruned).score(data, *targets, **arguments)
 
-        is_scored = data is not None
-        return self._adopt(
-            prune_by_score(model, directions, keeps_root, score) if is_scored else model
+        return self._adopt_edit(
+            model if data is None else prune_by_score(model, directions, kept, score)
         )
+
+    def _node(self, node_id: Any) -> Node:
+        nodes = self.model_.trees[0].nodes
+        check("node_id", node_id, whole(0, len(nodes) - 1))
+        return nodes[int(node_id)]
+
+    def _kept_nodes(self) -> set[int]:
+        """The heap numbers of the fitted tree's splits that the user chose."""
+        fixed = fixed_splits(self.fixed_splits, self.model_.features)
+        return {one.node for one in fixed} | ({1} if self.root_feature is not None else set())
+
+    def _refit_defaults(self) -> dict[str, Any]:
+        """Parameters that a refit or an edit changes, unless it is given others."""
+        return {}
+
+    def _on_rows(
+        self,
+        action: Callable[..., Result],
+        data: Any,
+        targets: Sequence[Any],
+        arguments: dict[str, Any],
+    ) -> tuple[Result, dict[str, Any]]:
+        """Call `action` as `refit_leaves`. Also returns the parameters among the arguments."""
+        from duckopt.fit.edit.grades import without_grades
+        from duckopt.fit.refit import with_model_features
+        from duckopt.io.sources import open_source
+        from duckopt.predict.outputs import feature_types, match_columns
+
+        arguments, model = self._refit_defaults() | arguments, without_grades(self.model_)
+        own = {one.name: arguments.pop(one.name) for one in declared(self) if one.name in arguments}
+        changed = self.with_params(**own)
+        given, weight, _ = self._bind(targets, arguments)
+        data, names = match_columns(model, data), [feature.name for feature in model.features]
+        types = feature_types(model)
+        if weight is None and (column := model.summary.weight_column):
+            with open_source(data, types=types) as source:
+                weight = find_column(source.table.columns, column)
+        given = self._or_fitted(given) | {"groups": given.get("groups")}
+        opened = changed._training(data, given, weight, names, types=types)
+        with opened as (training, runner), changed._prepare(training, runner) as training:
+            training = with_model_features(training, model)
+            task, settings = changed._candidate(training)
+            # Of the limits on size, only those that the user set hold for an edit.
+            least = 1 if changed.minbucket is None else settings.minbucket
+            settings = dataclasses.replace(settings, max_depth=changed.max_depth, minbucket=least)
+            return action(model, training, task, settings, runner), own
+
+    def _edit(
+        self,
+        action: Callable[..., Model],
+        data: Any,
+        targets: Sequence[Any],
+        arguments: dict[str, Any],
+    ) -> Self:
+        model, own = self._on_rows(action, data, targets, arguments)
+        return self.set_params(**own)._adopt_edit(replace(model, **self._identity()))
+
+    def _adopt_edit(self, model: Model) -> Self:
+        from duckopt.fit.edit.grades import with_grades_of
+
+        model = self._with_labels(model)
+        return self._adopt(with_grades_of(self.model_, model, self._directions(model.features)))
 
     def _train(self, training: "TrainingData", runner: "Runner") -> Model:
         return self._select([self._candidate(training)], training, runner).model
@@ -303,7 +468,19 @@ class OptimalTreeLearner(Learner):
             rule._replace(direction=directions.get(index, 0))
             for index, rule in enumerate(self._feature_rules(training))
         )
+        fixed = fixed_splits(self.fixed_splits, training.features)
+        groups = interaction_groups(self.interaction_cst, training.features)
+        check_room(fixed, groups, self.max_depth, self.max_leaf_nodes, root[0] if root else None)
+        if fixed and depth is not None:
+            depth = max(depth, *(one.node.bit_length() for one in fixed))
         families = plane_families(self.hyperplane_config, training.features, rules)
+        if groups:
+            parts = (
+                one._replace(features=tuple(sorted(group.intersection(one.features))))
+                for one in families
+                for group in groups
+            )
+            families = tuple(dict.fromkeys(one for one in parts if len(one.features) > 1))
         penalty = self.warm_start_penalty
         return Settings(
             rules=rules,
@@ -318,7 +495,9 @@ class OptimalTreeLearner(Learner):
             localsearch=bool(self.localsearch),
             scan_reversed=bool(self.ls_scan_reverse_split),
             warm_criterion=getattr(self, "ls_warmstart_criterion", None),
-            root_feature=root[0] if root else None,
+            root_feature=root[0] if root and not fixed else None,
+            fixed_splits=fixed,
+            interactions=groups,
             seed=self._seed,
             planes=PlaneSettings(families, int(self.ls_num_hyper_restarts), bool(self.normalize_X)),
             max_cells=self.max_cells,

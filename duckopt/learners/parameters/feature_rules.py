@@ -86,8 +86,8 @@ def feature_rules(
             missing=modes.get(index, "separate_class"),
             max_levels=max_levels,
             can_split=index in allowed,
-            special_codes=_values(feature, codes.get(index), "special_codes", NUMBERS) or (),
-            cut_points=_values(feature, cuts.get(index), "cut_points", NUMBERS + TIMES),
+            special_codes=typed_values(feature, codes.get(index), "special_codes", NUMBERS) or (),
+            cut_points=typed_values(feature, cuts.get(index), "cut_points", NUMBERS + TIMES),
         )
         for index, feature in enumerate(features)
     )
@@ -104,7 +104,7 @@ def monotonic_directions(monotonic_cst: Any, features: Sequence[Feature]) -> dic
     return directions
 
 
-def _values(
+def typed_values(
     feature: Feature, given: Any, option: str, types: tuple[str, ...]
 ) -> tuple[int | float, ...] | None:
     """Codes or cut points as sorted values of the feature's own type."""

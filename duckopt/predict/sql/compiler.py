@@ -10,7 +10,7 @@ import ibis
 
 from duckopt.errors import DuckoptError
 from duckopt.model.heads import Head
-from duckopt.model.model import LEAF_ID, Column, Model
+from duckopt.model.model import GRADE, LEAF_ID, Column, Model
 from duckopt.model.spellings import flag_spellings
 from duckopt.model.tree import Tree
 from duckopt.predict import formulas
@@ -82,6 +82,14 @@ class TableScorer:
     def leaf_id(self) -> Vector:
         """The leaf of a single tree."""
         return self._guard(leaf_expression(self.rows, self._model.trees[0]).cast("int32"))
+
+    def leaf_columns(self) -> list[Vector]:
+        """A single tree's last outputs: any grade, and the leaf."""
+        if self._model.grades is None:
+            return [self.leaf_id()]
+        grades = self._model.grades.by_leaf()
+        grade = case_expression(self.rows, self._model.trees[0], grades.__getitem__, integer)
+        return [self._guard(grade.cast("int32")), self.leaf_id()]
 
     def raw_scores(self, head: int) -> list[Vector]:
         """A head's scores before its link."""
@@ -161,7 +169,8 @@ def as_column(table: Table, value: Vector, name: str) -> Vector:
 
 def output_names(model: Model, prefix: str = "") -> list[str]:
     """The columns that scoring adds."""
-    names = [column.name for column in model.columns()] + ([] if model.is_ensemble else [LEAF_ID])
+    names = [column.name for column in model.columns()]
+    names += [GRADE] * bool(model.grades) + [LEAF_ID] * (not model.is_ensemble)
     return [prefix + name for name in names]
 
 
@@ -184,7 +193,7 @@ def score_table(model: Model, table: Table, dialect: Dialect, prefix: str = "") 
     names = refuse_clashes(dialect.distinct_names(output_names(model, prefix)), table.columns)
     scorer, columns = TableScorer(model, table, dialect), model.columns()
     if model.is_lookup:
-        values = [*scorer.outputs(columns), scorer.leaf_id()]
+        values = [*scorer.outputs(columns), *scorer.leaf_columns()]
         return extend(table, table.columns, dict(zip(names, values, strict=True)))
 
     rows = StagedRows(table, model.features, dialect, "score")

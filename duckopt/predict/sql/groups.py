@@ -20,7 +20,7 @@ def score_groups(models: Sequence[Model], table: Table, dialect: Dialect, prefix
     """The table with the outputs of single trees. A binary search finds each row's tree."""
     scorers = [TableScorer(model, table, dialect) for model in models]
     outputs = [
-        dict(zip(names, [*scorer.outputs(model.columns()), scorer.leaf_id()], strict=True))
+        dict(zip(names, [*scorer.outputs(model.columns()), *scorer.leaf_columns()], strict=True))
         for model, scorer in zip(models, scorers, strict=True)
         for names in [output_names(model, prefix)]
     ]

@@ -51,7 +51,7 @@ def test_pruning_gives_the_best_subtree(keeps_root, max_leaves):
         tree = random_tree(seed)
         allowed = [(a, n) for a, n in subtrees(tree) if 1 + keeps_root <= n <= (max_leaves or 99)]
         for cp in (0, 0.003, 0.03, 0.3):
-            pruned = prune(tree, cp, keeps_root, max_leaves)
+            pruned = prune(tree, cp, [1] * keeps_root, max_leaves)
             assert 1 + keeps_root <= len(pruned.leaves()) <= (max_leaves or 99)
             best = min(loss + cp * (n - 1) for loss, n in allowed)
             assert objective(pruned, cp) == pytest.approx(best, abs=1e-12)

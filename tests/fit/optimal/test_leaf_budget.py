@@ -76,7 +76,7 @@ def test_splits_go_to_an_interaction_that_no_single_split_shows():
     [
         {"minbucket": 60},
         {"root_feature": 3},
-        {"monotonic_cst": {0: 1, 1: 1, 2: -1}},
+        {"monotonic_cst": {0: 1, 1: 1, 3: -1}},
         {"hyperplane_config": {"sparsity": 2}},
         {"regression_features": [2]},
         {"criterion": "hinge"},

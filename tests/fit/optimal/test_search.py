@@ -154,6 +154,12 @@ def test_the_search_is_never_worse_than_the_greedy_tree(noisy, criterion):
     assert searched.objective_ < greedy.objective_
 
 
+def test_greedy_splits_ignore_the_lower_bounds_of_another_loss():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    tree = OptimalTreeRegressor(criterion="hinge", max_depth=2, cp=0, localsearch=False)
+    assert tree.fit(x, 2.0 * (x[:, 0] > 0) + (x[:, 1] > 0)).objective_ == pytest.approx(0)
+
+
 def test_the_greedy_tree_is_that_of_cart():
     from sklearn.tree import DecisionTreeRegressor
 
