@@ -8,7 +8,7 @@ Only stumps that could still bring their interval below the node's target are bo
 
 import numpy as np
 
-from duckopt_udfs._numba.jit import inline, kernel
+from duckopt_udfs._numba.jit import inline, kernel, vectorised
 from duckopt_udfs.common.layout import LEAF, ROOT, Ints
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 from duckopt_udfs.prove.nodes import (
@@ -241,7 +241,7 @@ def _bound_stump(
     return least + problem.penalty
 
 
-@kernel
+@vectorised
 def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, count: int) -> None:
     """Cost the stumps in the lanes, and raise their intervals' bounds."""
     node, width = work.nodes[level], 2 * work.sweep.n_bins[feature] + 2
@@ -253,7 +253,7 @@ def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, co
         bounds[feature] = max(bounds[feature], bound)
 
 
-@kernel
+@vectorised
 def _sweep(
     problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int
 ) -> None:

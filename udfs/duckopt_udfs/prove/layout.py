@@ -157,12 +157,20 @@ class Workspace(NamedTuple):
     is_full: Flags  # (1,): set when a level has no room for more intervals
 
 
+def _aligned(n_rows: int, width: int, kind: type) -> Records:
+    """Zeros, with each row starting on a cache line: a vector that straddles two is much slower."""
+    raw = np.zeros(n_rows * width + 8, kind)
+    return raw[-raw.ctypes.data // 8 % 8 :][: n_rows * width].reshape(n_rows, width)
+
+
 def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
     """Allocate for `capacity` intervals on each level. Unused pages cost nothing."""
     (n_features, n_cells), n_entries = problem.codes.shape, problem.slots.shape[1]
     n_levels, n_sums = max(depth - 1, 1), problem.loss.coefficients.shape[1]
     n_codes = int(problem.n_codes.max())
-    n_lanes = 16 * (n_codes // 8) + LANES
+    # An odd number of cache lines keeps the rows on different cache sets.
+    n_lanes = 16 * (n_codes // 8) + LANES + 8
+    rows = _aligned(n_sums + 5, n_lanes, np.float64)
     lists = np.zeros((n_levels, n_features, n_cells + 1), np.uint32)
     lists[0, :, :n_cells] = problem.order
     return Workspace(
@@ -176,8 +184,8 @@ def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
         trees=np.zeros((n_levels, 2, 2 ** (depth + 1), 2), np.int64),
         costs=np.zeros((n_levels, 2)),
         totals=np.zeros((n_levels, n_sums), np.int64),
-        sums=np.zeros((n_sums, n_lanes + 8), np.int64),
-        lanes=new_lanes(n_sums, n_lanes),
+        sums=_aligned(n_sums, n_lanes, np.int64),
+        lanes=new_lanes(0, 0)._replace(costs=rows[0], spare=rows[1:5], sums=rows[5:]),
         sizes=np.zeros(n_lanes),
         sweep=Sweep(
             n_bins=np.zeros(n_features, np.int64),

@@ -64,7 +64,8 @@ def add_up(problem: Problem, cells: Indices, sums: Ints) -> None:
 @vectorised
 def cost_leaves(problem: Problem, work: Workspace, count: int) -> None:
     """Cost the first leaves in `work.sums`, and write their sizes if leaves have a minimum."""
-    lanes, sizes = work.lanes, work.sizes
+    # Spare lanes cost less than a loop's scalar remainder.
+    lanes, sizes, count = work.lanes, work.sizes, (count + 31) & -32
     for index in range(len(lanes.sums)):
         exact, rounded = work.sums[index], lanes.sums[index]
         for lane in range(count):
