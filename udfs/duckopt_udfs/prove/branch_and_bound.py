@@ -100,14 +100,13 @@ def _set_resolution(
 
 
 @kernel
-def _leaf_cost(problem: Problem, work: Workspace, level: int, cells: Indices) -> float:
-    """Write the sums of a node's cells, and cost them as a leaf."""
-    totals, slack = work.totals[level], work.nodes[level]["slack"]
-    for index in range(len(totals)):
-        totals[index] = 0
-    add_up(problem, cells, totals)
-    for index in range(len(totals)):
-        work.sums[index, 0] = totals[index]
+def _leaf_cost(problem: Problem, work: Workspace, cells: Indices, slack: float) -> float:
+    sums = work.sweep.totals[0]
+    for index in range(len(sums)):
+        sums[index] = 0
+    add_up(problem, cells, sums)
+    for index in range(len(sums)):
+        work.sums[index, 0] = sums[index]
     cost_leaves(problem, work, 1)
     return np.inf if is_too_small(problem, work, 0, slack) else work.lanes.costs[0]
 
@@ -133,7 +132,7 @@ def _enter_child(
     child["slack"] = node["slack"] + total(problem.slacks, cells[start:stop])
     _set_resolution(problem, work, level + 1, known["resolution"], goal)
 
-    leaf = _leaf_cost(problem, work, level + 1, cells[first:last])
+    leaf = _leaf_cost(problem, work, cells[first:last], child["slack"])
     bounds = work.bounds[level, top, side]
     bounds[len(bounds) - 1] = work.costs[level + 1, side] = leaf
     work.trees[level + 1, side, ROOT, 0] = LEAF
@@ -273,7 +272,6 @@ def search(problem: Problem, work: Workspace, budget: int, halt: Ints) -> None:
     Nothing but the root's tree is valid if `halt` or `is_full` is set afterwards.
     """
     fixed, buffers, root = by_reference(problem), by_reference(work), work.nodes[0]
-    _leaf_cost(fixed, buffers, 0, problem.order[0])
     root["resolution"] = np.inf if root["depth"] <= 2 else 0.0
     while True:
         _set_resolution(fixed, buffers, 0, root["resolution"], 0.0)

@@ -28,9 +28,6 @@ from duckopt_udfs.prove.nodes import (
     update_bound,
 )
 
-# Leaves are costed in batches of about this many, which stay in the first-level cache.
-_BATCH = 256
-
 
 @kernel
 def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> None:
@@ -39,12 +36,8 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
     Costs are concave, so within a run of one label no threshold beats both of its ends.
     """
     sweep, codes, cells = work.sweep, problem.codes[feature], sorted_cells(work, level, feature)
-    bins, is_mixed, marginal = (
-        sweep.bins[feature],
-        sweep.is_mixed[feature],
-        sweep.marginals[feature],
-    )
-    limit, n_sums = problem.resolutions.bin * work.nodes[level]["resolution"], len(work.sums)
+    bins, is_mixed, n_sums = sweep.bins[feature], sweep.is_mixed[feature], len(work.sums)
+    limit = problem.resolutions.bin * work.nodes[level]["resolution"]
     count, mass, label, start = 0, np.inf, -1, 0
     while start < len(cells):
         cell = cells[np.uint64(start)]
@@ -58,21 +51,16 @@ def _bin_cells(problem: Problem, work: Workspace, level: int, feature: int) -> N
         mass += own_mass
         is_run = (own_label == label) & (label >= 0)
         if (mass > limit) & (not is_run):
-            sweep.thresholds[feature, count], is_mixed[count], sweep.starts[count] = code, 0, start
+            sweep.thresholds[feature, count], is_mixed[count] = code, 0
             count, mass, label = count + 1, own_mass, own_label
         else:
             is_mixed[np.uint64(count - 1)] = not is_run
             label = label if is_run else -1
+        for position in range(start, stop):
+            bins[cells[np.uint64(position)]] = (count - 1) * n_sums
         start = stop
-    sweep.n_bins[feature], sweep.starts[count] = count, len(cells)
-    for index in range(count * n_sums):
-        marginal[index] = 0
-    for index in range(count):
-        own = cells[sweep.starts[index] : sweep.starts[index + 1]]
-        add_up(problem, own, marginal[index * n_sums :])
-        for cell in own:
-            bins[cell] = index * n_sums
-    work.effort[0] += (4 + problem.slots.shape[1]) * len(cells)
+    sweep.n_bins[feature] = count
+    work.effort[0] += 4 * len(cells)
 
 
 @kernel
@@ -86,7 +74,7 @@ def _append_part(
     copy_interval(work, level, index, part)
     work.intervals[level, part]["low"], work.intervals[level, part]["high"] = low, high
     stumps = work.sweep.stumps[2 * (part - work.nodes[level]["swept"]) :]
-    stumps[LOWER]["position"], stumps[UPPER]["position"] = start, stop
+    stumps[LOWER]["size"], stumps[UPPER]["size"] = start, work.nodes[level]["size"] - stop
 
 
 @kernel
@@ -114,56 +102,44 @@ def _subdivide(problem: Problem, work: Workspace, level: int, index: int) -> Non
 
 
 @kernel
-def _queue_stumps(problem: Problem, work: Workspace, level: int) -> tuple[int, int]:
-    """List the stumps beside open intervals, from whichever end makes the sweep shorter.
-
-    Returns their number, and the side that the sweep starts on.
-    """
-    node, sweep, count = work.nodes[level], work.sweep, 0
+def _queue_stumps(problem: Problem, work: Workspace, level: int, side: int) -> int:
+    """List one side's stumps beside open intervals, by rising size. Returns their number."""
+    node, sweep, count, size = work.nodes[level], work.sweep, 0, 0
     cells = sorted_cells(work, level, work.intervals[level, node["swept"]]["feature"])
-    for index in range(node["swept"], node["end"]):
+    n_parts = node["end"] - node["swept"]
+    for step in range(n_parts):
+        part = n_parts - 1 - step if side == UPPER else step
+        index, stump = node["swept"] + part, sweep.stumps[2 * part + side]
         if work.intervals[level, index]["bound"] < node["target"]:
-            lower = 2 * (index - node["swept"])
-            gap = cells[sweep.stumps[lower]["position"] : sweep.stumps[lower + 1]["position"]]
-            slack = node["slack"] + (
-                total(problem.slacks, gap) if len(problem.loss.minimums) else 0
-            )
-            for side in range(2):
-                stump, other = sweep.stumps[lower + side], child_bound(work, level, index, 1 - side)
-                stump["slack"], stump["cutoff"] = slack, node["target"] - problem.penalty - other
-                sweep.queue[count] = lower + side
-                count += 1
-    queue, stumps = sweep.queue, sweep.stumps
-    is_reversed = stumps[queue[0]]["position"] + stumps[queue[count - 1]]["position"] > len(cells)
-    for place in range(count if is_reversed else 0):
-        stumps[queue[place]]["position"] = len(cells) - stumps[queue[place]]["position"]
-    for place in range(count // 2 if is_reversed else 0):
-        queue[place], queue[count - 1 - place] = queue[count - 1 - place], queue[place]
-    size = stumps[queue[count - 1]]["position"]
+            start, n_above = sweep.stumps[2 * part]["size"], sweep.stumps[2 * part + 1]["size"]
+            gap = cells[start : len(cells) - n_above if len(problem.loss.minimums) else start]
+            stump["slack"] = node["slack"] + total(problem.slacks, gap)
+            other = child_bound(work, level, index, 1 - side)
+            stump["cutoff"] = node["target"] - problem.penalty - other
+            sweep.queue[count] = 2 * part + side
+            count, size = count + 1, stump["size"]
     for position in range(size):
-        sweep.cells[position] = cells[
-            np.uint64(len(cells) - 1 - position if is_reversed else position)
-        ]
+        source = len(cells) - 1 - position if side == UPPER else position
+        sweep.cells[position] = cells[np.uint64(source)]
     for entry in range(problem.slots.shape[1]):
         for position in range(size):
             sweep.slots[position, entry] = problem.slots[sweep.cells[position], entry]
             sweep.values[position, entry] = problem.values[sweep.cells[position], entry]
-    return count, UPPER if is_reversed else LOWER
+    return count
 
 
 @kernel
-def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int, near: int) -> None:
+def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int) -> None:
     """Sum the cells of each stump and cost them as a leaf, which any split has to beat."""
     sweep, swept, n_swept = work.sweep, work.sweep.histogram[: len(work.sums)], 0
     for index in range(len(swept)):
         swept[index] = 0
     for lane in range(n_queued):
         place = sweep.queue[lane]
-        add_up(problem, sweep.cells[n_swept : sweep.stumps[place]["position"]], swept)
-        n_swept = sweep.stumps[place]["position"]
+        add_up(problem, sweep.cells[n_swept : sweep.stumps[place]["size"]], swept)
+        n_swept = sweep.stumps[place]["size"]
         for index in range(len(swept)):
-            own = swept[index] if place & 1 == near else work.totals[level, index] - swept[index]
-            work.sums[index, lane] = sweep.totals[place, index] = own
+            work.sums[index, lane] = sweep.totals[place, index] = swept[index]
     cost_leaves(problem, work, n_queued)
     for lane in range(n_queued):
         place = sweep.queue[lane]
@@ -196,39 +172,31 @@ def _add_cells(work: Workspace, feature: int, start: int, stop: int) -> None:
 
 
 @inline
-def _accumulate(work: Workspace, feature: int, place: int, is_near: bool, lane: int) -> None:
+def _accumulate(work: Workspace, feature: int, place: int) -> None:
     """Write a stump's sums below each edge of the bins, and after them its sums above."""
     sweep, n_bins, n_sums = work.sweep, work.sweep.n_bins[feature], len(work.sums)
     for index in range(n_sums):
-        swept, marginal = sweep.histogram[index:], sweep.marginals[feature][index:]
-        below, above = work.sums[index][lane:], work.sums[index][lane + n_bins + 1 :]
-        whole, running = sweep.totals[place, index], 0
+        swept, whole, running = sweep.histogram[index:], sweep.totals[place, index], 0
+        below, above = work.sums[index], work.sums[index][n_bins + 1 :]
         below[0], above[0] = 0, whole
-        if is_near:
-            for edge in range(n_bins):
-                running += swept[np.uint64(edge * n_sums)]
-                below[np.uint64(edge + 1)], above[np.uint64(edge + 1)] = running, whole - running
-        else:
-            for edge in range(n_bins):
-                running += marginal[np.uint64(edge * n_sums)] - swept[np.uint64(edge * n_sums)]
-                below[np.uint64(edge + 1)], above[np.uint64(edge + 1)] = running, whole - running
+        for edge in range(n_bins):
+            running += swept[np.uint64(edge * n_sums)]
+            below[np.uint64(edge + 1)], above[np.uint64(edge + 1)] = running, whole - running
 
 
 @inline
 def _bound_stump(
-    problem: Problem, work: Workspace, feature: int, place: int, lane: int, is_exact: bool
+    problem: Problem, work: Workspace, feature: int, place: int, is_exact: bool
 ) -> float:
-    """The least bound on a stump's two leaves over all bins, with its penalty."""
+    """The least bound on a stump over all bins. If that is exact, the best stump is kept."""
     sweep, stump = work.sweep, work.sweep.stumps[place]
     is_mixed, start, stop = sweep.is_mixed[feature], 0, sweep.n_bins[feature]
-    upper = lane + stop + 1
-    while start < stop and is_too_small(
-        problem, work, lane + start + is_mixed[start], stump["slack"]
-    ):
+    upper, slack = stop + 1, stump["slack"]
+    while start < stop and is_too_small(problem, work, start + is_mixed[start], slack):
         start += 1
-    while start < stop and is_too_small(problem, work, upper + stop - 1, stump["slack"]):
+    while start < stop and is_too_small(problem, work, upper + stop - 1, slack):
         stop -= 1
-    below, above, least = work.lanes.costs[lane:], work.lanes.costs[upper:], np.inf
+    below, above, least = work.lanes.costs, work.lanes.costs[upper:], np.inf
     for index in range(start, stop):
         edge = np.uint64(index)
         cost = below[edge] + above[edge + np.uint64(is_mixed[edge])]
@@ -242,43 +210,32 @@ def _bound_stump(
 
 
 @vectorised
-def _bound_batch(problem: Problem, work: Workspace, level: int, feature: int, count: int) -> None:
-    """Cost the stumps in the lanes, and raise their intervals' bounds."""
-    node, width = work.nodes[level], 2 * work.sweep.n_bins[feature] + 2
-    cost_leaves(problem, work, count * width)
-    for index in range(count):
-        place = work.sweep.batch[index]
-        bound = _bound_stump(problem, work, feature, place, index * width, node["resolution"] == 0)
-        bounds = work.bounds[level, node["swept"] + (place >> 1), place & 1]
-        bounds[feature] = max(bounds[feature], bound)
-
-
-@vectorised
-def _sweep(
-    problem: Problem, work: Workspace, level: int, feature: int, n_queued: int, near: int
-) -> None:
+def _sweep(problem: Problem, work: Workspace, level: int, feature: int, n_queued: int) -> None:
     """Bound the queued stumps on one feature, unless that bound has reached their cutoff."""
-    sweep, bounds = work.sweep, work.bounds[level][work.nodes[level]["swept"] :]
-    n_swept, count, width = 0, 0, 0
+    node, sweep = work.nodes[level], work.sweep
+    n_swept, n_lanes, last = 0, 0, 0.0
     for place in sweep.queue[:n_queued]:
-        stump = sweep.stumps[place]
-        if bounds[np.uint64(place >> 1), place & 1, np.uint64(feature)] >= stump["cutoff"]:
+        stump, bounds = (
+            sweep.stumps[place],
+            work.bounds[level, node["swept"] + (place >> 1), place & 1],
+        )
+        # Stumps grow along the sweep, so each bounds the next, unless more cells can make it valid.
+        if not len(problem.loss.minimums):
+            bounds[feature] = last = max(bounds[feature], last)
+        if bounds[feature] >= stump["cutoff"]:
             continue
-        if not width:
+        if not n_lanes:
             if sweep.n_bins[feature] < 0:
                 _bin_cells(problem, work, level, feature)
-            width = 2 * sweep.n_bins[feature] + 2
+            n_lanes = 2 * sweep.n_bins[feature] + 2
             for index in range(sweep.n_bins[feature] * len(work.sums)):
                 sweep.histogram[index] = 0
-        _add_cells(work, feature, n_swept, stump["position"])
-        _accumulate(work, feature, place, place & 1 == near, count * width)
-        sweep.batch[count] = place
-        n_swept, count = stump["position"], count + 1
-        if count * width >= _BATCH:
-            _bound_batch(problem, work, level, feature, count)
-            count = 0
-    if count:
-        _bound_batch(problem, work, level, feature, count)
+        _add_cells(work, feature, n_swept, stump["size"])
+        _accumulate(work, feature, place)
+        cost_leaves(problem, work, n_lanes)
+        bound = _bound_stump(problem, work, feature, place, node["resolution"] == 0)
+        bounds[feature] = last = max(bounds[feature], bound)
+        n_swept = stump["size"]
     work.effort[0] += n_swept * problem.slots.shape[1] + n_queued
 
 
@@ -302,16 +259,17 @@ def _keep_best(problem: Problem, work: Workspace, level: int, index: int) -> Non
 def _tighten_parts(problem: Problem, work: Workspace, level: int, halt: Ints) -> None:
     """Bound the parts that were just appended, and leave them in the output."""
     node = work.nodes[level]
-    n_queued, near = _queue_stumps(problem, work, level)
-    _bound_leaves(problem, work, level, n_queued, near)
-    for feature in range(len(problem.codes)):
-        if halt[0]:
-            return
-        _sweep(problem, work, level, feature, n_queued, near)
+    for side in range(2):
+        n_queued = _queue_stumps(problem, work, level, side)
+        _bound_leaves(problem, work, level, n_queued)
+        for feature in range(len(problem.codes) if n_queued else 0):
+            if halt[0]:
+                return
+            _sweep(problem, work, level, feature, n_queued)
+        for place in work.sweep.queue[:n_queued]:
+            update_bound(problem, work, level, node["swept"] + (place >> 1))
     stop, node["end"] = node["end"], node["swept"]
     for index in range(node["swept"], stop):
-        if work.intervals[level, index]["bound"] < node["target"]:
-            update_bound(problem, work, level, index)
         if work.intervals[level, index]["bound"] < node["target"]:
             if node["resolution"] == 0:
                 _keep_best(problem, work, level, index)

@@ -20,7 +20,6 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt_udfs.common.layout import (
-    LANES,
     Bytes,
     Flags,
     Floats,
@@ -75,7 +74,7 @@ CHILD = np.dtype([("start", np.int64), ("stop", np.int64), ("resolution", np.flo
 # One child of an interval at depth 2, during a sweep.
 STUMP = np.dtype(
     [
-        ("position", np.int64),  # of its end of the gap, among the node's sorted cells
+        ("size", np.int64),  # cells that are sure to reach it
         ("slack", np.float64),
         ("cutoff", np.float64),
         ("cost", np.float64),  # of the best stump so far
@@ -117,19 +116,16 @@ class Problem(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The buffers of a node at depth 2. A histogram is flat: the sums of each bin in turn."""
+    """The buffers of a node at depth 2."""
 
     n_bins: Ints  # (feature,): -1 until the feature is binned
     bins: Indices  # (feature, cell): where the cell's bin starts in a histogram
     thresholds: Indices  # (feature, bin): the bin's first code
-    starts: Ints  # (bin + 1,): the position of its first cell, while a feature is being binned
     is_mixed: Bytes  # (feature, bin): whether the best threshold could lie inside the bin
-    marginals: Ints  # (feature, bin * sum): the histogram of all the node's cells
-    histogram: Ints  # (bin * sum,): that of the cells swept so far
+    histogram: Ints  # (bin * sum,): of the cells swept so far, by bin and then by sum
     stumps: Records  # (2 * interval + side,), of STUMP
     totals: Ints  # (stump, sum)
-    queue: Ints  # the open stumps, in the order of the sweep
-    batch: Ints  # those that are in the lanes
+    queue: Ints  # one side's open stumps, in the order of the sweep
     cells: Indices  # (position,), in the order of the sweep
     slots: Indices  # (position, entry)
     values: Ints  # (position, entry)
@@ -148,7 +144,6 @@ class Workspace(NamedTuple):
     is_member: Bytes  # (level, cell), for the parent's cells
     trees: Ints  # (level, side, heap node, 2): the best subtree's features and thresholds
     costs: Floats  # (level, side): its cost
-    totals: Ints  # (level, sum): of the node's cells
     sums: Ints  # (sum, lane): leaves to be costed
     lanes: Lanes
     sizes: Floats  # (lane,): the least share of any leaf minimum that the lane holds
@@ -168,8 +163,8 @@ def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
     (n_features, n_cells), n_entries = problem.codes.shape, problem.slots.shape[1]
     n_levels, n_sums = max(depth - 1, 1), problem.loss.coefficients.shape[1]
     n_codes = int(problem.n_codes.max())
-    # An odd number of cache lines keeps the rows on different cache sets.
-    n_lanes = 16 * (n_codes // 8) + LANES + 8
+    # Two leaves for each code, in an odd number of cache lines: rows then fall on different sets.
+    n_lanes = 16 * (n_codes // 8) + 56
     rows = _aligned(n_sums + 5, n_lanes, np.float64)
     lists = np.zeros((n_levels, n_features, n_cells + 1), np.uint32)
     lists[0, :, :n_cells] = problem.order
@@ -183,7 +178,6 @@ def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
         is_member=np.zeros((n_levels, n_cells), np.uint8),
         trees=np.zeros((n_levels, 2, 2 ** (depth + 1), 2), np.int64),
         costs=np.zeros((n_levels, 2)),
-        totals=np.zeros((n_levels, n_sums), np.int64),
         sums=_aligned(n_sums, n_lanes, np.int64),
         lanes=new_lanes(0, 0)._replace(costs=rows[0], spare=rows[1:5], sums=rows[5:]),
         sizes=np.zeros(n_lanes),
@@ -191,14 +185,11 @@ def new_workspace(problem: Problem, depth: int, capacity: int) -> Workspace:
             n_bins=np.zeros(n_features, np.int64),
             bins=np.zeros((n_features, n_cells), np.uint32),
             thresholds=np.zeros((n_features, n_codes), np.uint32),
-            starts=np.zeros(n_codes + 1, np.int64),
             is_mixed=np.zeros((n_features, n_codes), np.uint8),
-            marginals=np.zeros((n_features, n_codes * n_sums), np.int64),
             histogram=np.zeros(n_codes * n_sums, np.int64),
             stumps=np.zeros(2 * n_codes, STUMP),
             totals=np.zeros((2 * n_codes, n_sums), np.int64),
             queue=np.zeros(2 * n_codes, np.int64),
-            batch=np.zeros(LANES, np.int64),
             cells=np.zeros(n_cells, np.uint32),
             slots=np.zeros((n_cells, n_entries), np.uint32),
             values=np.zeros((n_cells, n_entries), np.int64),
