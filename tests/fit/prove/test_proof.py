@@ -4,11 +4,13 @@ import _thread
 import functools
 import itertools
 import math
+import signal
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import xlogy
+from sklearn.linear_model import LinearRegression
 
 import duckopt
 import naive
@@ -41,12 +43,12 @@ VARIANTS = [
 ]
 
 
-def learner_and_loss(name, random, signal, weights):
+def learner_and_loss(name, random, pattern, weights):
     """A learner, its targets, and the loss of a leaf given its rows."""
-    n = len(signal)
-    labels = np.where(random.random(n) < 0.4, np.arange(n), signal) % 3
+    n = len(pattern)
+    labels = np.where(random.random(n) < 0.4, np.arange(n), pattern) % 3
     labels[:3] = range(3)
-    amounts = signal + random.normal(size=n)
+    amounts = pattern + random.normal(size=n)
 
     def plain(criterion, y):
         return lambda rows: naive.leaf_loss(criterion, y[rows], weights[rows])
@@ -68,11 +70,11 @@ def learner_and_loss(name, random, signal, weights):
     if name == "mse":
         return duckopt.OptimalTreeRegressor(), [amounts], plain("mse", amounts)
     if name == "poisson":
-        counts = random.poisson(0.5 + signal)
+        counts = random.poisson(0.5 + pattern)
         learner = duckopt.OptimalTreeRegressor(criterion="tweedie", tweedie_variance_power=1)
         return learner, [counts], deviance(counts, np.ones(n))
     if name == "survival":
-        died, times = labels > 0, random.exponential(1 / (1 + signal))
+        died, times = labels > 0, random.exponential(1 / (1 + pattern))
         steps = weights * died / ((times >= times[:, None]) @ weights)
         loss = deviance(died * 1.0, (times <= times[:, None]) @ steps)
         learner = duckopt.OptimalTreeSurvivalLearner(death_minbucket=1)
@@ -90,16 +92,16 @@ def learner_and_loss(name, random, signal, weights):
 
 
 def random_features(random, n, n_values):
-    """Two columns of random kinds, each perhaps with missing values, and a signal in them."""
-    columns, signal = {}, np.zeros(n, int)
+    """Two columns of random kinds, each perhaps with missing values, and a pattern in them."""
+    columns, pattern = {}, np.zeros(n, int)
     for name in "ab":
         is_text = random.random() < 0.3
         codes = random.permutation(n) % (4 if is_text else random.integers(2, n_values + 1))
-        signal += random.integers(3, size=n_values)[codes]
+        pattern += random.integers(3, size=n_values)[codes]
         values = np.array([f"level {code}" for code in codes], object) if is_text else codes * 1.0
         values[random.random(n) < random.choice([0, 0.15])] = None
         columns[name] = values
-    return pd.DataFrame(columns), signal
+    return pd.DataFrame(columns), pattern
 
 
 def brute_force(splits, loss, depth, cp, n_leaves, minbucket, first_splits=None):
@@ -148,9 +150,9 @@ def no_local_search(monkeypatch):
 def check_random_case(name, seed, monkeypatch):
     random = np.random.default_rng([LOSSES.index(name), seed])
     depth, n = (1, 2, 3, 3, 4, 5, 3)[seed % 7], int(random.integers(14, 40))
-    frame, signal = random_features(random, n, 14 if depth < 4 else 6)
+    frame, pattern = random_features(random, n, 14 if depth < 4 else 6)
     weights = random.choice([0.1, 1.0, 2.7], n) if random.random() < 0.5 else np.ones(n)
-    learner, targets, loss = learner_and_loss(name, random, signal, weights)
+    learner, targets, loss = learner_and_loss(name, random, pattern, weights)
     cp, minbucket = random.choice([0, 0, 0.01, 0.06]), int(random.choice([1, 1, 2, 5]))
     n_leaves = int(random.integers(2, 8)) if random.random() < 0.4 else None
     mode = random.choice(["separate_class", "separate_class", "always_left", "always_right"])
@@ -302,7 +304,10 @@ def test_the_bound_at_a_time_limit_is_true_and_rises(monkeypatch):
     assert bounds[-1] > 0.5 * optimum
 
 
-def test_ctrl_c_ends_a_proof_that_would_take_years(monkeypatch):
+def test_ctrl_c_ends_a_proof_that_would_take_years(monkeypatch, request):
+    # A shell starts background jobs with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     calls = itertools.count()
     after_rounds(monkeypatch, 0, lambda runner: next(calls) or _thread.interrupt_main())
     monkeypatch.setattr(rounds, "_LEAST_EFFORT", 2**62)
@@ -343,6 +348,7 @@ def test_a_large_offset_in_the_target_changes_no_proof():
         ({"hyperplane_config": {"sparsity": "all"}}, "hyperplanes"),
         ({"regression_features": ["a"]}, "formula"),
         ({"criterion": "hinge"}, "hinge"),
+        ({"refit_learner": LinearRegression()}, "formula"),
         ({"monotonic_cst": {"a": 1}}, "monotonic_cst"),
         ({"split_features": ["a", "job"]}, "'job', which has too many levels"),
     ],
@@ -356,13 +362,15 @@ def test_a_proof_that_would_not_hold_is_refused(parameters, reason):
         duckopt.OptimalTreeRegressor(max_depth=2, cp=0, prove=True, **parameters).fit(frame, y)
 
 
-def test_caps_and_warm_starts_are_refused():
+def test_caps_warm_starts_and_a_teacher_are_refused():
     x, y = noisy_table(9, 50)
     policy = duckopt.OptimalTreePolicyMaximizer(prove=True, max_treatment_share={"a": 0.2})
     with pytest.raises(duckopt.DuckoptError, match=r"prove cannot.*max_treatment_share"):
         policy.fit(x, pd.DataFrame(x, columns=list("abc")))
     with pytest.raises(duckopt.DuckoptError, match=r"prove cannot.*warm_start"):
         classifier(warm_start=classifier(max_depth=1).fit(x, y)).fit(x, y)
+    with pytest.raises(duckopt.DuckoptError, match="teacher=True cannot be used with prove"):
+        classifier(teacher=True).fit(x, y)
 
 
 def test_a_proof_is_saved_with_the_model_and_dropped_by_an_edit():

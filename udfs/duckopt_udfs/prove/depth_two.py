@@ -8,8 +8,8 @@ Only stumps that could still bring their interval below the node's target are bo
 
 import numpy as np
 
-from duckopt_udfs._numba.jit import inline, kernel, vectorised
-from duckopt_udfs.common.layout import LEAF, ROOT, Ints
+from duckopt_udfs._numba.jit import inline, kernel, vectorised, view
+from duckopt_udfs.common.layout import LEAF, ROOT, Floats, Ints
 from duckopt_udfs.prove.layout import LOWER, UPPER, Problem, Workspace
 from duckopt_udfs.prove.nodes import (
     add_up,
@@ -128,6 +128,12 @@ def _queue_stumps(problem: Problem, work: Workspace, level: int, side: int) -> i
     return count
 
 
+@view
+def _bounds_of(work: Workspace, level: int, place: int) -> Floats:
+    """A stump's bounds, by feature."""
+    return work.bounds[level, work.nodes[level]["swept"] + (place >> 1), place & 1]  # type: ignore[no-any-return]
+
+
 @kernel
 def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int) -> None:
     """Sum the cells of each stump and cost them as a leaf, which any split has to beat."""
@@ -142,16 +148,12 @@ def _bound_leaves(problem: Problem, work: Workspace, level: int, n_queued: int) 
             work.sums[index, lane] = sweep.totals[place, index] = swept[index]
     cost_leaves(problem, work, n_queued)
     for lane in range(n_queued):
-        place = sweep.queue[lane]
-        stump = sweep.stumps[place]
-        cost = (
-            np.inf if is_too_small(problem, work, lane, stump["slack"]) else work.lanes.costs[lane]
-        )
+        stump = sweep.stumps[sweep.queue[lane]]
+        is_invalid = is_too_small(problem, work, lane, stump["slack"])
+        cost = np.inf if is_invalid else work.lanes.costs[lane]
         stump["cost"], stump["feature"] = cost, LEAF
         stump["cutoff"] = min(stump["cutoff"], cost - problem.tolerance)
-        work.bounds[
-            level, work.nodes[level]["swept"] + (place >> 1), place & 1, len(problem.codes)
-        ] = cost
+        _bounds_of(work, level, sweep.queue[lane])[len(problem.codes)] = cost
 
 
 @inline
@@ -161,9 +163,8 @@ def _add_cells(work: Workspace, feature: int, start: int, stop: int) -> None:
     cells, slots, values = sweep.cells[start:stop], sweep.slots[start:], sweep.values[start:]
     if values.shape[1] == 1:
         for position in range(len(cells)):
-            sweep.histogram[np.uint32(bins[cells[position]] + slots[position, 0])] += values[
-                position, 0
-            ]
+            target = np.uint32(bins[cells[position]] + slots[position, 0])
+            sweep.histogram[target] += values[position, 0]
         return
     for position in range(len(cells)):
         first = bins[cells[position]]
@@ -215,11 +216,8 @@ def _sweep(problem: Problem, work: Workspace, level: int, feature: int, n_queued
     node, sweep = work.nodes[level], work.sweep
     n_swept, n_lanes, last = 0, 0, 0.0
     for place in sweep.queue[:n_queued]:
-        stump, bounds = (
-            sweep.stumps[place],
-            work.bounds[level, node["swept"] + (place >> 1), place & 1],
-        )
-        # Stumps grow along the sweep, so each bounds the next, unless more cells can make it valid.
+        stump, bounds = sweep.stumps[place], _bounds_of(work, level, place)
+        # Stumps grow along the sweep, so each bounds the next, except under a leaf minimum.
         if not len(problem.loss.minimums):
             bounds[feature] = last = max(bounds[feature], last)
         if bounds[feature] >= stump["cutoff"]:
