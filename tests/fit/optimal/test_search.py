@@ -169,6 +169,17 @@ def test_the_greedy_tree_is_that_of_cart():
     assert ours.predict(x) == pytest.approx(DecisionTreeRegressor(max_depth=4).fit(x, y).predict(x))
 
 
+def test_a_greedy_monotonic_tree_is_as_good_as_that_of_cart():
+    from sklearn.tree import DecisionTreeRegressor
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1000, 4))
+    y = x.sum(axis=1) + random.normal(size=1000)
+    ours = learner("mse", max_depth=8, localsearch=False, monotonic_cst={range(4): 1}).fit(x, y)
+    cart = DecisionTreeRegressor(max_depth=8, monotonic_cst=[1] * 4, random_state=0).fit(x, y)
+    assert ours.score(x, y) > cart.score(x, y)
+
+
 def test_depth_twelve_fits_random_labels():
     random = np.random.default_rng(0)
     x, y = random.random((1500, 3)), random.integers(0, 2, 1500)

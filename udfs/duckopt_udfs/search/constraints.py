@@ -1,13 +1,22 @@
 """The user's constraints on which split may stand at a node."""
 
 from duckopt_udfs._numba.jit import inline, kernel
-from duckopt_udfs.common.layout import NO_FEATURE, PLANE, ROOT, Rules, Tree
+from duckopt_udfs.common.layout import NO_FEATURE, PLANE, ROOT, Problem, Rules, Tree
 
 
 @inline
 def has_budget(rules: Rules) -> bool:
     """Whether the depth allows more leaves than the budget does."""
     return rules.max_leaves < 1 << rules.max_depth
+
+
+@inline
+def is_best_first(problem: Problem, is_greedy: bool) -> bool:
+    """Whether leaves are split in order of gain, each within its monotonic bounds.
+
+    Depth-first, the first branch of a monotonic tree would take all the room from the second.
+    """
+    return has_budget(problem.rules) or (is_greedy and len(problem.loss.ratio) > 0)
 
 
 @inline

@@ -8,6 +8,7 @@ from duckopt_udfs.common.layout import LEAF, NO_FEATURE, ROOT, UNKNOWN, Problem,
 from duckopt_udfs.common.random import below, uniform
 from duckopt_udfs.search.constraints import (
     has_budget,
+    is_best_first,
     is_fixed,
     is_forced,
     is_frozen,
@@ -65,11 +66,11 @@ def _search_again(problem: Problem, work: Work, job: Job, node: int, span: Span)
 
 
 @inline
-def _height(problem: Problem, tree: Tree, node: int) -> int:
+def _height(problem: Problem, job: Job, tree: Tree, node: int) -> int:
     """The levels of splits that a node's moves may fill. Beyond 2, only the node move applies."""
     if is_fixed(problem.rules, node):
         return 3
-    if not has_budget(problem.rules):
+    if not is_best_first(problem, not job.effort.passes):
         return problem.rules.max_depth - depth_of(node)
     # No move may add a leaf, so only full subtrees are solved outright.
     if tree.nodes[node]["feature"] == LEAF:
@@ -87,7 +88,7 @@ def _visit(
 ) -> bool:
     """Try the moves that suit a node. Returns whether its children need visits of their own."""
     tree, scratch = work.tree, work.scratch
-    record, height = tree.nodes[node], _height(problem, tree, node)
+    record, height = tree.nodes[node], _height(problem, job, tree, node)
     record["converged"] = True
     if height == 0 or is_frozen(problem.rules, node):
         return height > 0
@@ -138,8 +139,8 @@ def _descend(
 
     Under a leaf budget splits move between branches, so `bound` is on the whole tree's cost.
     """
-    tree, is_budgeted, previous = work.tree, has_budget(problem.rules), np.inf
-    record = tree.nodes[ROOT if is_budgeted else top]
+    tree, is_global, previous = work.tree, is_best_first(problem, not job.effort.passes), np.inf
+    record = tree.nodes[ROOT if is_global else top]
     for _ in range(max(job.effort.passes, 1)):
         if not _is_reached(tree, top):
             return
@@ -150,7 +151,7 @@ def _descend(
             if enters:
                 enters = _visit(problem, work, grid, job, node, span_of(problem, work, top, node))
             node = next_node(top, node, enters)
-        if is_budgeted:
+        if is_global:
             grow_best_first(problem, work, job, top)
             prune_to_budget(problem, work)
             # Splits that were tried and pruned again leave their ancestors marked as changed.
@@ -248,7 +249,7 @@ def _run(problem: Problem, work: Work, grid: Grid | None, job: Job) -> int:
     impose_fixed_splits(problem, work, job)
     sum_nodes(problem.cells, problem.loss, scratch, tree, ROOT, members(whole))
     prune_monotone(problem, scratch, tree, tree, ROOT, members(whole))
-    if has_budget(problem.rules):
+    if is_best_first(problem, not job.effort.passes):
         prune_to_budget(problem, work)
         # A candidate tree does not carry its leaves' proposals.
         for node in scratch.nodes[: list_nodes(tree, ROOT, scratch.nodes)]:

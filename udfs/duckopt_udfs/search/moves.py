@@ -149,8 +149,7 @@ def fit_bounded_stump(
 ) -> None:
     """`fit_stump`, within the range that monotonic constraints allow a leaf below `top`."""
     scratch, order = work.scratch, work.scratch.lanes.order
-    if len(problem.loss.ratio):
-        order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, tree, work.tree, top, leaf)
+    order[LOWEST], order[HIGHEST] = find_bounds(problem, scratch, tree, work.tree, top, leaf)
     fit_stump(problem, scratch, tree, leaf, span, features)
     order[LOWEST], order[HIGHEST] = -np.inf, np.inf
 

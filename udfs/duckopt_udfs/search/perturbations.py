@@ -13,12 +13,19 @@ from duckopt_udfs.oblique.hyperplane_move import Request, fit_hyperplane
 from duckopt_udfs.search.constraints import (
     forced_feature,
     has_budget,
+    is_best_first,
     is_fixed,
     is_forced,
 )
 from duckopt_udfs.search.depth_two import Grid, take_proposal
 from duckopt_udfs.search.linear_stumps import fit_linear_stump
-from duckopt_udfs.search.moves import fit_bounded_stump, mark_changed, open_inputs, rank_splits
+from duckopt_udfs.search.moves import (
+    fit_bounded_stump,
+    fit_stump,
+    mark_changed,
+    open_inputs,
+    rank_splits,
+)
 from duckopt_udfs.search.node_move import fill_leaf_gradients, fill_regrets
 from duckopt_udfs.search.spans import OUTER, forget_spans, span_of
 from duckopt_udfs.search.trees import (
@@ -50,8 +57,10 @@ def split_greedily(
     warm, scratch = job.warm, work.scratch
     make_leaf(tree, node)
     sum_nodes(warm.cells, warm.loss, scratch, tree, node, members(span))
-    if not fit_linear_stump(warm, scratch, scratch.linear, tree, node, span, features, job.halt):
+    if is_best_first(problem, not job.effort.passes) and len(warm.loss.ratio):
         fit_bounded_stump(warm, work, tree, node, node, span, features)
+    elif not fit_linear_stump(warm, scratch, scratch.linear, tree, node, span, features, job.halt):
+        fit_stump(warm, scratch, tree, node, span, features)
     _make_oblique(problem, work, scratch.design, job, tree, node, span)
 
 
