@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
 
+import numpy as np
+
 from duckopt.fit.all_rows.cart import cart_tree
 from duckopt.fit.all_rows.objective import Objective
 from duckopt.fit.all_rows.passes import Passes, most_leaves
@@ -30,6 +32,8 @@ _CHANCE_CELLS = 20
 _NEGLIGIBLE = 0.01
 # Beyond this share, the sample is searched only for what stands out from chance, with less effort.
 _WEAK_SIGNAL, _LIGHT_EFFORT = 0.05, 0.3
+# About this many cells tell whether the signal is weak, or greedy growth far behind.
+_ROUGH_CELLS = 40_000
 _LEAF = Tree((Node(),))
 
 
@@ -44,11 +48,12 @@ class AllRows:
         self._estimates = NodeStatistics.estimated(training, self._task, self._cells)
         # What a split gains on the sample by chance, as a share of a single leaf's loss.
         self._chance = _CHANCE_CELLS / len(self._cells)
+        self._thinning = max(len(self._cells) // _ROUGH_CELLS, 1)
 
     def search_sample(self, starts: Sequence[CandidateTree]) -> list[CandidateTree]:
         """The sample's best trees. Where it cannot settle the tree, a light search is enough."""
         settings = self.settings
-        if not self._task.linear and not self._stands_out(self._greedy, _WEAK_SIGNAL):
+        if not self._task.linear and not self._stands_out(self._rough_greedy, _WEAK_SIGNAL):
             cp, restarts = max(settings.cp or 0.0, self._chance), settings.restarts * _LIGHT_EFFORT
             light = dataclasses.replace(settings, cp=cp, restarts=math.ceil(restarts))
             ranking = MultiStartSearch(self._encoding, light, self._jobs).run(starts)
@@ -81,8 +86,9 @@ class AllRows:
     def is_settled(self, best: Tree) -> bool:
         """Whether the sample's best tree is beyond doubt, and beyond the greedy tree's reach."""
         best, cp = self._estimate(best), self.settings.cp or 0.0
-        lead = objective(self._greedy, cp) - objective(best, cp)
-        return self._stands_out(best, _NEGLIGIBLE) and lead > self._chance * len(best.leaves())
+        lead = objective(self._rough_greedy, cp) - objective(best, cp)
+        doubt = self._chance * self._thinning * len(best.leaves())
+        return self._stands_out(best, _NEGLIGIBLE) and lead > doubt
 
     def _stands_out(self, tree: Tree, share: float) -> bool:
         """Whether chance accounts for less than a share of what an estimated tree saves."""
@@ -94,8 +100,8 @@ class AllRows:
         Splits that the sample may owe to chance are dropped first, and grown again on all rows.
         """
         settings, best = self.settings, self._estimate(best)
-        cp = max(settings.cp or 0.0, self._chance)
-        start, greedy = (prune(tree, cp, settings.kept_nodes) for tree in (best, self._greedy))
+        cp, trees = max(settings.cp or 0.0, self._chance), (best, self._greedy_tree())
+        start, greedy = (prune(tree, cp, settings.kept_nodes) for tree in trees)
         # The search of a sample gains about half of chance per split over the greedy tree on noise.
         lead = objective(greedy, cp) - objective(start, cp) - self._chance * len(start.leaves()) / 2
         starts = [start] if lead > 0 or settings.directions or self._encoding.planes.inputs else []
@@ -160,15 +166,20 @@ class AllRows:
         return trees[first_best([objective(one, self.settings.cp or 0.0) for one in finished])]
 
     @cached_property
-    def _greedy(self) -> Tree:
-        """The sample's greedy tree, grown with parallel splits and constant leaves."""
+    def _rough_greedy(self) -> Tree:
+        return self._greedy_tree(self._thinning)
+
+    def _greedy_tree(self, thinning: int = 1) -> Tree:
+        """The greedy tree of every so many cells, with parallel splits and constant leaves."""
         settings = dataclasses.replace(self.settings, localsearch=False, planes=PlaneSettings())
         encoding = self._encoding
         if encoding.has_formulas:
             task = copy(self._task)
             task.linear = None
             encoding = Encoding(self._cells, task, settings)
-        [candidate] = MultiStartSearch(encoding, settings, self._jobs).run()
+        shares = (np.arange(len(self._cells)) % thinning == 0) * float(thinning)
+        search = MultiStartSearch(encoding, settings, self._jobs, shares if thinning > 1 else None)
+        [candidate] = search.run()
         return self._estimate(encoding.tree(candidate))
 
     def _estimate(self, tree: Tree) -> Tree:

@@ -24,6 +24,8 @@ _PARTS, _HELD_PARTS = 20, 5
 _CP_STEPS = 100
 # A depth is enough if it has all but this share of the gain of the best.
 _NEARLY = 0.003
+# A saving of fewer standard errors may be chance, and leaves the sample's choice standing.
+_SIGNIFICANT = 3
 
 
 class Retune(NamedTuple):
@@ -87,7 +89,9 @@ class Holdout:
         totals = saved.sum(axis=2)
         depth = int(np.argmax(totals.max(axis=1) >= totals.max() - _NEARLY * abs(totals.max())))
         best = int(totals[depth].argmax())
-        error = np.sqrt(len(held)) * saved[depth, best].std()
+        error = np.sqrt(len(held)) * saved[depth, best].std(ddof=len(held) > 1)
+        if totals[depth, best] <= _SIGNIFICANT * error:
+            return settings
         step = np.flatnonzero(totals[depth] >= totals[depth, best] - settings.se_tolerance * error)
         # Among equals, the middle leaves the final tree most room either way.
         cp = cps[step[-1] if settings.se_tolerance else step[len(step) // 2]]

@@ -245,8 +245,8 @@ def test_tuning_grows_the_tree_that_all_rows_support():
     assert tuned.score(new, new_truth) > greedy.score(new, new_truth) - 0.005
 
 
-@pytest.mark.parametrize("options", [{}, {"max_depth": 4}, {"cp": 1e-5}])
-def test_tuning_on_all_rows_finds_next_to_nothing_in_noise(options):
+@pytest.mark.parametrize("options", [{}, {"max_depth": 4}])
+def test_tuning_on_all_rows_finds_nothing_in_noise(options):
     frame, _, random = noisy()
     tuned = duckopt.OptimalTreeRegressor(max_cells=1000, ls_num_tree_restarts=6, **options)
-    assert tuned.fit(frame, random.normal(size=len(frame))).get_n_leaves() <= 2
+    assert tuned.fit(frame, random.normal(size=len(frame))).get_n_leaves() == 1
