@@ -29,7 +29,7 @@ from duckopt_udfs.common.layout import Floats, Ints
 # Bins per feature: on DuckDB as many as fit a byte, and fewer where each returns as a row of SQL.
 _BINS, _LEAST_BINS = 250, 48
 # A pass must stand to add this share to what a tree saves. In another engine it costs far more.
-_LEAST_GAIN, _LEAST_REMOTE_GAIN = 1e-3, 5e-3
+_LEAST_GAIN, _LEAST_REMOTE_GAIN = 2e-4, 5e-3
 # The first and the last bin are halved this many times, since rare extremes often matter.
 _TAIL_STEPS = 4
 # The histograms of one pass.

@@ -25,8 +25,9 @@ Path = tuple[bool, ...]
 
 # A pass must stand to gain more than the loss of this many rows per leaf, as it would on noise.
 _CHANCE_ROWS = 0.5
-# Once a pass is made for one threshold, those with this many times less to gain share it.
-_SHARED_PASS = 20
+# Placing thresholds within bins reads the source again, so one must stand to gain this share. Those
+# with this many times less to gain then share its query.
+_WORTH_A_QUERY, _SHARED_PASS = 1e-3, 20
 # A tree drops out once this many times the gain of its last pass would not put it ahead.
 _CATCH_UP = 2.0
 # A branch stops growing after two splits in a row that each save less than this share of cp.
@@ -108,7 +109,7 @@ class AllRowsSearch:
     def _sharp_nodes(self, one: _Candidate) -> set[int]:
         saved, paths = self._saved(one), _paths(one.best.tree)
         bounds = {i: one.gain_bounds.get(paths[i], 0.0) for i, _ in one.best.tree.splits()}
-        least = self._passes.least_gain * max(min(saved, 1 - saved), 0)
+        least = max(self._passes.least_gain, _WORTH_A_QUERY) * max(min(saved, 1 - saved), 0)
         if max(bounds.values(), default=0) <= least:
             return set()
         return {node for node, bound in bounds.items() if bound > least / _SHARED_PASS}
