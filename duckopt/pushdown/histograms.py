@@ -42,7 +42,7 @@ from duckopt_udfs.common.layout import Floats, Indices
 __all__ = ["Grouping", "HistogramSource", "Histograms", "grid_step", "open_histograms"]
 
 # Larger codes and statistics go to disk.
-_MEMORY_BYTES = 2**28
+_MEMORY_BYTES = 2**27
 # The sample's estimate of a total may fall short by this factor before sums stop being exact.
 _MARGIN = 8
 # The first bin of a histogram that is not wanted: no code brings it up to 0.
@@ -211,19 +211,16 @@ class _InEngine(HistogramSource):
         numbers = {group: number for number, group in enumerate(groups)}
         places = sorted({place for starts in layout.starts for _, place in starts})
         leaves = [self._group(one, index, numbers) for index, one in enumerate(groupings)]
+        starts = np.array(
+            [
+                [layout.starts[i].get((leaf, place), _UNWANTED) for place in places]
+                for i, leaf in groups
+            ]
+        )
+        is_postgres = self._training.source.dialect.name == "postgres"
+        unnest = self._bin_then_unnest if is_postgres else self._unnest_then_bin
+        table = unnest([self._mappers[place] for place in places], leaves, starts)
         carried = self._columns()
-        # Binning costs the most, so a row in no group is dropped before that, where that is cheap.
-        is_needed = leaves[0] >= 0 if len(leaves) == 1 else None
-        table = self._coded(places, carried | {"groups": ibis.array(leaves)}, is_needed)
-        kept = [*carried, *(f"code{place}" for place in places)]
-        table = table.select(*kept, member=table["groups"].unnest())
-        table = table.filter(table["member"] >= 0)
-        bins = []
-        for place in places:
-            starts = [layout.starts[i].get((leaf, place), _UNWANTED) for i, leaf in groups]
-            bins.append(self._item(starts, table["member"]) + table[f"code{place}"])
-        table = table.select(*carried, bin=ibis.array(bins).unnest())
-        table = table.filter(table["bin"] >= 0)
         keys = {name: table[name] for name in ("bin", *carried) if not name.startswith("value")}
         metrics = {
             f"sum{index}": table.count() if value is None else table[f"value{index}"].sum()
@@ -246,69 +243,101 @@ class _InEngine(HistogramSource):
         tree = Tree(assemble(0, visit))
         return case_expression(self._training.columns, tree, order.__getitem__, integer)
 
-    def _coded(
-        self, places: Sequence[int], carried: dict[str, Vector], where: Vector | None
-    ) -> Vector:
-        """The rows as the carried columns and a `code` per mapper."""
-        columns, mappers = self._training.columns, {place: self._mappers[place] for place in places}
-        raw, edges = {}, {}
-        for place, mapper in mappers.items():
-            missing, listed = mapper.listed_codes()
-            column, feature = columns.column(mapper.index), columns.features[mapper.index]
-            pairs = [(literal(value), integer(code)) for value, code in listed.items()]
-            other = integer(-1 if feature.scale == "numeric" else missing)
-            code = switch(column, pairs, other) if pairs else other
-            raw[f"code{place}"] = cases(
-                [(columns.is_missing(mapper.index), integer(missing))], code
-            )
-            if feature.scale == "numeric":
-                edges[place] = mapper.edges
-                if column.type().is_temporal():
-                    column, edges[place] = columns.time_count(mapper.index), mapper.edges * 1.0
-                raw[f"x{place}"] = column.cast(str(edges[place].dtype))
-        table, bins = self._count_edges(
-            project(self._training.rows.table, carried | raw, where), edges
+    def _members(self, leaves: list[Vector], columns: dict[str, Vector]) -> Vector:
+        """The statistics and some columns, once for each group of a row, which is its `member`."""
+        columns = self._columns() | columns
+        # A row in no group is dropped before it is binned, where that is cheap.
+        is_needed = leaves[0] >= 0 if len(leaves) == 1 else None
+        table = project(
+            self._training.rows.table, columns | {"groups": ibis.array(leaves)}, is_needed
         )
-        codes = {f"code{place}": table[f"code{place}"] for place in places}
-        for place, own in bins.items():
-            code = codes[name := f"code{place}"]
-            codes[name] = cases([(code >= 0, code)], own.cast("int64") + mappers[place].first)
-        return extend(table, list(carried), codes)
+        table = table.select(*columns, member=table["groups"].unnest())
+        return table.filter(table["member"] >= 0)
 
-    def _count_edges(
-        self, table: Vector, edges: dict[int, Array]
-    ) -> tuple[Vector, dict[int, Vector]]:
-        """Per feature, how many of its edges lie below its column `x`, and the table to read."""
-        bins = dict.fromkeys(edges, integer(0))
-        edges = {place: own for place, own in edges.items() if len(own)}
-        if self._training.source.dialect.name == "postgres":
-            for place, own in edges.items():
+    def _ordered(self, mapper: Binning) -> tuple[Vector, Array]:
+        """A feature and its edges, as numbers. Text has no edges."""
+        columns = self._training.columns
+        if (column := columns.column(mapper.index)).type().is_temporal():
+            return columns.time_count(mapper.index), mapper.edges.astype(np.float64)
+        is_numeric = columns.features[mapper.index].scale == "numeric"
+        return column, mapper.edges if is_numeric else np.zeros(0)
+
+    def _code(self, mapper: Binning, interval: Vector) -> Vector:
+        """A feature's code, given that of its interval."""
+        (missing, listed), columns = mapper.listed_codes(), self._training.columns
+        if columns.features[mapper.index].scale != "numeric":
+            interval = integer(missing)
+        pairs = [(literal(value), integer(code)) for value, code in listed.items()]
+        present = switch(columns.column(mapper.index), pairs, interval) if pairs else interval
+        return cases([(columns.is_missing(mapper.index), integer(missing))], present)
+
+    def _bin_then_unnest(
+        self, mappers: list[Binning], leaves: list[Vector], starts: Array
+    ) -> Vector:
+        """For Postgres. `starts` is (group, mapper)."""
+        codes = {}
+        for index, mapper in enumerate(mappers):
+            (value, edges), interval = self._ordered(mapper), integer(mapper.first)
+            if len(edges):
                 # It counts the bounds that a value reaches, so each is the next after an edge.
-                bounds = np.nextafter(own, np.inf) if own.dtype.kind == "f" else own + 1
-                count = builtin("width_bucket", (str(own.dtype), f"array<{own.dtype}>"), "int32")
-                bins[place] = count(table[f"x{place}"], _array(bounds))
-            return table, bins
-        # Spark has no search in an array. A projection per step of a binary search compiles to
-        # one loop, where a CASE over all edges would be too large to compile.
-        kept, depth = table.columns, max(map(len, edges.values()), default=0).bit_length()
-        for level in reversed(range(depth)):
-            steps = {}
-            for place, own in edges.items():
-                greatest = np.inf if own.dtype.kind == "f" else np.iinfo(own.dtype).max
-                padded = np.r_[own, np.full(2**depth - len(own), greatest)]
-                edge = self._item(padded[2**level - 1 :: 2 ** (level + 1)], bins[place])
-                steps[f"bin{place}"] = bins[place] * 2 + (table[f"x{place}"] > edge).cast("int32")
-            table = extend(table, kept, steps)
-            bins |= {place: table[f"bin{place}"] for place in edges}
-        return table, bins
+                bounds = np.nextafter(edges, np.inf) if edges.dtype.kind == "f" else edges + 1
+                count = builtin(
+                    "width_bucket", (str(edges.dtype), f"array<{edges.dtype}>"), "int32"
+                )
+                interval += count(value.cast(str(edges.dtype)), _array(bounds))
+            codes[f"code{index}"] = self._code(mapper, interval)
+        table = self._members(leaves, codes)
+        pairs = zip(starts.T, codes, strict=True)
+        bins = [_array(own)[table["member"]] + table[name] for own, name in pairs]
+        table = table.select(*self._columns(), bin=ibis.array(bins).unnest())
+        return table.filter(table["bin"] >= 0)
 
-    def _item(self, values: Any, position: Vector) -> Vector:
-        """An item of a constant array."""
-        array = _array(np.asarray(values))
-        if self._training.source.dialect.name == "postgres":
-            return array[position]
-        item = builtin("get", (str(array.type()), "int32"), str(array.type().value_type))
-        return item(array, position.cast("int32"))
+    def _unnest_then_bin(
+        self, mappers: list[Binning], leaves: list[Vector], starts: Array
+    ) -> Vector:
+        """For Spark, which has no search in an array: a projection per step of a binary search.
+
+        After the unnesting they compile to one short loop for all features. Before it, the method
+        would be too long for Java to compile. No filter may follow them: Spark would push it down,
+        and write each step twice into the next.
+        """
+        values, edges, firsts, missing = zip(*map(self._searchable, mappers), strict=True)
+        named = {f"x{index}": value for index, value in enumerate(values)}
+        table = self._members(leaves, named)
+        table = table.unnest(ibis.array([table[name] for name in named]).name("x"), offset="line")
+        line, x, kept = table["line"], table["x"], list(self._columns())
+        is_missing = x.isnull() | x.isnan()
+        start = _item(starts.ravel(), table["member"] * len(mappers) + line)
+        start += cases([(is_missing, _item(missing, line))], _item(firsts, line))
+        x = cases([(is_missing, double(-math.inf))], x)
+        table = extend(table, [*kept, "line"], {"start": start, "x": x})
+        table, depth = table.filter(table["start"] >= 0), max(map(len, edges)).bit_length()
+        padded = np.concatenate([np.r_[own, np.full(2**depth - len(own), np.inf)] for own in edges])
+        # `line` gains a binary digit in each step, and so numbers that step's edges.
+        for level in reversed(range(depth)):
+            edge = _item(padded[2**level - 1 :: 2 ** (level + 1)], table["line"])
+            line = table["line"] * 2 + (table["x"] > edge).cast("int32")
+            table = extend(table, [*kept, "start", "x"], {"line": line})
+        return extend(table, kept, {"bin": table["start"] + (table["line"] & (2**depth - 1))})
+
+    def _searchable(self, mapper: Binning) -> tuple[Vector, Array, int, int]:
+        """A double, its edges, the code of its first interval, and that of a missing value."""
+        (value, edges), (missing, listed) = self._ordered(mapper), mapper.listed_codes()
+        is_exact = edges.dtype.kind == "f" or np.abs(edges * 1.0).max(initial=0) < 2**53
+        if len(edges) and is_exact and not listed:
+            return value.cast("float64"), edges, mapper.first, missing
+        # Levels, special codes and huge integers get their code at once, which is then searched.
+        tests = [value <= literal(edge) for edge in edges.tolist()]
+        codes = [integer(mapper.first + index) for index in range(len(edges) + 1)]
+        code = self._code(mapper, cases(list(zip(tests, codes, strict=False)), codes[-1]))
+        return code.cast("float64"), np.arange(mapper.n_codes - 1), 0, missing
+
+
+def _item(values: Any, position: Vector) -> Vector:
+    """An item of a constant array in Spark."""
+    array = _array(np.asarray(values))
+    item = builtin("get", (str(array.type()), "int32"), str(array.type().value_type))
+    return item(array, position.cast("int32"))
 
 
 def _array(values: Array) -> Vector:

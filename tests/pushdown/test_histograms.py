@@ -25,13 +25,14 @@ from engine_tables import mixed
 
 pytest_plugins = ["engine_tables"]
 
-FEATURES = ["debt, %", "order", "level", "day", "single", "flag", "seen"]
+FEATURES = ["debt, %", "order", "level", "day", "single", "flag", "seen", "huge"]
 RULES = [
     FeatureRule(),
     FeatureRule(special_codes=(0, 4)),
     FeatureRule(),
     FeatureRule(missing="always_right"),
     FeatureRule(cut_points=(0.25, 0.5), missing="always_left"),
+    FeatureRule(),
     FeatureRule(),
     FeatureRule(),
 ]
@@ -55,6 +56,11 @@ GROUPINGS = [
     Grouping(TREE, dict.fromkeys(TREE.leaves(), range(len(FEATURES)))),
     Grouping(TREE, {3: [0, 2], 9: [3]}, flipped=frozenset({0})),
 ]
+
+
+def table(n_rows):
+    """With integers that doubles cannot tell apart."""
+    return mixed(n_rows).append_column("huge", pa.array(2**60 + np.arange(n_rows) % 5))
 
 
 @contextmanager
@@ -99,7 +105,7 @@ def plain_sums(rows, training, task, mappers, weight):
 
 @pytest.mark.parametrize(("target", "weight"), [("y", None), ("y", "w"), ("amount", "w")])
 def test_the_kernel_gives_plain_sums(target, weight):
-    rows = mixed(3_000)
+    rows = table(3_000)
     with opened(rows, target, weight) as (source, *parts):
         expected = plain_sums(rows, *parts, weight)
         for own, plain in zip(source.sum(GROUPINGS), expected, strict=True):
@@ -119,14 +125,14 @@ def exact_sums(data, target, weight, n_jobs=1):
     [("postgres", "y", None), ("postgres", "amount", "w"), ("spark", "y", "w")],
 )
 def test_an_engine_gives_the_kernels_sums_to_the_last_digit(request, name, target, weight):
-    rows, engine = mixed(3_000), request.getfixturevalue(f"{name}_engine")
+    rows, engine = table(3_000), request.getfixturevalue(f"{name}_engine")
     np.testing.assert_equal(
         *(exact_sums(one, target, weight) for one in (engine.table(rows), rows))
     )
 
 
 def test_threads_order_and_the_disk_change_no_digit(monkeypatch):
-    rows = mixed(3_000)
+    rows = table(3_000)
     expected = exact_sums(rows, "amount", "w")
     monkeypatch.setattr(histograms, "_MEMORY_BYTES", 0)
     monkeypatch.setattr(row_store, "BLOCK_ROWS", 170)
@@ -135,7 +141,7 @@ def test_threads_order_and_the_disk_change_no_digit(monkeypatch):
 
 
 def test_duckdb_is_read_again_only_for_a_new_split_between_edges():
-    with opened(mixed(300), "y", None) as (_, training, task, mappers), Runner(1) as runner:
+    with opened(table(300), "y", None) as (_, training, task, mappers), Runner(1) as runner:
         reads, cells = [], aggregate(training, task)
         stream = training.source.stream
         counted = replace(training.source, stream=lambda sql: reads.append(sql) or stream(sql))
