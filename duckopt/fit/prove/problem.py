@@ -81,7 +81,7 @@ def _fixed_point(encoding: Encoding, n_sums: int) -> tuple[Indices, Floats, floa
     # Whole numbers add up exactly in `objective_` too. Else each addition may lose a last digit.
     error = (256 + size * (cells.values % 1).any()) * np.finfo(float).eps * magnitude
     if cells.lower_bounds.any():
-        alone = scatter(np.arange(size), size, slots, values, n_sums)
+        alone = scatter(np.arange(size), size, slots.astype(np.int64), values, n_sums)
         offsets = task.costs(alone[:, : len(task.searched)])
         # They differ for a cell so light that fixed point, or a loss's least divisor, distorts it.
         error += np.abs(offsets / scale - cells.lower_bounds).sum()

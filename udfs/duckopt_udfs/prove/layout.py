@@ -154,7 +154,7 @@ class Workspace(NamedTuple):
 
 def _aligned(n_rows: int, width: int, kind: type) -> Records:
     """Zeros, with each row starting on a cache line: a vector that straddles two is much slower."""
-    raw = np.zeros(n_rows * width + 8, kind)
+    raw: Records = np.zeros(n_rows * width + 8, kind)
     return raw[-raw.ctypes.data // 8 % 8 :][: n_rows * width].reshape(n_rows, width)
 
 
