@@ -27,7 +27,7 @@ from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.regression import Regression
 from duckopt.tasks.rows import floats, label_positions, number
 from duckopt.tasks.task import Task
-from duckopt_udfs.common.binning import mix_in
+from duckopt_udfs.common.binning import hash_column
 from duckopt_udfs.common.layout import Floats, Indices, Ints
 from duckopt_udfs.greedy.layout import CodeTable, GrowingTree
 
@@ -154,7 +154,7 @@ def read_rows(
     def hashes(block: slice) -> Array:
         mixed = np.zeros(block.stop - block.start, np.uint64)
         for column in (*rows.codes, *(one.view(np.uint64) for one in rows.arrays()[1:])):
-            mix_in(column[block], mixed)
+            hash_column(column[block], mixed)
         return mixed
 
     store.sort(store.compute(hashes), rows.arrays())

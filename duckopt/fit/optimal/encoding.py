@@ -32,7 +32,7 @@ from duckopt_udfs.common.layout import (
     Problem,
     Rules,
 )
-from duckopt_udfs.common.sorting import sort_cells, thin_order
+from duckopt_udfs.common.sorting import filter_order, sort_cells
 
 minimums = leaf_minimums
 
@@ -158,7 +158,7 @@ class Encoding:
             max_leaves=settings.max_leaves or 2**settings.max_depth,
             penalty=float(settings.cp * baseline + 2 * tolerance),
             tolerance=float(tolerance),
-            grain=float(cells.weights.mean()),
+            mean_weight=float(cells.weights.mean()),
             root_feature=NO_FEATURE
             if settings.root_feature is None
             else indices.index(settings.root_feature),
@@ -264,7 +264,7 @@ def take(cells: Cells, shares: Floats) -> Cells:
     is_kept = shares > 0
     kept = np.flatnonzero(is_kept)
     order = np.empty(len(cells.order) * len(kept) + 1, np.uint32)
-    thin_order(cells.order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, order)
+    filter_order(cells.order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, order)
     if formulas := cells.formulas:
         formulas = formulas._replace(
             inputs=formulas.inputs[kept], regressors=formulas.regressors[kept]

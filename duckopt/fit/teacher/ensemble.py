@@ -12,6 +12,7 @@ from duckopt.fit.greedy.gradient_trees import NodeFitter, RowSample
 from duckopt.fit.greedy.impurities import limited_loss
 from duckopt.fit.optimal.encoding import Encoding
 from duckopt.fit.runner import Runner
+from duckopt.predict.arrays.rows import Array
 from duckopt.pushdown.binned_rows import code_type
 from duckopt.pushdown.row_store import RowStore
 from duckopt.tasks.task import Term
@@ -100,7 +101,8 @@ def coded_rows(encoding: Encoding, ranks: Indices) -> CodedRows:
         values = pa.array(table.distinct[mapper.index])
         by_rank = mapper.encode(pa.concat_arrays([pa.nulls(1, values.type), values]))
         codes.append(by_rank[ranks[mapper.index]])
-    binned, size = np.array(codes, code_type(mappers)), ranks.shape[1]
+    size = ranks.shape[1]
+    binned: Array = np.array(codes, code_type(mappers))
     return CodedRows(table.features, mappers, binned, np.zeros(size), None, RowStore(size))
 
 

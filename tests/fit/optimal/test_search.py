@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import naive
 from duckopt import OptimalTreeClassifier, OptimalTreeRegressor
-from duckopt_udfs.common.sorting import sort_cells, thin_order
+from duckopt_udfs.common.sorting import filter_order, sort_cells
 from paths import splits_of
 
 CRITERIA = ["gini", "misclassification", "entropy", "mse"]
@@ -196,6 +196,6 @@ def test_cells_are_ordered_and_thinned_as_a_stable_sort_would():
     codes, is_kept = random.integers(0, 9, (3, 200), np.uint32), random.random(200) < 0.3
     order, thinned = np.empty_like(codes), np.empty(3 * is_kept.sum() + 1, np.uint32)
     sort_cells(codes, np.full(3, 9), np.empty(10, np.uint32), order)
-    thin_order(order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, thinned)
+    filter_order(order, np.cumsum(is_kept, dtype=np.uint32) * is_kept, thinned)
     assert np.array_equal(order, codes.argsort(kind="stable"))
     assert np.array_equal(thinned[:-1], codes[:, is_kept].argsort(kind="stable").ravel())

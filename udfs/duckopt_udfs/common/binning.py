@@ -36,7 +36,7 @@ def find_bins(values: Array, edges: Array, least: Array, bins: Indices) -> None:
 
 
 @entry
-def mix_in(column: Array, hashes: NDArray[np.uint64]) -> None:
+def hash_column(column: Array, hashes: NDArray[np.uint64]) -> None:
     """Fold a column of unsigned integers into each row's hash."""
     for row in range(len(hashes)):
         hashes[row] = scramble(hashes[row] + np.uint64(column[row]) + np.uint64(1))

@@ -140,7 +140,7 @@ class Rules(NamedTuple):
     max_leaves: int  # no constraint from 2 ** max_depth on
     penalty: float  # per split
     tolerance: float  # smaller gains are rounding noise
-    grain: float  # the mean weight of a cell, and so about what moving one can cost
+    mean_weight: float  # of a cell, and so about what moving one can cost
     root_feature: int
     categoric_restarts: int
     scan_reversed: bool

@@ -23,7 +23,7 @@ def sort_cells(codes: Indices, n_codes: Ints, starts: Indices, order: Indices) -
 
 
 @entry
-def thin_order(order: Indices, places: Indices, thinned: Indices) -> None:
+def filter_order(order: Indices, places: Indices, thinned: Indices) -> None:
     """Keep some cells in each feature's order. `places` is 1 + a cell's new number, or 0.
 
     `thinned` is flat, with one item to spare.

@@ -60,7 +60,7 @@ def can_gain(problem: Problem, tree: Tree, node: int) -> bool:
 def allowed_gap(problem: Problem, effort: Effort, loss: float) -> float:
     """How far above a subtree with this loss an unfinished trial may be before it is dropped."""
     loss = max(loss, 0.0)
-    return effort.margin * loss + effort.noise * math.sqrt(loss * problem.rules.grain)
+    return effort.margin * loss + effort.noise * math.sqrt(loss * problem.rules.mean_weight)
 
 
 @kernel
