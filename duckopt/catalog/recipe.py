@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # Options that name a column for the argument of `fit` with that name. The target is the other one.
 _COLUMN_OPTIONS = ("times", "treatments")
+_POLICY_PARAMETERS = ("doses", "treatment_costs")
 _CLASSES = list(learner_classes().values())
 _FAMILIES = tuple(dict.fromkeys(cls.family for cls in _CLASSES))
 _TASKS = tuple(dict.fromkeys(cls.task for cls in _CLASSES))
@@ -41,6 +42,10 @@ COLUMNS = structure(
 )
 WEIGHTS = structure(
     "a column's name, 'autobalance', or a mapping from label to weight",
+    lambda value: isinstance(value, str) or is_mapping(value, is_number),
+)
+_PROPENSITY = structure(
+    "a column's name, or a mapping from treatment to chance",
     lambda value: isinstance(value, str) or is_mapping(value, is_number),
 )
 _GRID = structure(
@@ -72,11 +77,16 @@ class Setup:
         "For regression: the column that the target was counted over. It predicts a rate.",
     )
     times: str | None = parameter(
-        None, TEXT, "For survival: the column of times. The target says who died."
+        None, TEXT, "For survival or a policy: the column of times. The target says who died."
     )
     entry: str | None = parameter(None, TEXT, "For survival: the column of late entry times.")
     treatments: str | None = parameter(
         None, TEXT, "For prescription and policy: the column of treatments given."
+    )
+    propensity: Any = parameter(
+        None,
+        _PROPENSITY,
+        "For a policy: the known chance of each row's treatment, as a column or by treatment.",
     )
     grid: Any = parameter(None, _GRID, "Parameter values to try. The best on held-out rows wins.")
     validation: Any = parameter(None, _VALIDATION, "The rows that tuning holds out.")
@@ -123,7 +133,9 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     check("The target", target, COLUMNS)
     setup, parameters = _split_options(options)
     names = as_names(target)
-    cls = _class_for(setup, setup.task or _task_for(source, names, setup), len(names))
+    is_policy = any(parameters.get(name) is not None for name in _POLICY_PARAMETERS)
+    task = setup.task or ("policy" if is_policy else _task_for(source, names, setup))
+    cls = _class_for(setup, task, len(names))
     columns = {name: getattr(setup, name) for name in _COLUMN_OPTIONS}
     targets = {
         role: columns.pop(role) if role in columns else names if is_several else names[0]
@@ -141,7 +153,7 @@ def choose(source: "Source", target: Any, options: Mapping[str, Any]) -> Recipe:
     features = None if setup.features is None else as_names(setup.features)
     keywords |= {"sample_weight": setup.sample_weight, "features": features}
     keywords["groups"] = False if setup.groups == "" else setup.groups
-    for name, task in (("exposure", "regression"), ("entry", "survival")):
+    for name, task in (("exposure", "regression"), ("entry", "survival"), ("propensity", "policy")):
         if (column := getattr(setup, name)) is not None:
             if cls.task != task:
                 raise DuckoptError(f"{name} does not apply to the task {cls.task!r}.")
@@ -205,6 +217,8 @@ def _class_for(setup: Setup, task: str, n_targets: int) -> type[Learner]:
 def _task_for(source: "Source", targets: list[str], setup: Setup) -> str:
     if setup.exposure is not None:
         return "regression"
+    if setup.treatments is not None and (setup.times or setup.propensity) is not None:
+        return "policy"
     if setup.times is not None:
         return "survival"
     if setup.treatments is not None:

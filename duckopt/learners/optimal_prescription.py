@@ -3,20 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from msgspec.structs import replace
+
 from duckopt.errors import DuckoptError
 from duckopt.learners.base.estimator import learner
 from duckopt.learners.base.lasso import LassoLearner
 from duckopt.learners.base.optimal import CRITERION_DOC
-from duckopt.learners.base.treatment import TreatmentLearner
+from duckopt.learners.base.treatment import TreatmentLearner, treatments_and_outcomes
 from duckopt.learners.parameters.declaration import COUNT_OR_SHARE, number, one_of, parameter
+from duckopt.learners.rewards import overlap_model, refuse_amounts
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from duckopt.fit.tuning.selection import Candidate, Selection
     from duckopt.pushdown.training_data import TrainingData
     from duckopt.tasks.linear import LinearLeaves
     from duckopt.tasks.rows import Rows
     from duckopt.tasks.task import Task
+
+
+def _unpacked(targets: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The targets, with a pair of columns in place of `treatments` as the outcomes too."""
+    pair = treatments_and_outcomes(targets.get("treatments"))
+    if pair is None or targets.get("outcomes") is not None:
+        return targets
+    return {**targets, "treatments": pair[0], "outcomes": pair[1]}
 
 
 @learner
@@ -87,9 +99,36 @@ class PrescriptionLearner(TreatmentLearner, LassoLearner):
             data, {"treatments": treatments, "outcomes": outcomes}, sample_weight, by
         )
 
+    def _arguments(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._arguments(_unpacked(targets))
+
+    def _or_fitted(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._or_fitted(_unpacked(targets))
+
+    def _select(
+        self, candidates: Sequence["Candidate"], training: "TrainingData", *more: Any, **named: Any
+    ) -> "Selection":
+        """A tuned tree whose leaves do not compare like with like is refused."""
+        from duckopt.fit.policy.balance import check_balance
+
+        selection = super()._select(candidates, training, *more, **named)
+        if (model := selection.model).inputs:
+            return selection
+        notes, fault = check_balance(model, training, overlap_model)
+        advice = "A policy tree with `treatments` adjusts for that"
+        if fault and candidates[selection.winner].settings.cp is None:
+            raise DuckoptError(
+                f"A prescription tree cannot judge this data, as {fault}. {advice}: "
+                "use OptimalTreePolicyMaximizer or Minimizer, or the task 'policy'."
+            )
+        notes += [f"The advice is unsound, as {fault}. {advice}"] if fault else []
+        summary = replace(model.summary, notes=(*model.summary.notes, *notes))
+        return selection._replace(model=replace(model, summary=summary))
+
     def _task(self, rows: "Rows") -> "Task":
         from duckopt.tasks.prescription import Choices, Prescription
 
+        refuse_amounts(rows)
         labels, [target] = rows.treatments(), rows.targets["treatments"]
         counted = rows.table.aggregate(by=[target.column.name("key")], n=rows.table.count())
         most = max(rows.fetch(counted)["n"].to_pylist())
@@ -102,9 +141,9 @@ class PrescriptionLearner(TreatmentLearner, LassoLearner):
                 f"treatment_minbucket is {least:,}, but no treatment has more than {most:,} rows."
             )
         factor, is_normalized = float(self.prescription_factor), bool(self.normalize_y)
-        return Prescription(
-            rows, labels, Choices(bool(self.maximizes), factor, least, is_normalized)
-        )
+        tests = self.cp is None, self.treatment_minbucket is not None
+        choices = Choices(bool(self.maximizes), factor, least, is_normalized, *tests)
+        return Prescription(rows, labels, choices)
 
     def _linear_leaves(self, training: "TrainingData", task: "Task") -> "LinearLeaves | None":
         linear = super()._linear_leaves(training, task)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from duckopt.predict.sql.compiler import label_index
 from duckopt.sqlgen.dialects import Dialect
 from duckopt.sqlgen.literals import double
 from duckopt.tasks.estimates import estimate
-from duckopt.tasks.policy import rewards_of
+from duckopt.tasks.policy import charged, rewards_of
 from duckopt.tasks.rows import Expression, Rows, number
 
 
@@ -65,7 +65,9 @@ class PolicyMetrics(_TreatmentMetrics):
                 f"The policy has the treatments {', '.join(labels)}, "
                 f"but the rewards are for {', '.join(by_name)}."
             )
-        super().__init__(model, rows, dialect, **options)
+        super().__init__(
+            model, charged(rows, cast(TreatmentHead, model.heads[0])), dialect, **options
+        )
 
     def observed(self) -> list[Expression]:
         return rewards_of(self.unscored)

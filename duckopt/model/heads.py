@@ -191,6 +191,9 @@ class TreatmentHead(_Head, frozen=True, tag="treatment"):
     maximize: bool
     # For a policy that estimated its own rewards, the column of the treatments that were given.
     observed_in: str | None = None
+    # By treatment, if they were given: its known chance, and the cost that its outcome is net of.
+    propensities: tuple[float, ...] = ()
+    treatment_costs: tuple[float, ...] = ()
 
     target: ClassVar[str] = "treatment"
     tree_kind: ClassVar[str] = "Treatment tree"
@@ -210,8 +213,21 @@ class TreatmentHead(_Head, frozen=True, tag="treatment"):
     def main_scores(self) -> range:
         return range(len(self.labels))
 
+    def leaf_columns(self, tree: Tree, leaf: int) -> dict[str, float | None]:
+        details = tree.nodes[leaf].details or {}
+        names = [f"n_treated_{label_text(label)}" for label in self.labels]
+        counts = dict(zip(names, details.get("n_treated", ()), strict=False))
+        limits = ("advantage", "advantage_low", "advantage_high")
+        return (
+            counts
+            | dict.fromkeys(limits)
+            | dict(zip(limits, details.get("advantage", ()), strict=False))
+        )
+
     def faults(self) -> Iterator[str]:
-        return _label_faults(self.labels, self.label_type)
+        yield from _label_faults(self.labels, self.label_type)
+        if {len(self.propensities), len(self.treatment_costs)} - {0, len(self.labels)}:
+            yield "its propensities or costs are not one per treatment"
 
 
 # The key in a survival node's details for the standard error of its curve at each time.

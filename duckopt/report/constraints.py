@@ -23,6 +23,8 @@ _RESTRICTIONS = {
     "fixed_splits": "the top of the tree is",
     "interaction_cst": "a path uses features of only one list in",
     "max_treatment_share": "the greatest shares of treatments are",
+    "treatment_costs": "outcomes are net of the costs",
+    "budget": "the greatest mean cost per row is",
 }
 
 

@@ -71,7 +71,8 @@ def tree_lines(model: Model) -> list[str]:
     """A line per node: the condition that leads to it, its rows and, at a leaf, the prediction."""
     tree, tests = model.trees[0], branches(model)
     leaves = tree.leaves()
-    shown = [*prediction_columns(model, leaves), TextColumn("leaf", list(map(str, leaves)))]
+    shown = [*prediction_columns(model, leaves), *_evidence_columns(model, leaves)]
+    shown.append(TextColumn("leaf", list(map(str, leaves))))
     by_leaf = dict(zip(leaves, zip(*(column.cells for column in shown), strict=True), strict=True))
     blank, rows = [""] * len(shown), []
     for index, (node, path) in enumerate(zip(tree.nodes, tree.paths(), strict=True)):
@@ -85,6 +86,23 @@ def tree_lines(model: Model) -> list[str]:
     columns = [TextColumn("", (), is_number=False), TextColumn("rows", ()), *shown]
     lines = _align(columns, rows) + _formula_lines(model)
     return [*lines, "", *missing_notes(model, tests)]
+
+
+def _evidence_columns(model: Model, leaves: Sequence[int]) -> list[TextColumn]:
+    """For treatments: how many rows received each, and the chosen one's lead over the next best."""
+    nodes, labels, columns = [model.trees[0].nodes[i] for i in leaves], model.heads[0].labels, []
+    counts = [[f"{n or 0:,.0f}" for n in (one.details or {}).get("n_treated", ())] for one in nodes]
+    if all(len(own) == len(labels) > 0 for own in counts):
+        if len(labels) > _MOST_COLUMNS:
+            counts = [[own[node.choices[0]]] for own, node in zip(counts, nodes, strict=True)]
+        columns.append(TextColumn("treated", list(map("/".join, counts))))
+    intervals = [(node.details or {}).get("advantage", ()) for node in nodes]
+    if any(known := [[one for one in own if one is not None] for own in intervals]):
+        text = number_format([value for own in known for value in own])
+        cells = [list(map(text, own)) for own in known]
+        joined = ["{} ({} to {})".format(*c) if len(c) == 3 else "".join(c[:1]) for c in cells]
+        columns.append(TextColumn("advantage (95%)", joined))
+    return columns
 
 
 def _condition_lines(branch: Branch) -> list[str]:

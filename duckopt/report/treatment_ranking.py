@@ -1,5 +1,6 @@
 """The treatments in each leaf of a policy, best first."""
 
+import numpy as np
 import pyarrow as pa
 
 from duckopt.errors import DuckoptError
@@ -9,7 +10,21 @@ from duckopt.model.tree import Tree
 from duckopt.predict.arrays.rows import label_array
 
 
-def ranking_table(tree: Tree, head: TreatmentHead) -> pa.Table:
+def are_training_rows(fitted: Tree, measured: Tree) -> bool:
+    """Whether a ranking's rows have the counts of the fit in every leaf, and its mean outcomes."""
+    for leaf in fitted.leaves():
+        old, new = fitted.nodes[leaf].details or {}, measured.nodes[leaf].details or {}
+        n_held = old.get("n_held_out", (0,))[0] or 0
+        if new["n_held_out"][0] != fitted.nodes[leaf].n_rows + n_held:
+            return False
+        if "n_fitted" in old:
+            before, after = (np.array(one["outcome"], float) for one in (old, new))
+            if not np.allclose(before, after, rtol=1e-9, equal_nan=True):
+                return False
+    return True
+
+
+def ranking_table(tree: Tree, head: TreatmentHead, are_new_rows: bool = True) -> pa.Table:
     """A row per leaf and treatment. `difference` is from the outcome of the leaf's treatment."""
     rows, order = [], []
     for leaf in tree.leaves():
@@ -31,7 +46,7 @@ def ranking_table(tree: Tree, head: TreatmentHead) -> pa.Table:
                     "difference": None if outcome is None else outcome - (outcomes[chosen] or 0),
                     "difference_error": details["difference_error"][index],
                     "n_rows": round(details["n_held_out" if is_held_out else "n_fitted"][0] or 0),
-                    "is_held_out": is_held_out,
+                    "is_held_out": is_held_out and are_new_rows,
                 }
             )
     types = {LEAF_ID: pa.int32(), "rank": pa.int32(), "is_prescribed": pa.bool_()}

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from duckopt.model.heads import TreatmentHead
+from duckopt.model.model import Model
 from duckopt.model.tree import Node
+from duckopt.predict.sql.columns import TableRows
 from duckopt.sqlgen.literals import double
+from duckopt.tasks.advice.arms import Arms
 from duckopt.tasks.rows import Expression, Labels, Rows, number, round_off
 from duckopt.tasks.task import WEIGHT, Minimum, Statistic, Task, Term
 from duckopt_udfs.common import losses
@@ -21,6 +24,10 @@ class Choices(NamedTuple):
     factor: float
     least_rows: int
     is_normalized: bool
+    # Whether subgroups get different treatments only where that is significant.
+    is_tested: bool = False
+    # Whether `least_rows` was given, and so holds even for a treatment that a leaf inherits.
+    is_strict: bool = True
 
 
 class Prescription(Task):
@@ -35,7 +42,7 @@ class Prescription(Task):
     is_concave = False
 
     def __init__(self, rows: Rows, labels: Labels, choices: Choices) -> None:
-        maximize, factor, least_rows, is_normalized = choices
+        maximize, factor, least_rows, is_normalized, self._is_tested, self._is_strict = choices
         [treatment], [target] = rows.targets["treatments"], rows.targets["outcomes"]
         self.heads = (TreatmentHead(labels.type, labels.values, maximize),)
         self._size, self._least_rows = len(labels.values), least_rows
@@ -125,6 +132,14 @@ class Prescription(Task):
             choices=(int(self._choose(sums[None])[0]),),
             details={"n_treated": tuple(np.round(self._parts(sums[None])[2][0]).tolist())},
         )
+
+    def add_estimates(self, model: Model, rows: Rows, columns: TableRows) -> Model:
+        if model.inputs:
+            return model
+        arms, choices = Arms(model, rows, columns), [one.choices[0] for one in model.trees[0].nodes]
+        if self._is_tested:
+            choices = arms.significant_choices(self._least_rows, self._is_strict)
+        return arms.annotated(choices, self._least_rows)
 
     def held_out_loss(self, fitted: Floats, held: Floats, criterion: str) -> Floats:
         """Only held-out rows judge a prescription: the fitted means chose it, and flatter it.

@@ -209,10 +209,10 @@ class ThresholdRefiner:
             lows, highs = pairs[np.isin(pairs, leaves).any(axis=1)].T
             shortfalls += (values[:, lows] > values[:, highs]).sum(axis=1)
         if task.is_capped:
-            caps, weights = cast(Policy, task).caps, with_others(np.eye(by_leaf.shape[1])[WEIGHT])
-            uses = weights @ np.eye(len(caps))[[node.choices[0] for node in tree.nodes]]
-            excess = uses * _CAP_MARGIN / by_leaf[:, WEIGHT].sum() - caps
-            shortfalls += np.maximum(excess[:, caps < 1], 0).sum(axis=1)
+            policy, weights = cast(Policy, task), with_others(np.eye(by_leaf.shape[1])[WEIGHT])
+            uses = weights @ policy.uses.T[[node.choices[0] for node in tree.nodes]]
+            excess = uses * _CAP_MARGIN / by_leaf[:, WEIGHT].sum() - policy.limits
+            shortfalls += np.maximum(excess, 0).sum(axis=1)
         return shortfalls
 
 

@@ -1,4 +1,4 @@
-"""Fitting a policy under caps on the share of rows that get a treatment.
+"""Fitting a policy under caps on the share of rows that get a treatment, or on their mean cost.
 
 Caps tie the leaves together, and the search costs each leaf alone. So it runs with a Lagrange
 multiplier on each cap, which a linear program over the trees found so far sets (column generation).
@@ -32,7 +32,7 @@ from duckopt.pushdown.training_data import TrainingData
 from duckopt.tasks.policy import Policy
 from duckopt.tasks.rows import round_off
 from duckopt.tasks.task import WEIGHT, is_negligible
-from duckopt_udfs.common.layout import Floats, Ints
+from duckopt_udfs.common.layout import Flags, Floats, Ints
 
 _ROUNDS_PER_CAP = 10
 # Column generation stops once a new tree improves the mixture by less than this share of the loss.
@@ -62,12 +62,11 @@ def _find_multipliers(
     """The encoding at the final multipliers, and the best tree of each round, the latest first."""
     task, cells = cast(Policy, encoding.task), encoding.table
     weight, baseline = cells.total[WEIGHT], task.baseline(cells.total)
-    is_capped = task.caps < 1
     # The policies to mix, by their cost and their use of each treatment, per unit of weight.
     costs, uses = list(task.regrets(cells.total[None])[0] / weight), list(np.eye(task.size))
     candidates: list[CandidateTree] = []
     best = np.inf
-    for _ in range(_ROUNDS_PER_CAP * is_capped.sum()):
+    for _ in range(_ROUNDS_PER_CAP * len(task.limits)):
         candidates.insert(
             0, MultiStartSearch(encoding, settings, job_runner).run([*candidates[:2], *starts])[0]
         )
@@ -82,10 +81,9 @@ def _find_multipliers(
         )
         if has_converged or job_runner.runner.is_out_of_time():
             break
-        table, ones = np.array(uses).T[is_capped], np.ones((1, len(costs)))
-        mixture = linprog(round_off(costs), round_off(table), task.caps[is_capped], ones, [1.0])
-        multipliers = np.zeros(task.size)
-        multipliers[is_capped] = np.maximum(-mixture.ineqlin.marginals, 0)
+        table, ones = task.uses @ np.array(uses).T, np.ones((1, len(costs)))
+        mixture = linprog(round_off(costs), round_off(table), task.limits, ones, [1.0])
+        multipliers = np.maximum(-mixture.ineqlin.marginals, 0) @ task.uses
         task, best = task.with_multipliers(multipliers), mixture.eqlin.marginals[0]
         encoding = Encoding(cells, task, settings)
     return encoding, candidates
@@ -168,15 +166,17 @@ def _allocate(task: Policy, summed: SummedTree, settings: Settings) -> tuple[Sum
     A split gets its best treatment without a cap, so that pruning it later breaks none.
     """
     (tree, sums), cp = summed, settings.cp
-    free = task.choose(sums, np.where(task.caps < 1, np.inf, 0))
-    options = np.c_[free, np.tile(np.flatnonzero(task.caps < 1), (len(free), 1))]
+    free = task.choose(sums, np.where(task.is_limited, np.inf, 0))
+    options = np.c_[free, np.tile(np.flatnonzero(task.is_limited), (len(free), 1))]
     costs = np.take_along_axis(task.regrets(sums), options, axis=1)
     costs = costs / max(task.baseline(sums[0]), 1e-14 * sums[0, WEIGHT]) + (cp or 0)
     may_end = np.array([cp is not None or node.split is None for node in tree.nodes])
     numbers = heap_numbers(tree)
     may_end[[one for one, _ in tree.splits() if numbers[one] in settings.kept_nodes]] = False
-    room = task.caps[task.caps < 1] * sums[0, WEIGHT] * _SLACK
-    picks = _solve(tree, costs, may_end, sums[:, WEIGHT], room, settings.max_leaves or np.inf)
+    is_allowed = may_end[:, None] & ~np.take_along_axis(task.lacks_rows(sums), options, axis=1)
+    uses = np.asarray(np.kron(sums[:, WEIGHT], task.uses[:, options[0]]), np.float64)
+    room = task.limits * sums[0, WEIGHT] * _SLACK
+    picks = _solve(tree, costs, is_allowed, uses, room, settings.max_leaves or np.inf)
     choices = np.where(picks >= 0, options[np.arange(len(free)), picks], -1)
     for index, _ in reversed(list(tree.splits())):
         lower, upper = choices[list(tree.children(index))]
@@ -188,7 +188,7 @@ def _allocate(task: Policy, summed: SummedTree, settings: Settings) -> tuple[Sum
 
 
 def _solve(
-    tree: Tree, costs: Floats, may_end: Ints, weights: Floats, room: Floats, max_leaves: float
+    tree: Tree, costs: Floats, is_allowed: Flags, uses: Floats, room: Floats, max_leaves: float
 ) -> Ints:
     """Per node, its column of `costs` if it is to be a leaf, else -1. Column 0 takes no room."""
     n_options, paths = costs.shape[1], tree.paths()
@@ -196,14 +196,14 @@ def _solve(
     for row, leaf in enumerate(tree.leaves()):
         covers[row, [leaf, *(node for node, _ in paths[leaf])]] = 1
     one_per_path = LinearConstraint(np.repeat(covers, n_options, axis=1), 1, 1)
-    budget = LinearConstraint(np.ones(costs.size), ub=max(max_leaves, 2 - may_end[0]))
-    uses, limits = np.kron(weights, np.eye(n_options)[1:]), room.copy()
+    budget = LinearConstraint(np.ones(costs.size), ub=max(max_leaves, 2 - is_allowed[0, 0]))
+    limits = room.copy()
     while True:
         result = milp(
             # The solver stops at an absolute gap of 1e-6.
             round_off(costs.ravel()) * 1e4,
             integrality=1,
-            bounds=Bounds(0, np.repeat(may_end, n_options) * 1.0),
+            bounds=Bounds(0, is_allowed.ravel() * 1.0),
             constraints=[one_per_path, budget, LinearConstraint(uses, ub=limits)],
             options={"mip_rel_gap": 1e-9},
         )

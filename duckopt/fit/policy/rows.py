@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
-from typing import cast
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast
 
 import numpy as np
 
 from duckopt.errors import DuckoptError
-from duckopt.fit.policy.crossfit import Observed, observe
+from duckopt.fit.policy.observed import Observed, observe
+from duckopt.fit.policy.rewards import Rewards
 from duckopt.fit.runner import Runner
 from duckopt.io.sources import open_source
 from duckopt.model.heads import TreatmentHead, label_text
@@ -17,100 +18,143 @@ from duckopt.pushdown.hashing import chance
 from duckopt.pushdown.holdouts import group_tests
 from duckopt.pushdown.training_data import TrainingData
 from duckopt.sqlgen.literals import double
-from duckopt.tasks.policy import PolicyRows, rewards_of
+from duckopt.tasks.policy import ADJUSTED, RECEIVED, UNSUPPORTED, PolicyRows, charged, rewards_of
 from duckopt.tasks.rows import Rows, Target
-from duckopt_udfs.common.layout import Floats
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Keeps the draw apart from the one that samples cells.
 _HOLDOUT_SALT = 6
 # Under a time limit, estimating rewards leaves the rest to the search.
 _ESTIMATION_SHARE = 0.5
+_LISTED = 20
+# In standard deviations of the outcome: how much worse a treatment counts where it lacks overlap.
+_UNSUPPORTED_MARGIN = 0.5
 
-
-Estimate = Callable[[Observed, Runner], Floats]
+Estimate = Callable[[Observed, Runner], Rewards]
 
 
 @contextmanager
 def with_rewards(
     training: TrainingData,
-    runner: Runner,
-    maximize: bool,
+    head: TreatmentHead,
     estimate: Estimate,
-    held_share: float,
-    seed: int,
+    runner: Runner,
+    has_doses: bool,
 ) -> Iterator[TrainingData]:
-    """The rows with a reward per treatment, less a share that is held out to rank those."""
+    """The rows with a reward per treatment, net of its cost."""
     with ExitStack() as stack:
-        if given := training.rows.targets.get("treatments"):
-            labels = training.rows.treatments()
-            head = TreatmentHead(labels.type, labels.values, maximize, given[0].name)
+        if "treatments" in training.rows.targets:
             runner.stage("Estimating rewards")
-            training = stack.enter_context(with_estimated_rewards(training, head, estimate, runner))
+            estimating = with_estimated_rewards(training, head, estimate, runner, has_doses)
+            training = stack.enter_context(estimating)
         else:
-            training = _with_given_rewards(training, maximize)
-        yield _holding_out(training, held_share, seed) if held_share else training
+            names = {"rewards": tuple(target.name for target in training.rows.targets["rewards"])}
+            training = replace(training, rows=_policy_rows(training.rows, head=head, names=names))
+        yield replace(training, rows=charged(training.rows, head))
 
 
-def _policy_rows(rows: Rows, head: TreatmentHead, names: tuple[str, ...]) -> PolicyRows:
-    own = {field.name: getattr(rows, field.name) for field in fields(Rows)}
-    return PolicyRows(**own, head=head, names=names)
+@dataclass(frozen=True, kw_only=True)
+class _RandomisedRows(Rows):
+    """Rows whose treatments were drawn with known chances: a mapping by treatment."""
+
+    chances: Any
 
 
-def _with_given_rewards(training: TrainingData, maximize: bool) -> TrainingData:
+def with_chances(training: TrainingData, chances: Any) -> TrainingData:
+    """The data, with rows that carry their treatments' known `chances` into every subset."""
+    return replace(training, rows=_RandomisedRows(**_fields(training.rows), chances=chances))
+
+
+def _policy_rows(rows: Rows, **more: Any) -> PolicyRows:
+    return PolicyRows(**_fields(rows), **more)
+
+
+def _fields(rows: Rows) -> dict[str, Any]:
+    return {field.name: getattr(rows, field.name) for field in fields(Rows)}
+
+
+def head_of_rewards(rows: Rows, maximize: bool) -> TreatmentHead:
     """Treatments are the columns' names, which count as numbers if all are, or their positions."""
-    targets = training.rows.targets["rewards"]
+    targets = rows.targets["rewards"]
     if len(targets) < 2:
         raise DuckoptError(
             f"A policy needs a column of rewards for each of two or more treatments. If "
             f"{targets[0].name!r} is the observed outcome, also pass `treatments`."
         )
     names = tuple(target.name for target in targets)
-    head = TreatmentHead("string", names, maximize)
     if not targets[0].is_named:
-        head = TreatmentHead("int64", tuple(range(len(names))), maximize)
-    elif all(map(_WHOLE.fullmatch, names)):
-        head = TreatmentHead("int64", tuple(map(int, names)), maximize)
-    return replace(training, rows=_policy_rows(training.rows, head, names))
+        return TreatmentHead("int64", tuple(range(len(names))), maximize)
+    if all(map(_WHOLE.fullmatch, names)):
+        return TreatmentHead("int64", tuple(map(int, names)), maximize)
+    return TreatmentHead("string", names, maximize)
 
 
 @contextmanager
 def with_estimated_rewards(
-    training: TrainingData, head: TreatmentHead, estimate: Estimate, runner: Runner
+    training: TrainingData, head: TreatmentHead, estimate: Estimate, runner: Runner, has_doses: bool
 ) -> Iterator[TrainingData]:
     """A copy in memory of rows with `treatments`, whose one reward becomes one per treatment."""
     rows, more = training.rows, {} if training.fold is None else {"fold": training.fold}
     [outcome] = rows.targets["rewards"]
-    observed, carried = observe(rows, outcome, training.columns, head, **more)
+    observed, carried = observe(rows, outcome, training.columns, head, has_doses, **more)
     with runner.time_share(_ESTIMATION_SHARE):
         rewards, table = estimate(observed, runner), observed.features
-    names = [f"__duckopt_reward_{index}" for index in range(len(head.labels))]
-    added = dict(zip(names, np.ascontiguousarray(rewards.T), strict=True))
+    margin = _UNSUPPORTED_MARGIN * (rewards.spread or 1) * (-1 if head.maximize else 1)
+    by_role = {"rewards": rewards.values + margin * ~rewards.is_supported}
+    by_role[RECEIVED] = (rewards.received & rewards.is_supported) * 1.0
+    by_role |= {} if rewards.is_supported.all() else {UNSUPPORTED: ~rewards.is_supported * 1.0}
+    added = {
+        f"__duckopt_{role}_{index}": column
+        for role, matrix in by_role.items()
+        for index, column in enumerate(np.ascontiguousarray(matrix.T))
+    }
     added |= {} if rows.weight is None else {"__duckopt_weight": observed.weights}
     added |= {} if rows.group is None else {"__duckopt_group": observed.groups}
     for name, values in added.items():
         table = table.append_column(name, [values])
     table = table.append_column("__duckopt_fold", carried["fold"]) if more else table
     with open_source(table) as source:
-        pairs = zip(head.labels, names, strict=True)
-        copied = replace(
+        copied = _policy_rows(
             rows,
+            head=head,
+            names={
+                role: (target.name,)
+                for role, [target] in rows.targets.items()
+                if role != "treatments" and (target.is_named or role != "propensity")
+            },
+            notes=(_adjustment_note(observed), *rewards.notes),
+            bounds=rewards.bounds,
+            propensities=rewards.propensities,
+        )
+        copied = replace(
+            copied,
             table=source.table,
             fetch=source.fetch,
             batches=source.batches,
-            targets={"rewards": tuple(Target(label_text(t), source.table[n]) for t, n in pairs)},
+            targets={
+                role: tuple(
+                    Target(label_text(label), source.table[f"__duckopt_{role}_{index}"])
+                    for index, label in enumerate(head.labels)
+                )
+                for role in by_role
+            },
             weight=None if rows.weight is None else source.table["__duckopt_weight"],
             group=None if rows.group is None else source.table["__duckopt_group"],
         )
-        yield replace(
-            training,
-            source=source,
-            rows=_policy_rows(copied, head, (outcome.name,)),
-            fold=source.table["__duckopt_fold"] if more else None,
-        )
+        fold = source.table["__duckopt_fold"] if more else None
+        yield replace(training, source=source, rows=copied, fold=fold)
 
 
-def _holding_out(training: TrainingData, share: float, seed: int) -> TrainingData:
+def _adjustment_note(observed: Observed) -> str:
+    names = observed.features.column_names
+    listed = ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED:,} more" * (
+        len(names) > _LISTED
+    )
+    note = f"{ADJUSTED} {listed or 'nothing'}"
+    return note + ". To narrow only the tree, use split_features and not features"
+
+
+def holding_out(training: TrainingData, share: float, seed: int) -> TrainingData:
     """Set about a share of the rows aside. Equal rows go together, whatever their order."""
     rows = cast(PolicyRows, training.rows)
     values = [*map(training.columns.column, range(len(training.features))), *rewards_of(rows)]

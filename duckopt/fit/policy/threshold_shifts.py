@@ -30,11 +30,10 @@ class ThresholdShifter:
         self, cells: CellTable, task: Policy, rules: Sequence[FeatureRule], limits: list[Minimum]
     ) -> None:
         self._cells, self._task, self._rules, self._limits = cells, task, rules, limits
-        self._capped = np.flatnonzero(task.caps < 1)
 
     def shift(self, tree: Tree, choices: Ints) -> list[Tree]:
         """Better trees than this one with these treatments, by node. There may be none."""
-        cells, caps = self._cells, self._task.caps[self._capped]
+        cells, caps = self._cells, self._task.limits
         error = np.sqrt(caps * (1 - caps) * (cells.weights @ cells.weights))
         shifted = []
         for margin in _MARGINS if cells.is_sampled else (0.0,):
@@ -49,7 +48,7 @@ class ThresholdShifter:
     def _totals(self, picks: Ints, treatments: Ints) -> Floats:
         """(1 + cap, cell): the cost of giving cells these treatments, and the room it takes."""
         cells = self._cells
-        taken = (treatments == self._capped[:, None]) * cells.weights[picks]
+        taken = self._task.uses[:, treatments] * cells.weights[picks]
         return np.vstack([cells.values[treatments, picks], taken])
 
     def _move(self, tree: Tree, choices: Ints, room: Floats) -> Tree | None:

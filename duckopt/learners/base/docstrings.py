@@ -41,6 +41,7 @@ _ARGUMENTS = {
     "parameters": ("keywords", "Parameters by name."),
     "path": ("str or path", "The file to write. A picture's ends in .svg, .png or .pdf."),
     "prefix": ("str", "Goes before the name of each added column."),
+    "propensity": (_COLUMN, "The known chance of each row's treatment, or a mapping by treatment."),
     "rank": ("str", "Which reasons come first: 'largest', 'raising' or 'lowering'."),
     "requests": ("keywords", "By argument: True, False, or the name that the caller passes."),
     "rewards": ("column names or matrix", "A reward per treatment, or the observed outcome."),

@@ -115,7 +115,7 @@ def _shared_labels(recipe: Recipe, source: Source) -> dict[str, pa.Array]:
     given = {**recipe.targets, **recipe.keywords}
     has_classes = recipe.learner.task == "classification"
     names = as_names(next(iter(given.values())) if has_classes else given.get("treatments"))
-    if not names:
+    if not names or getattr(recipe.learner, "doses", None) is not None:
         return {}
     with open_inputs(source, {"labels": MultiColumn(names)}) as inputs:
         rows = usable_rows(inputs)

@@ -1,0 +1,62 @@
+"""Pruning the splits of a policy that the noise in its rewards could explain."""
+
+import dataclasses
+
+import numpy as np
+from msgspec.structs import replace
+
+from duckopt.fit.finalize.node_statistics import NodeStatistics
+from duckopt.fit.finalize.pruning import collapse, objective
+from duckopt.fit.path_constraints import heap_numbers
+from duckopt.fit.settings import Settings
+from duckopt.model.model import Model
+from duckopt.predict.sql.cases import leaf_expression
+from duckopt.pushdown.training_data import TrainingData
+from duckopt.tasks.advice.significance import uniform_nodes
+from duckopt.tasks.estimates import estimate
+from duckopt.tasks.policy import rewards_of
+from duckopt.tasks.task import Task
+
+_PRUNED = "Pruned {:,} of {:,} splits, which the noise in the rewards could explain"
+
+
+def without_noise(model: Model, training: TrainingData, task: Task, settings: Settings) -> Model:
+    """The model with only the splits whose subgroups differ significantly in what is best."""
+    [tree], rows = model.trees, training.rows
+    choices = [node.choices[0] for node in tree.nodes]
+    pairs = sorted(
+        {(choices[n], choices[above]) for n, path in enumerate(tree.paths()) for above, _ in path}
+    )
+    if not pairs:
+        return model
+    training = dataclasses.replace(training, features=model.features)
+    columns = training.columns
+    rewards, sign = rewards_of(rows), 1 if model.heads[0].maximize else -1
+    gaps = [rewards[one] - rewards[other] for one, other in pairs]
+    # By node and pair, the sum of the advantages, and of their squares: a score test.
+    sums = np.zeros((len(tree.nodes), 2, len(pairs)))
+    for leaf, own in estimate(
+        rows, gaps, [0.0] * len(gaps), leaf_expression(columns, tree)
+    ).items():
+        squares = (np.nan_to_num(own.errors) ** 2 * (own.size - 1) + own.means**2) / own.size
+        sums[leaf] = sign * own.means * own.weight, squares * own.weight**2
+    tree.add_up(sums)
+
+    def statistic(node: int, other: int) -> float:
+        gain, square = sums[node, :, pairs.index((choices[node], other))]
+        return float(gain**2 / square) if gain > 0 and square > 0 else 0.0
+
+    numbers = heap_numbers(tree)
+    kept = {node for node, _ in tree.splits() if numbers[node] in settings.kept_nodes}
+    pruned = collapse(tree, uniform_nodes(model, choices, statistic, kept))
+    n_splits = len(tree.nodes) // 2
+    if len(pruned.nodes) == len(tree.nodes):
+        return model
+    note = _PRUNED.format(n_splits - len(pruned.nodes) // 2, n_splits)
+    summary = model.summary.of_other_tree(objective(pruned, model.summary.cp))
+    summary = replace(summary, notes=(*summary.notes, note))
+    statistics = NodeStatistics(training, task)
+    # The nodes may show held-out outcomes, and the estimates start from those of training.
+    pruned = statistics.annotate(statistics.sum([pruned])[0])
+    model = replace(model, trees=(pruned,), summary=summary, alternatives=())
+    return task.add_estimates(model, rows, columns)

@@ -1,0 +1,1 @@
+"""How far the data supports the treatments that a tree prescribes."""
