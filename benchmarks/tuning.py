@@ -15,7 +15,7 @@ TARGETS = {"credit": "Status", "churn": "churn"}
 SPLITS = 3
 NOISY = """adult arrests bank_marketing churn compas credit fico german hmeq king_county saratoga
     smokers taiwan titanic visits wages""".split()  # noqa: SIM905
-# No constant of the tuning was chosen on these.
+# Left out of the experiments that chose the method.
 SET_ASIDE = NOISY[2::3]
 
 

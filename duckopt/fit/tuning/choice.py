@@ -12,6 +12,8 @@ from duckopt_udfs.common.layout import Flags, Floats
 # validation loss, or else this share of what the whole tree saves. Otherwise, trees would grow to
 # hundreds of leaves that nobody can read.
 _SPLIT_PENALTY, _SPLIT_SHARE = 0.0018, 0.015
+# Ranking improves with the square root of the saving, so below this saving a split is worth more.
+_WEAK_GAIN = 0.3
 # A target is noisy if the best tree saves less of the loss. Only then is it shrunk, and always.
 _NOISE_FREE = 0.9
 # To beat a single leaf, a tree needs this likelihood-ratio statistic on the validation rows, and
@@ -25,7 +27,7 @@ _TAUGHT_ERRORS = 2.0
 
 def split_penalty(gain: float) -> float:
     """The share of a single leaf's loss that a split must save, if the tree saves `gain`."""
-    return min(_SPLIT_PENALTY, _SPLIT_SHARE * gain)
+    return min(_SPLIT_PENALTY * math.sqrt(min(max(gain, 0) / _WEAK_GAIN, 1)), _SPLIT_SHARE * gain)
 
 
 def standard_error(parts: Floats) -> float:
@@ -42,6 +44,8 @@ class Choice(NamedTuple):
     # The validation loss in each part, and the mean complexity of the folds' trees.
     parts: Floats
     size: float
+    # The smaller tree that validated best, if a taught tree was left larger than that.
+    optimum: "Choice | None" = None
 
     @property
     def loss(self) -> float:
@@ -81,25 +85,27 @@ def choose(curve: Curve, cp: float | None, rule: Rule) -> Choice:
     starts = np.maximum(curve.starts, rule.least_cp)
     # At a cp of 1, no split can pay.
     ends = np.r_[starts[1:], max(1.0, 2 * starts[-1])]
-    single = at(float(starts[-1] + ends[-1]) / 2)
+
+    def middle(first: int, last: int) -> Choice:
+        return at(float(starts[first] + ends[last]) / 2)
+
+    single = middle(-1, -1)
     values = means.min(axis=1) + rule.penalty * abs(single.loss) * curve.sizes
     values[ends <= rule.least_cp] = np.inf
     is_best = _is_least(values)
     first = last = int(np.flatnonzero(is_best)[-1])
     while first and is_best[first - 1]:
         first -= 1
-    best = at(float(starts[first] + ends[last]) / 2)
+    best = middle(first, last)
     if rule.n_held is not None and not _is_significant(best, single, rule.n_held):
         return single
     if rule.is_taught and not rule.se_tolerance:
         parts = curve.losses[np.arange(len(means)), means.argmin(axis=1)]
         errors = np.array([standard_error(one - best.parts) for one in parts])
-        other = int(np.argmax(is_best | (values < values[last] + _TAUGHT_ERRORS * errors)))
-        is_other = other < first
-    else:
-        other = int(np.flatnonzero(values <= values[last] + rule.se_tolerance * best.error)[-1])
-        is_other = other > last
-    return at(float(starts[other] + ends[other]) / 2) if is_other else best
+        larger = int(np.argmax(is_best | (values < values[last] + _TAUGHT_ERRORS * errors)))
+        return middle(larger, larger)._replace(optimum=best) if larger < first else best
+    smaller = int(np.flatnonzero(values <= values[last] + rule.se_tolerance * best.error)[-1])
+    return middle(smaller, smaller) if smaller > last else best
 
 
 def _is_least(values: Floats) -> Flags:

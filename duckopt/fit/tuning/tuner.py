@@ -197,7 +197,8 @@ def best_trial(trials: Sequence[Trial], is_free: bool) -> Trial:
     penalty = is_free * single * split_penalty(gain)
 
     def values(trial: Trial) -> Floats:
-        return trial.choice.parts + penalty * trial.choice.size
+        choice = trial.choice.optimum or trial.choice
+        return choice.parts + penalty * choice.size
 
     def best(own: Sequence[Trial]) -> Trial | None:
         least = min((values(trial).mean() for trial in own), default=0.0)
