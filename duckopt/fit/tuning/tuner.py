@@ -70,7 +70,8 @@ class Tuner:
         self._n_held = float(sum(held)) if encoding.task.predicts_means else None
         self._shrinkages = np.array([settings.shrinkage or 0.0])
         if settings.shrinkage is None:
-            self._shrinkages = np.array(_SHRINKAGES) * round(table.n_rows.sum() / self._n_rows, 1)
+            n_copies = round(table.n_rows.sum() / self._n_rows, 1)
+            self._shrinkages = (np.array(_SHRINKAGES) * n_copies).round(1)
         # The counts of a sample stand for all rows, but it is as noisy as its own rows make it.
         self._inflation = table.counts.sum() / table.n_rows.sum()
         # The most that any tree has saved so far, as a share of a single leaf's validation loss.
