@@ -77,6 +77,8 @@ def observe(
     **more: Expression,
 ) -> tuple[Observed, Any]:
     """Read what estimating rewards needs. Also gives an Arrow table of `more` for the same rows."""
+    if not columns.features:
+        raise DuckoptError("Rewards need a feature to adjust for, and there are only identifiers.")
     [treatment] = rows.targets["treatments"]
     numbers = {"outcome": outcome} | ({"amount": treatment} if has_doses else {})
     numbers |= {r: rows.targets[r][0] for r in ("times", "propensity") if r in rows.targets}

@@ -22,7 +22,7 @@ def treatments_and_outcomes(y: Any) -> tuple[Any, Any] | None:
     if hasattr(y, "iloc"):
         return y.iloc[:, 0], y.iloc[:, 1]
     if hasattr(y, "column_names"):
-        return y.column(0), y.column(1)
+        return y.column(0).to_numpy(), y.column(1).to_numpy()
     return y[:, 0], y[:, 1]
 
 

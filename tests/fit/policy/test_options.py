@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sklearn
 from scipy.special import expit
@@ -104,6 +105,18 @@ def test_scikit_learns_tools_take_treatments_and_outcomes(tree):
         with sklearn.config_context(enable_metadata_routing=True):
             routed = cross_val_score(tree, x, y.health, cv=2, params={"treatments": y.given})
         assert routed == pytest.approx(scores)
+
+
+def test_an_arrow_table_can_hold_the_treatment_and_the_outcome():
+    rows = trial(100)
+    tree = Policy(**STUMP, **LINEAR).fit(rows[["marker"]], pa.table(rows[["given", "health"]]))
+    assert tree.treatments_.tolist() == ["drug", "placebo"]
+
+
+def test_identifiers_alone_give_no_rewards():
+    rows = trial(150)[["given", "health"]].assign(id=range(150))
+    with pytest.raises(DuckoptError, match="only identifiers"):
+        Policy().fit(rows, "health", treatments="given")
 
 
 def test_sql_takes_the_same_options():
