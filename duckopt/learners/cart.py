@@ -80,11 +80,6 @@ class DecisionTreeLearner(CartLearner):
     ) -> PruningPath:
         """Grow the unpruned tree, and list the steps of weakest-link pruning.
 
-        Parameters
-        ----------
-        data, y, sample_weight, features
-            As for `fit`.
-
         Returns
         -------
         PruningPath

@@ -231,12 +231,18 @@ class OptimalTreeLearner(Learner):
         ----------
         node_id : int
             A node, as `nodes()` numbers it.
-        data, targets, arguments
-            As for `refit_leaves`.
+        data : table
+            The rows that the nodes' figures come from.
+        targets : column names or arrays
+            The targets, as the learner's `fit` takes them.
         feature : name or index
             None: the node's own. With no threshold or levels, the node gets its best split.
-        threshold, levels
-            The greatest number or date, or the list of levels, that goes to the lower child.
+        threshold : number or date
+            The greatest value that goes to the lower child.
+        levels : list
+            The levels that go to the lower child.
+        arguments : keywords
+            The other arguments of `fit`.
         """
         from duckopt.fit.edit.splits import Editor
 
