@@ -175,8 +175,8 @@ def test_a_tree_prints_in_any_encoding_and_exported_sql_stays_utf8(tmp_path, enc
 @pytest.mark.parametrize(
     ("typo", "choices", "suggestion"),
     [
-        ("n_estimator", {}, None),
-        ("n_estimator", {"learner": "forest"}, "Did you mean 'n_estimators'"),
+        ("oob_scor", {}, None),
+        ("oob_scor", {"learner": "forest"}, "Did you mean 'oob_score'"),
         ("minbuckets", {"learner": "forest"}, None),
         ("cost", {}, "For classification, did you mean 'costs'"),
         ("cost", {"task": "regression"}, None),
