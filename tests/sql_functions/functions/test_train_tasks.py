@@ -95,4 +95,4 @@ def test_a_group_prescribes_only_the_treatments_that_it_saw(database):
 @pytest.mark.parametrize("name", ["survival", "prescription", "policy", "multi_task"])
 def test_the_examples_print_a_tree(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    assert re.search(r"[2-9] leaves", capsys.readouterr().out)
+    assert re.search(r"\b([2-9]|1\d) leaves", capsys.readouterr().out)
