@@ -139,12 +139,11 @@ class Settings:
 
     def for_task(self, task: Task) -> "Settings":
         """The settings with an open `teacher` or `shrinkage` off wherever it cannot apply."""
-        shared = {
-            f"the criterion {task.criterion!r}": not task.predicts_means,
-            "regression_features": task.linear,
-        }
+        criterion = f"the criterion {task.criterion!r}"
+        shared = {criterion: not task.predicts_means, "regression_features": task.linear}
+        own = {"prove": self.prove, "warm_start": self.earlier_model}
         obstacles = {
-            "teacher": shared | {"prove": self.prove, "warm_start": self.earlier_model},
+            "teacher": shared | own | {criterion: not (task.predicts_means and task.takes_teacher)},
             "shrinkage": shared | {"refit_learner": self.refitter},
         }
         closed: dict[str, Any] = {}

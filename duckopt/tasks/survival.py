@@ -42,6 +42,8 @@ class Survival(Task):
     ) -> None:
         """`criteria` are the tree's own, the warm start's, and any whose sums the search needs."""
         self.criterion, self.warm_criterion = criteria[:2]
+        # Its terms are the same rows at successive times, so separate models of them are noisy.
+        self.takes_teacher = self.criterion != BRIER
         self._curves = curves
         self.validation_criterion = self.criterion
         self.heads = (SurvivalHead(has_curve=False),)

@@ -86,6 +86,8 @@ class Task(ABC):
     is_capped: bool = False
     # Whether a leaf predicts means of its rows, which a teacher can estimate and shrinkage blend.
     predicts_means: bool = False
+    # Whether a teacher, which models each term of the loss apart, can estimate those means well.
+    takes_teacher: bool = True
     # How many of a shrunk node's scores it also keeps as observed. None: all.
     n_observed_scores: int | None = None
     # Set if each leaf is to have a formula. The sums then give only its counts and its mean.
