@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_dbt.py")
+
+
 @pytest.fixture
 def con():
     with duckdb.connect() as connection:
