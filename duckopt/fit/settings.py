@@ -140,11 +140,18 @@ class Settings:
     def for_task(self, task: Task) -> "Settings":
         """The settings with an open `teacher` or `shrinkage` off wherever it cannot apply."""
         criterion = f"the criterion {task.criterion!r}"
-        shared = {criterion: not task.predicts_means, "regression_features": task.linear}
-        own = {"prove": self.prove, "warm_start": self.earlier_model}
         obstacles = {
-            "teacher": shared | own | {criterion: not (task.predicts_means and task.takes_teacher)},
-            "shrinkage": shared | {"refit_learner": self.refitter},
+            "teacher": {
+                criterion: not (task.predicts_means and task.takes_teacher),
+                "regression_features": task.linear,
+                "prove": self.prove,
+                "warm_start": self.earlier_model,
+            },
+            "shrinkage": {
+                criterion: not task.predicts_means,
+                "regression_features": task.linear,
+                "refit_learner": self.refitter,
+            },
         }
         closed: dict[str, Any] = {}
         if self.earlier_model and self.shrinkage is None:
